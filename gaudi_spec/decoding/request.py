@@ -1,0 +1,64 @@
+"""What goes into the loop, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from gaudi_spec.decoding.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Origin = Literal["target", "assistant", "lookup"]
+FinishReason = Literal["eos", "stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One sequence to decode. Requests compare by identity, so they can key a dict."""
+
+    prompt_ids: tuple[int, ...]
+    settings: Settings
+    sample: int = 0  # tells apart the samples drawn for one prompt and seed
+    # The caller's hooks may keep state. Each runs on the host, for the target alone, once for each committed
+    # token and in order. Both get the whole text's ids. `processor` maps the penalized logits, [vocabulary],
+    # to new ones before temperature and truncation; `should_stop` sees the new token too.
+    processor: Callable[[list[int], Tensor], Tensor] | None = None
+    should_stop: Callable[[list[int]], bool] | None = None
+
+
+@dataclass
+class Completion:
+    """A request's answer. It grows as tokens are committed, and is whole once `finish_reason` is set."""
+
+    request: Request
+    token_ids: list[int] = field(default_factory=list)  # the end-of-text token included, if it stopped there
+    text: str = ""  # the new text, without special tokens and cut before a stop string
+    logprobs: list[float] = field(default_factory=list)  # filled when `Settings.logprobs` is set
+    finish_reason: FinishReason | None = None
+    rounds: int = 0  # steps of the target after the one that gave the first token
+    drafted: int = 0
+    accepted: int = 0
+    cached_tokens: int = 0  # tokens of the prompt that were in the cache already
+    tokens_past_eos: int = 0  # new tokens after an ignored end-of-text token
+    first_token_seconds: float = 0.0  # from taking a row to the first token
+    decoding_seconds: float = 0.0  # from the first token to the latest
+
+
+@dataclass(frozen=True)
+class Token:
+    """One committed token."""
+
+    completion: Completion = field(repr=False)
+    id: int
+    text: str  # what may be shown now: held back while it could be part of a stop string or of a character
+    origin: Origin
+    finish_reason: FinishReason | None = None
+    logprob: float | None = None  # under the target's raw distribution, before penalties and temperature
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def request(self) -> Request:
+        return self.completion.request

@@ -1,0 +1,79 @@
+"""What one request asks of the loop. This module imports nothing heavy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from gaudi_spec.errors import require
+from gaudi_spec.runners.base import MAX_DRAFTS
+
+ACCEPTANCE_RULES = ("coupled", "rejection")
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to decode one prompt. Names follow transformers' `GenerationConfig` where it has one."""
+
+    max_new_tokens: int = 100
+    min_new_tokens: int = 0
+    do_sample: bool = False
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    seed: int | None = None  # None draws one for each request
+    stop: tuple[str, ...] = ()
+    eos_token_ids: tuple[int, ...] | None = None  # None: the checkpoint's
+    ignore_eos: bool = False
+    logprobs: int | None = None  # report each token's log-probability, with this many top alternatives
+    acceptance: str = "coupled"
+    num_assistant_tokens: int | None = None  # None is paced; 0 is plain decoding
+    prompt_lookup: bool | None = None  # None: on with an assistant, off without
+
+    def __post_init__(self) -> None:
+        self._whole("max_new_tokens", 1)
+        self._whole("min_new_tokens", 0, self.max_new_tokens)
+        self._whole("top_k", 0)
+        self._real("temperature", 0)
+        self._real("top_p", 0, 1)
+        self._real("min_p", 0, 1)
+        self._real("repetition_penalty", 1e-3, 1e3)
+        optional = (("seed", -(2**63), 2**64 - 1), ("logprobs", 0, MAX_LOGPROBS), ("num_assistant_tokens", 0, MAX_DRAFTS))
+        for name, low, high in optional:
+            if getattr(self, name) is not None:
+                self._whole(name, low, high)
+        require(
+            self.acceptance in ACCEPTANCE_RULES,
+            f"acceptance must be {' or '.join(ACCEPTANCE_RULES)}, not {self.acceptance!r}.",
+        )
+        # Callers pass lists, a lone stop string or a lone id as readily as tuples.
+        stop: object = self.stop
+        object.__setattr__(self, "stop", (stop,) if isinstance(stop, str) else tuple(self.stop or ()))
+        object.__setattr__(self, "bad_words_ids", tuple(map(tuple, self.bad_words_ids or ())))
+        ends: object = self.eos_token_ids
+        if self.eos_token_ids is not None:
+            object.__setattr__(self, "eos_token_ids", (ends,) if isinstance(ends, int) else tuple(self.eos_token_ids))
+        require(all(isinstance(text, str) and text for text in self.stop), "Each stop must be a non-empty string.")
+        require(all(self.bad_words_ids), "Each bad word needs at least one token.")
+
+    @property
+    def greedy(self) -> bool:
+        # Dividing logits by a smaller temperature could overflow, and picks the same token.
+        return not self.do_sample or self.temperature < 1e-6
+
+    def _whole(self, name: str, low: int, high: float = math.inf) -> None:
+        self._within(name, Integral, "a whole number", low, high)
+
+    def _real(self, name: str, low: float, high: float = math.inf) -> None:
+        self._within(name, Real, "a number", low, high)
+
+    def _within(self, name: str, kind: type, noun: str, low: float, high: float) -> None:
+        value = getattr(self, name)
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        require(is_number and low <= value <= high and value != math.inf, f"{name} must be {noun} {bounds}, not {value!r}.")

@@ -1,0 +1,19 @@
+"""The errors that reach users."""
+
+
+class GaudiSpecError(Exception):
+    """A problem that the user can mend. The message names the cause and the way out."""
+
+
+class InputError(GaudiSpecError, ValueError):
+    """A prompt, a setting or a file that cannot be used as given."""
+
+
+class UnsupportedError(GaudiSpecError):
+    """A runner cannot execute this model, or not on this machine. Another runner may."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless the condition holds."""
+    if not condition:
+        raise InputError(message)

@@ -1,0 +1,45 @@
+"""How a model is loaded and executed. This module imports nothing heavy."""
+
+from dataclasses import dataclass, field
+
+from gaudi_spec.errors import require
+from gaudi_spec.gaudi.options import GaudiOptions
+
+DEVICES = ("auto", "cpu", "hpu")
+RUNNERS = ("auto", "native", "torch", "stock")
+PRECISIONS = ("none", "int8", "int4")
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The keyword arguments of `gaudi_spec.load`."""
+
+    device: str = "auto"
+    runner: str = "auto"
+    quantize: str = "none"
+    assistant_quantize: str | None = None  # None: the fastest that its runner has
+    bf16: bool = False  # the torch runner computes in fp32 without it
+    threads: int | None = None  # None: the physical cores that the process may use
+    revision: str | None = None  # the target's
+    token: str | None = field(default=None, repr=False)
+    trust_remote_code: bool = False
+    trust_remote_code_tokenizer: bool = False
+    peft_model: str | None = None
+    attn_implementation: str | None = None
+    torch_compile: bool = False
+    deepspeed_config: str | None = None
+    gaudi: GaudiOptions = field(default_factory=GaudiOptions)
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("device", DEVICES), ("runner", RUNNERS), ("quantize", PRECISIONS)):
+            value = getattr(self, name)
+            require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+        require(
+            self.assistant_quantize in (None, *PRECISIONS),
+            f"assistant_quantize must be one of {', '.join(PRECISIONS)}, not {self.assistant_quantize!r}.",
+        )
+        require(
+            self.threads is None or (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS),
+            f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}.",
+        )

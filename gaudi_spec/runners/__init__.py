@@ -1,0 +1,1 @@
+"""Runners execute one model on one device. `base` defines what the loop expects of them."""
