@@ -1,0 +1,53 @@
+"""Which of optimum-habana's flags apply to a run. This module imports nothing heavy."""
+
+from gaudi_spec.errors import require
+from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.options import LoadOptions
+
+_PROFILING = ("profiling_warmup_steps", "profiling_steps", "profiling_record_shapes", "profile_whole_sequences")
+_COMPILING = (
+    "regional_compile",
+    "force_static_compile",
+    "cache_size_limit",
+    "dynamo_specialize_float",
+    "dynamo_allow_unspec_int_on_nn_module",
+)
+
+
+def check_flags(options: LoadOptions, device: str) -> None:
+    """Refuse what would change the weights on an HPU, and cannot here."""
+    if device == "hpu":
+        return
+    instead = "On a CPU, use --quantize int8 or --quantize int4."
+    require(not options.gaudi.quant_config, f"QUANT_CONFIG asks for FP8, which needs a Gaudi: unset it. {instead}")
+    require(not options.gaudi.loader, f"--{options.gaudi.loader} needs a Gaudi. {instead}")
+
+
+def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
+    """One line for the log for each kind of flag that was given and has no effect on this device and runner."""
+    gaudi = options.gaudi
+    reasons: dict[str, list[str]] = {}
+    for name in gaudi.changed():
+        if name in _PROFILING:
+            reason = "" if gaudi.profiling_steps else "--profiling_steps is 0"
+        elif device != "hpu":
+            reason = "this is a CPU, not an HPU"
+        elif name in STOCK_ONLY and runner != "stock":
+            reason = "the torch runner has its own static cache, shapes and mask (they apply to --runner stock)"
+        elif name in _COMPILING and not options.torch_compile:
+            reason = "--torch_compile is off"
+        elif name in ("use_hpu_graphs", "limit_hpu_graphs") and options.torch_compile:
+            reason = "--torch_compile takes the place of HPU graphs"
+        elif name in ("limit_hpu_graphs", "clear_hpu_graphs_cache") and not gaudi.use_hpu_graphs:
+            reason = "--use_hpu_graphs is off"
+        elif name.startswith("flash_attention") and not gaudi.use_flash_attention:
+            reason = "--use_flash_attention is off"
+        elif name == "attn_softmax_bf16" and not options.bf16:
+            reason = "--bf16 is off"
+        elif name == "saved_model_path" and not gaudi.save_quantized_model_with_inc:
+            reason = "--save_quantized_model_with_inc is off"
+        else:
+            reason = ""
+        if reason:
+            reasons.setdefault(reason, []).append(f"--{name}")
+    return [f"Not needed, since {reason}: {', '.join(names)}." for reason, names in reasons.items()]
