@@ -17,3 +17,9 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless the condition holds."""
     if not condition:
         raise InputError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error as one sentence, to quote in a message of ours."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0].strip().rstrip(".:") + "."

@@ -43,7 +43,11 @@ class Settings:
         self._real("top_p", 0, 1)
         self._real("min_p", 0, 1)
         self._real("repetition_penalty", 1e-3, 1e3)
-        optional = (("seed", -(2**63), 2**64 - 1), ("logprobs", 0, MAX_LOGPROBS), ("num_assistant_tokens", 0, MAX_DRAFTS))
+        optional = (
+            ("seed", -(2**63), 2**64 - 1),
+            ("logprobs", 0, MAX_LOGPROBS),
+            ("num_assistant_tokens", 0, MAX_DRAFTS),
+        )
         for name, low, high in optional:
             if getattr(self, name) is not None:
                 self._whole(name, low, high)
@@ -76,4 +80,6 @@ class Settings:
         value = getattr(self, name)
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         is_number = isinstance(value, kind) and not isinstance(value, bool)
-        require(is_number and low <= value <= high and value != math.inf, f"{name} must be {noun} {bounds}, not {value!r}.")
+        require(
+            is_number and low <= value <= high and value != math.inf, f"{name} must be {noun} {bounds}, not {value!r}."
+        )

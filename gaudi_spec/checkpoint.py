@@ -1,0 +1,158 @@
+"""A model's files, found and checked before anything large is loaded."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from gaudi_spec import hub
+from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
+from gaudi_spec.options import LoadOptions
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    path: Path  # a local folder: the user's, or the Hub snapshot, which is named after its commit
+    config: Any  # a transformers config, as published
+    weight_files: tuple[Path, ...] = ()  # filled by `fetch_weights`
+    from_hub: bool = False
+
+
+def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
+    """Find a model by folder or Hub name, and read its config. No weights are downloaded."""
+    path = Path(name).expanduser()
+    require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
+    require(not path.is_file(), f"{name} is a file. Give the folder that holds config.json and the weights.")
+    from_hub = not path.is_dir()
+    if from_hub:
+        path = hub.fetch_description(name, revision, options.token)
+    require(
+        (path / "config.json").is_file(),
+        f"{name} has no config.json. Give a model saved by transformers; an adapter goes in --peft_model.",
+    )
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name} runs code of its own. Pass --trust_remote_code if you trust it.") from None
+        raise InputError(
+            f"Cannot read the config.json of {name}: {first_line(error)} Mend the file, or upgrade transformers."
+        ) from None
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    require(
+        causal and not getattr(config, "is_encoder_decoder", False),
+        f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only model.",
+    )
+    return Checkpoint(name, path, config, from_hub=from_hub)
+
+
+def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
+    """Download the weights if need be, and check that every file is whole."""
+
+    def fetch(filename: str) -> bool:
+        if (checkpoint.path / filename).is_file():
+            return True
+        return checkpoint.from_hub and hub.fetch_file(checkpoint.name, checkpoint.path, filename, options.token)
+
+    layouts = [_shards(checkpoint, name) for name in _WEIGHT_FILES]
+    cached = [names for names in layouts if all((checkpoint.path / name).is_file() for name in names)]
+    for names in cached or layouts:
+        missing = next((name for name in names if not fetch(name)), None)
+        if missing is None:
+            files = tuple(checkpoint.path / name for name in names)
+            for file in files:
+                _open_file(file)
+            return replace(checkpoint, weight_files=files)
+        require(len(names) == 1, f"{checkpoint.name} lacks {missing}, which its index lists. Copy the model again.")
+    raise InputError(
+        f"{checkpoint.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. "
+        "Give a model saved with save_pretrained."
+    )
+
+
+def open_weights(checkpoint: Checkpoint) -> Mapping[str, torch.Tensor]:
+    """The checkpoint's tensors by name, each read only when it is asked for."""
+    return _Weights(checkpoint.weight_files)
+
+
+def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:
+    trusted = options.trust_remote_code or options.trust_remote_code_tokenizer
+    remedy = "Save the model's tokenizer into the same folder."
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=trusted)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            remedy = "Pass --trust_remote_code_tokenizer if you trust its code."
+        raise InputError(f"Cannot load the tokenizer of {checkpoint.name}: {first_line(error)} {remedy}") from None
+    # With no tokenizer files, transformers 5 builds one that holds little but special tokens.
+    require(tokenizer.encode("a b", add_special_tokens=False), f"{checkpoint.name} has no tokenizer. {remedy}")
+    return tokenizer
+
+
+def load_generation_config(checkpoint: Checkpoint) -> Any:
+    if not (checkpoint.path / "generation_config.json").is_file():
+        return transformers.GenerationConfig.from_model_config(checkpoint.config)
+    try:
+        return transformers.GenerationConfig.from_pretrained(checkpoint.path)
+    except Exception as error:
+        raise InputError(
+            f"Cannot read the generation_config.json of {checkpoint.name}: {first_line(error)} Mend or remove it."
+        ) from None
+
+
+def _shards(checkpoint: Checkpoint, name: str) -> list[str]:
+    index = checkpoint.path / f"{name}.index.json"
+    if not index.is_file() or (checkpoint.path / name).is_file():
+        return [name]
+    try:
+        names = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
+        if names and all(Path(shard).name == shard for shard in names):
+            return names
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{index} is not a list of this folder's shards. Copy the model again.")
+
+
+def _open_file(file: Path) -> Any:
+    """A safetensors handle, or the tensors of a pickle. Both are mapped, not read."""
+    try:
+        if file.suffix == ".safetensors":
+            return safe_open(file, framework="pt")
+        with file.open("rb") as stream:
+            zipped = stream.read(2) == b"PK"  # the format before torch 1.6 cannot be mapped
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise GaudiSpecError(f"Too little memory to map {file}. Raise the limit, or use a smaller model.") from None
+        raise InputError(
+            f"{file} is truncated or damaged: {first_line(error)} Delete it, then download or copy it again."
+        ) from None
+
+
+class _Weights(Mapping[str, torch.Tensor]):
+    def __init__(self, files: tuple[Path, ...]) -> None:
+        sources = map(_open_file, files)
+        self._sources = {name: source for source in sources for name in source.keys()}  # noqa: SIM118 - no dict
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        source = self._sources[name]
+        return source[name] if isinstance(source, dict) else source.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)

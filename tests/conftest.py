@@ -1,0 +1,45 @@
+import importlib.metadata
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tiny models gain nothing from threads, and two test processes share the machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each environment runs its own share of the tests."""
+    second = any(importlib.metadata.distributions(name="optimum-habana"))
+
+    def belongs(item):
+        return bool(item.get_closest_marker("both_envs")) or second == bool(item.get_closest_marker("gaudi_env"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keep the user's cache out of the tests, unless they name one."""
+    os.environ.setdefault("GAUDI_SPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """The folder of a tiny llama."""
+    from tests.support.tiny import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def tiny_assistant(tmp_path_factory):
+    """The folder of a model that guesses `tiny_target` partly right."""
+    from tests.support.tiny import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("assistant"), noise=0.08)
