@@ -1,0 +1,1 @@
+"""Tensor parallelism: DeepSpeed shards the target, rank 0 decodes, and the other ranks execute its steps."""
