@@ -1,0 +1,107 @@
+"""The `gaudi-spec` command: it picks a sub-command, and turns whatever ends it into a message and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from gaudi_spec.cli.logs import logging_to_stderr
+from gaudi_spec.cli.parser import Parser
+from gaudi_spec.errors import GaudiSpecError, InputError
+
+__all__ = ["main", "run_program"]
+
+logger = logging.getLogger(__name__)
+
+# Each module offers `add_arguments(parser)` and `run(args) -> int`. It is imported only when it is chosen.
+COMMANDS = {
+    "generate": ("gaudi_spec.cli.generate", "Decode prompts, a prompt file or a dataset"),
+}
+
+FAILED, BAD_INPUT = 1, 2
+INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None, *, command: str | None = None) -> int:
+    """Run a command line and return its exit code. With `command`, the line holds only that command's flags."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv), command)
+    except SystemExit as stop:  # argparse ends --help and usage errors this way
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+
+
+def run_program(argv: Sequence[str] | None = None, *, command: str | None = None) -> NoReturn:
+    """`main` as a whole process."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a model can write characters that the terminal's encoding lacks
+            stream.reconfigure(errors="backslashreplace")
+    code = main(argv, command=command)
+    if code in (INTERRUPTED, PIPE_CLOSED):
+        # Files are closed by now. An orderly exit would wait for download threads and for torch to unload.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        if code == INTERRUPTED and os.name == "posix":  # a shell's loop stops only if we die of the signal
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        os._exit(code)
+    sys.exit(code)
+
+
+def _dispatch(argv: list[str], command: str | None) -> int:
+    program = None
+    if command is None:
+        command, argv = _overview().parse_args(argv[:1]).command, argv[1:]
+        program = f"gaudi-spec {command}"
+    module_name, summary = COMMANDS[command]
+    module = importlib.import_module(module_name)
+    parser = Parser(prog=program, description=f"{summary}.")
+    module.add_arguments(parser)
+    parser.add_argument("--log_level", choices=("debug", "info", "warning"), default="info", help="default: info")
+    parser.add_argument("--version", action="version", version=_version())
+    args = parser.parse_args(argv)
+
+    with logging_to_stderr(args.log_level, secrets=[getattr(args, name, None) for name in ("token", "api_key")]):
+        try:
+            code: int = module.run(args)
+            sys.stdout.flush()  # a closed pipe or a full disk must show up here, not at exit
+            return code
+        except BrokenPipeError:
+            raise
+        except (GaudiSpecError, OSError, MemoryError) as error:
+            reason = str(error) or "Out of memory. Try a smaller model or --batch_size, or --quantize int8."
+            logger.error("%s", reason, exc_info=args.log_level == "debug")
+            return BAD_INPUT if isinstance(error, InputError) else FAILED
+
+
+def _overview() -> Parser:
+    parser = Parser(
+        prog="gaudi-spec",
+        description="Assisted (speculative) decoding for causal language models, on Intel Gaudi and on CPUs.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
+    parser.add_argument("--version", action="version", version=_version())
+    return parser
+
+
+def _version() -> str:
+    try:
+        return f"gaudi-spec {metadata.version('gaudi-spec')}"
+    except metadata.PackageNotFoundError:
+        return "gaudi-spec (a source tree, not installed)"

@@ -1,0 +1,102 @@
+"""The flags that several commands share, and their conversion to `LoadOptions` and `Settings`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from typing import Any
+
+from gaudi_spec.cli.parser import whole_number
+from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings
+from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
+from gaudi_spec.runners.base import MAX_DRAFTS
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = None) -> None:
+    """Which models to load, and how. `--model_name_or_path` is required unless `model` gives its default."""
+    add = parser.add_argument_group("models").add_argument
+    add(
+        "--model_name_or_path",
+        "--model",
+        metavar="MODEL",
+        default=model,
+        required=model is None,
+        help="the target: a name on the Hugging Face Hub, or a folder",
+    )
+    add("--assistant_model", metavar="MODEL", help="a small model that drafts; `self` is a low-bit copy of the target")
+    add("--device", "-d", choices=DEVICES, default="auto", help="default: a Gaudi if there is one, else the CPU")
+    add("--quantize", choices=PRECISIONS, default="none", help="the target's weights (default: none)")
+    add("--assistant_quantize", choices=PRECISIONS, help="the assistant's weights (default: the fastest)")
+    add("--bf16", action="store_true", help="compute in bfloat16 on the torch and stock runners")
+    add("--runner", choices=RUNNERS, default="auto", help="what executes the models (default: auto)")
+    add("--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: the usable physical cores")
+    add("--max_context", type=whole_number(2), metavar="N", help="the capacity of the KV cache, in tokens a row")
+    add("--use_hpu_graphs", action="store_true", help="on a Gaudi, replay captured graphs")
+    add("--torch_compile", action="store_true", help="compile the model with torch.compile")
+    add("--peft_model", metavar="ADAPTER", help="a PEFT adapter to merge into the target")
+    add("--model_revision", metavar="REVISION", help="the target's branch, tag or commit (default: main)")
+    add("--token", help="a Hugging Face access token (default: HF_TOKEN, or the one saved by logging in)")
+    add("--trust_remote_code", action="store_true", help="run Python code that comes with the model")
+    add("--trust_remote_code_tokenizer", action="store_true", help="the same, for the tokenizer alone")
+    add("--attn_implementation", metavar="NAME", help="transformers' attention, such as eager or sdpa")
+
+
+def load_options(args: argparse.Namespace) -> LoadOptions:
+    """Each field of `LoadOptions` and `GaudiOptions` takes the flag of its name, if the command has one."""
+    gaudi = GaudiOptions(**_fields_of(GaudiOptions, args))
+    return LoadOptions(**_fields_of(LoadOptions, args), revision=args.model_revision, gaudi=gaudi)
+
+
+def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("drafting").add_argument
+    add(
+        "--num_assistant_tokens",
+        type=_draft_length,
+        metavar="auto|N",
+        help=f"drafts a round, up to {MAX_DRAFTS}; 0 is plain decoding (default: auto, paced by measured time)",
+    )
+    add(
+        "--prompt_lookup",
+        action=argparse.BooleanOptionalAction,
+        help="also draft from matches earlier in the text (default: on with an assistant)",
+    )
+    add("--acceptance", choices=ACCEPTANCE_RULES, help="the rule used when sampling (default: coupled)")
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
+    """With upstream's defaults. A command changes them with `parser.set_defaults`."""
+    add = parser.add_argument_group("decoding").add_argument
+    add("--max_new_tokens", type=int, default=100, metavar="N", help="default: %(default)s")
+    add("--min_new_tokens", type=int, metavar="N", help="forbid the end-of-text token before this many")
+    add(
+        "--ignore_eos",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="go on past the end-of-text token (default: %(default)s)",
+    )
+    add("--stop", nargs="+", action="extend", metavar="TEXT", help="end the answer before any of these")
+    add("--do_sample", action="store_true", help="sample instead of decoding greedily")
+    add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
+    add("--top_p", type=float, metavar="X", help="sample from the likeliest tokens that add up to X")
+    add("--top_k", type=int, metavar="N", help="sample from the N likeliest tokens")
+    add("--min_p", type=float, metavar="X", help="drop tokens less than X times as likely as the likeliest")
+    add("--repetition_penalty", type=float, metavar="X", help="above 1 discourages tokens already in the text")
+    add("--seed", type=int, default=27, metavar="N", help="default: %(default)s")
+
+
+def decoding_settings(args: argparse.Namespace) -> Settings:
+    """Each field of `Settings` takes the flag of its name, if the command has one."""
+    return Settings(**_fields_of(Settings, args))
+
+
+def _fields_of(kind: type, args: argparse.Namespace) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _draft_length(text: str) -> int | None:
+    try:
+        return None if text == "auto" else whole_number(0, MAX_DRAFTS)(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"must be auto or from 0 to {MAX_DRAFTS}, not {text!r}") from None
