@@ -21,6 +21,7 @@ class LoadOptions:
     assistant_quantize: str | None = None  # None: the fastest that its runner has
     bf16: bool = False  # the torch runner computes in fp32 without it
     threads: int | None = None  # None: the physical cores that the process may use
+    max_context: int | None = None  # bounds a prompt with its answer, and so the cache; None: the model's own
     revision: str | None = None  # the target's
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
@@ -42,4 +43,8 @@ class LoadOptions:
         require(
             self.threads is None or (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS),
             f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}.",
+        )
+        require(
+            self.max_context is None or (isinstance(self.max_context, int) and self.max_context >= 2),
+            f"max_context must be a whole number of at least 2, not {self.max_context!r}.",
         )

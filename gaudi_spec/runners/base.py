@@ -38,6 +38,7 @@ class Runner(ABC):
     asynchronous: bool = False  # reading a value back stalls the device, as on an HPU
     rope_switch: int | None = None  # a text longer than this is encoded with other RoPE factors (LongRoPE)
     compilations: int = 0  # grows whenever a step compiles or captures, so that its time is not trusted
+    last_user: object = None  # engines may share a runner, and must not trust a cache that another has written
     rows: int = 0
     capacity: int = 0
 

@@ -61,6 +61,8 @@ def tiny_model(family="llama", seed=0, noise=0.0, **config):
         )
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data = 0.15 * values + (parameter.data if is_gain else 0)
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        model.get_input_embeddings().weight.data *= 8  # or the text soon repeats one token
     return model.float().eval().requires_grad_(False)
 
 

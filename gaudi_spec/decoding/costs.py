@@ -1,0 +1,93 @@
+"""What steps cost on this machine, learned while decoding."""
+
+from bisect import bisect_left
+from collections import deque
+from statistics import median_low
+
+_SAMPLES = 7
+_STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
+
+
+class Costs:
+    """Times in a unit of their own, which follows the machine's speed and the length of the text.
+
+    A shared machine can slow down twofold from one second to the next. What the pacer needs is how sizes compare,
+    and that must not be confused by having measured them at different moments.
+    """
+
+    def __init__(self, assistant_share: float) -> None:
+        self.unit = 0.0  # seconds
+        self._assistant_share = assistant_share  # of a plain step, until it is measured
+        self._steps: dict[int, deque[float]] = {}
+        self._last_seen: dict[int, int] = {}
+        self._curve: dict[int, float] = {}
+        self._estimates: dict[int, float] = {}
+        self._drafting: dict[int, deque[float]] = {}
+        self._reading: deque[float] = deque(maxlen=_SAMPLES)
+        self._round = 0
+
+    def knows(self, size: int) -> bool:
+        return len(self._steps.get(size, ())) >= 2
+
+    def step(self, size: int) -> float:
+        """A step of the target over this many positions."""
+        if size not in self._estimates:
+            self._estimates[size] = self._curve.get(size) or self._interpolate(size)
+        return self._estimates[size]
+
+    def assistant_step(self, rows: int, plain: float) -> float:
+        """One step of the assistant. `plain` is the target's for as many rows."""
+        samples = self._drafting.get(rows)
+        return median_low(samples) if samples else self._assistant_share * plain
+
+    def assistant_reading(self) -> float:
+        """One token of the assistant's backlog."""
+        return median_low(self._reading) if self._reading else 0.3 * self.assistant_step(1, self.step(1))
+
+    def record_step(self, size: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-9)
+        self.unit = self.unit or seconds
+        self._round += 1
+        samples = self._steps.setdefault(size, deque(maxlen=_SAMPLES))
+        measured = seconds / self.unit
+        if samples:
+            self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.3
+        # While one size repeats, a change in its time says nothing of how it compares with the others.
+        if len(samples) < 3 or self._last_seen[size] != self._round - 1:
+            samples.append(measured)
+        self._last_seen[size] = self._round
+        for stale in [other for other, last in self._last_seen.items() if self._round - last > _STALE_AFTER]:
+            del self._steps[stale], self._last_seen[stale]
+        self._fit()
+
+    def record_drafting(self, rows: int, steps: int, backlog: int, seconds: float, plain: float) -> None:
+        if not self.unit:
+            return
+        measured = seconds / self.unit
+        if backlog <= 2 * rows:
+            self._drafting.setdefault(rows, deque(maxlen=_SAMPLES)).append(measured / steps)
+        elif backlog >= 16 * rows:
+            self._reading.append(max(measured - steps * self.assistant_step(rows, plain), 0) / backlog)
+
+    def _fit(self) -> None:
+        """Noise only adds time, so no size costs more than its share of a smaller one, or than a larger one."""
+        self._curve, self._estimates = {}, {}
+        per_position = ceiling = float("inf")
+        for size in sorted(self._steps):
+            per_position = min(per_position, median_low(self._steps[size]) / size)
+            self._curve[size] = per_position * size
+        for size in reversed(self._curve):
+            self._curve[size] = ceiling = min(ceiling, self._curve[size])
+
+    def _interpolate(self, size: int) -> float:
+        """A hopeful guess, so that a size which might pay is tried."""
+        sizes = list(self._curve)
+        at = bisect_left(sizes, size)
+        if at == 0:
+            return self._curve[sizes[0]] if sizes else 1.0
+        low = sizes[at - 1]
+        hopeful = self._curve[low] * (size / low) ** 0.25
+        if at == len(sizes):
+            return hopeful
+        high = sizes[at]
+        return self._curve[low] + (self._curve[high] - self._curve[low]) * (size - low) / (high - low)

@@ -1,0 +1,65 @@
+"""Sampling noise as a pure function of the request, the position and the token id.
+
+Nothing here depends on the row, the batch or the round, so a seed gives one text however it is drafted. The hash
+uses only wrapping int32 arithmetic, which is all that an HPU has, and runs on numpy arrays and tensors alike.
+"""
+
+import hashlib
+import secrets
+import struct
+from array import array
+from enum import IntEnum
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from gaudi_spec.decoding.request import Request
+
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
+_BELOW_ONE = 1 - 2**-24
+
+
+class Use(IntEnum):
+    """Draws that must be independent of each other."""
+
+    SHARED = 0  # the target's draw, and under the coupled rule the assistant's too
+    DRAFT = 1  # the rejection rule's draft
+    COIN = 2  # and its test
+
+
+class Noise:
+    """The keys of one request."""
+
+    def __init__(self, request: Request) -> None:
+        seed = secrets.randbits(64) if request.settings.seed is None else request.settings.seed
+        prompt = array("q", request.prompt_ids).tobytes()
+        self._secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
+
+    def key(self, position: int, use: Use = Use.SHARED, attempt: int = 0) -> tuple[int, int]:
+        """Two int32 words for `exponentials`."""
+        digest = hashlib.blake2b(self._secret + struct.pack("<3q", position, use, attempt), digest_size=8).digest()
+        return struct.unpack("<2i", digest)
+
+    def coin(self, position: int) -> float:
+        """Uniform in [0, 1)."""
+        return (self.key(position, Use.COIN)[0] & 0xFFFFFF) / 2**24
+
+
+def exponentials(token_ids: Array, first: Array, second: Array) -> Array:
+    """An Exp(1) draw for each id, from int32 ids and key words that broadcast together.
+
+    argmax(p / draws) is a sample of p: the Gumbel-max trick, as -log(draw) is Gumbel noise. The small draws decide
+    how often rare tokens win, and log1p keeps their precision in float32.
+    """
+    bits = _mix(_mix(token_ids ^ first) + second) & 0x7FFFFFFF
+    if isinstance(bits, np.ndarray):
+        return -np.log1p(-np.minimum((bits.astype(np.float32) + 0.5) * 2**-31, _BELOW_ONE))
+    return -torch.log1p(-((bits.float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE))
+
+
+def _mix(word: Array) -> Array:
+    """MurmurHash3's finalizer on signed words. The masks make the shifts logical."""
+    word = (word ^ ((word >> 16) & 0xFFFF)) * (0x85EBCA6B - 2**32)
+    word = (word ^ ((word >> 13) & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
+    return word ^ ((word >> 16) & 0xFFFF)

@@ -1,0 +1,107 @@
+"""A request while it holds a row, and the one path by which its tokens are committed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gaudi_spec.decoding.noise import Noise, Use
+from gaudi_spec.decoding.request import Completion, FinishReason, Origin, Request, Token
+from gaudi_spec.decoding.text import TextStream
+
+
+class Choice(NamedTuple):
+    """The target's token for one position."""
+
+    token: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Row:
+    """The state of one sequence: its text, how much of it the target has read, and when it ends."""
+
+    def __init__(self, request: Request, index: int, tokenizer: Any, vocab_size: int, clock: Callable[[], float]):
+        self.request = request
+        self.settings = settings = request.settings
+        self.index = index
+        self.completion = Completion(request)
+        self.ids = list(request.prompt_ids)  # the prompt, then the committed tokens
+        self.read = 0  # how many of them are in the target's cache
+        self.long = False  # whether they were read as a text past the target's `rope_switch`
+        self.noise = Noise(request)
+        self.seen: np.ndarray | None = None  # bool [vocabulary]: the tokens that the repetition penalty applies to
+        if settings.repetition_penalty != 1:
+            self.seen = np.zeros(vocab_size, bool)
+            self.seen[self.ids] = True
+        self._ends = settings.eos_token_ids or ()
+        self._past_end = False
+        self._text = TextStream(tokenizer, self.ids, settings.stop)
+        self._special_stops = _special_ids(tokenizer, settings.stop)
+        self._clock = clock
+        self._began = clock()
+
+    @property
+    def remaining(self) -> int:
+        return self.settings.max_new_tokens - len(self.completion.token_ids)
+
+    @property
+    def uses_rejection(self) -> bool:
+        # A caller's processor may keep state, so it cannot be shown drafts; the coupled rule needs no such thing.
+        return self.settings.acceptance == "rejection" and not self.settings.greedy and not self.request.processor
+
+    def draft_key(self, depth: int) -> tuple[int, int]:
+        """The assistant's noise for the token `depth` places ahead."""
+        position = len(self.ids) + depth
+        if self.uses_rejection:  # fresh each round: the pacer has seen the drafts that were thrown away
+            return self.noise.key(position, Use.DRAFT, attempt=len(self.ids))
+        return self.noise.key(position)
+
+    def banned(self, drafts: Sequence[int] = ()) -> list[int]:
+        """The tokens that may not follow the text and these drafts."""
+        too_short = len(self.completion.token_ids) + len(drafts) < self.settings.min_new_tokens
+        banned = list(self._ends) if too_short else []
+        for *lead, last in self.settings.bad_words_ids:
+            if not lead or [*self.ids[-len(lead) :], *drafts][-len(lead) :] == lead:
+                banned.append(last)
+        return banned
+
+    def commit(self, choice: Choice, origin: Origin) -> Token:
+        """Append one token, drafted or not, and apply every way of stopping to it."""
+        completion, token = self.completion, choice.token
+        self.ids.append(token)
+        completion.token_ids.append(token)
+        if self.seen is not None:
+            self.seen[token] = True
+        if choice.logprob is not None:
+            completion.logprobs.append(choice.logprob)
+        completion.accepted += origin != "target"
+        completion.tokens_past_eos += self._past_end
+        self._past_end |= token in self._ends
+
+        ends = token in self._ends and not self.settings.ignore_eos
+        text = "" if ends else self._text.push(token)
+        completion.finish_reason = self._finish_reason(token, ends)
+        if completion.finish_reason:
+            text += self._text.flush()
+        completion.text += text
+
+        elapsed = self._clock() - self._began
+        if len(completion.token_ids) == 1:
+            completion.first_token_seconds = elapsed
+        completion.decoding_seconds = elapsed - completion.first_token_seconds
+        return Token(completion, token, text, origin, completion.finish_reason, choice.logprob, choice.top_logprobs)
+
+    def _finish_reason(self, token: int, ends: bool) -> FinishReason | None:
+        asked = self.request.should_stop is not None and self.request.should_stop(self.ids)
+        if ends:
+            return "eos"
+        if asked or self._text.stopped or token in self._special_stops:
+            return "stop"
+        return None if self.remaining else "length"
+
+
+def _special_ids(tokenizer: Any, stops: tuple[str, ...]) -> set[int]:
+    """Special tokens never reach the text, so a stop string that names one is matched by id."""
+    added = tokenizer.added_tokens_decoder if stops and tokenizer is not None else {}
+    return {token_id for token_id, token in added.items() if token.content in stops}

@@ -1,0 +1,84 @@
+"""Drafts with a small model that has its own runner and cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from gaudi_spec.decoding import device_sampler, host_sampler
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.seating import common_prefix
+from gaudi_spec.drafters.bridge import SameIds
+from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+
+@dataclass
+class _Cached:
+    """What one row of the assistant's cache holds. It lags behind the text for as long as nothing is drafted."""
+
+    ids: list[int] = field(default_factory=list)
+    text: SameIds | None = None  # the text that it was last compared with,
+    agreed: int = 0  # and how far they are known to agree
+
+
+class AssistantModel:
+    def __init__(self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds]) -> None:
+        self.runner = runner
+        self._target_vocab_size = target_vocab_size
+        self._bridge = bridge
+        self._texts: WeakKeyDictionary[Row, SameIds] = WeakKeyDictionary()
+        self._cache: dict[int, _Cached] = {}
+
+    def forget(self) -> None:
+        """The runner's cache no longer holds anything."""
+        self._cache.clear()
+
+    def room(self, row: Row) -> int:
+        if row not in self._texts:
+            self._texts[row] = self._bridge(row.ids)
+        text = self._texts[row]
+        # The last slot takes the writes of a row that has run out of room while others draft on.
+        last = min(self.runner.capacity, self.runner.rope_switch or self.runner.capacity)
+        return last - len(text.ids) if text.update() else 0
+
+    def backlog(self, row: Row) -> int:
+        return len(self._texts[row].ids) - len(self._rewind(row))
+
+    def propose(self, rows: Sequence[Row], steps: int, go_on: Callable[[list[Draft]], bool]) -> tuple[list[Draft], int]:
+        runner, texts = self.runner, [self._texts[row] for row in rows]
+        translated = texts[0].translates
+        chain = (device_sampler if runner.asynchronous else host_sampler).Chain(rows, translated)
+        windows = [self._catch_up(row, widest=runner.chunk if len(rows) == 1 else MAX_DRAFTS + 1) for row in rows]
+        for step in range(1, steps + 1):
+            logits = runner.step(windows, chain.feed)
+            chain.extend(logits if translated else logits[:, : self._target_vocab_size])
+            if step == steps or not (runner.asynchronous or go_on(chain.drafts())):
+                break
+            latest = [[0]] * len(rows) if runner.asynchronous else [draft.tokens[-1:] for draft in chain.drafts()]
+            windows = [
+                Window(row.index, min(len(text.ids) + step - 1, runner.capacity - 1), tokens, 1)
+                for row, text, tokens in zip(rows, texts, latest, strict=True)
+            ]
+        drafts = chain.drafts()
+        for row, text, draft in zip(rows, texts, drafts, strict=True):
+            cached = self._cache[row.index].ids
+            cached += text.ids[len(cached) :] + draft.tokens[:-1]
+            del cached[runner.capacity - 1 :]
+        return [text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], step
+
+    def _catch_up(self, row: Row, widest: int) -> Window:
+        """Read the backlog, but for the last window, which is read together with the other rows'."""
+        ids, cached = self._texts[row].ids, self._rewind(row)
+        while len(ids) - len(cached) > min(widest, self.runner.chunk):
+            chunk = ids[len(cached) : min(len(cached) + self.runner.chunk, len(ids) - 1)]
+            self.runner.step([Window(row.index, len(cached), chunk, 0)])
+            cached += chunk
+        return Window(row.index, len(cached), ids[len(cached) :], 1)
+
+    def _rewind(self, row: Row) -> list[int]:
+        """Drop the cached tokens that the text does not have, and its last token, whose logits are needed."""
+        text, cached = self._texts[row], self._cache.setdefault(row.index, _Cached())
+        shared = common_prefix(cached.ids, text.ids, cached.agreed if cached.text is text else 0)
+        del cached.ids[min(shared, len(text.ids) - 1) :]
+        cached.text, cached.agreed = text, min(len(cached.ids), text.settled)
+        return cached.ids

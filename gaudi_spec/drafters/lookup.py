@@ -1,0 +1,53 @@
+"""Drafts by suffix lookup: what followed the last time that the text ended this way."""
+
+from collections import defaultdict
+from weakref import WeakKeyDictionary
+
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.row import Row
+
+_KEY_LENGTHS = (4, 2, 1)
+_CANDIDATES = 8  # the latest occurrences of a key that are compared, so a round's cost does not grow with the text
+_LONGEST_MATCH = 24
+
+
+class SuffixLookup:
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Row, _Index] = WeakKeyDictionary()
+
+    def propose(self, row: Row, limit: int) -> Draft:
+        if row not in self._indexes:
+            self._indexes[row] = _Index(row.ids)
+        length, end = self._indexes[row].longest_match()
+        if not length:
+            return Draft("lookup")
+        # A match that runs into the end of the text is a repetition, which goes on with the same period.
+        period = row.ids[end : end + limit]
+        tokens = [period[depth % len(period)] for depth in range(limit)]
+        return Draft("lookup", tokens, [length + depth for depth in range(limit)])
+
+
+class _Index:
+    """Where each short run of tokens has ended, in a text that only grows."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = ids
+        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        self._indexed = 1
+
+    def longest_match(self) -> tuple[int, int]:
+        """The length of the longest earlier match for the end of the text, and where the latest such match ends."""
+        ids = self._ids
+        for end in range(self._indexed, len(ids)):
+            for length in _KEY_LENGTHS:
+                if length <= end:
+                    self._ends[tuple(ids[end - length : end])].append(end)
+        self._indexed = len(ids)
+        for length in _KEY_LENGTHS:
+            if ends := self._ends.get(tuple(ids[-length:])):
+                return max((self._match_length(end), end) for end in ends[-_CANDIDATES:])
+        return 0, 0
+
+    def _match_length(self, end: int) -> int:
+        most = min(end, _LONGEST_MATCH)
+        return next((back for back in range(most) if self._ids[end - 1 - back] != self._ids[-1 - back]), most)

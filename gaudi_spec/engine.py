@@ -1,0 +1,201 @@
+"""The public face of the loop: a loaded target with its drafters."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+from gaudi_spec.decoding.loop import Loop
+from gaudi_spec.decoding.pacer import Pacer
+from gaudi_spec.decoding.request import Completion, Request, Token
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.drafters.assistant import AssistantModel
+from gaudi_spec.drafters.bridge import choose_bridge
+from gaudi_spec.drafters.lookup import SuffixLookup
+from gaudi_spec.errors import GaudiSpecError, require
+from gaudi_spec.memory import require_memory
+from gaudi_spec.prompts import Prompt, PromptEncoder
+from gaudi_spec.runners.base import Runner
+from gaudi_spec.statistics import Statistics
+
+_CAPACITY_STEP = 128
+
+
+class Engine:
+    """Made by `gaudi_spec.load`. One call runs at a time; a batch is the way to decode several prompts at once."""
+
+    def __init__(
+        self,
+        target: Runner,
+        prompts: PromptEncoder,
+        assistant: Runner | None = None,
+        assistant_tokenizer: Any = None,
+        *,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.target = target
+        self.assistant = assistant
+        self.prompts = replace(
+            prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
+        )
+        self._drafter = None
+        if assistant:
+            bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
+            self._drafter = AssistantModel(assistant, target.vocab_size, bridge)
+        self._clock = clock
+        self._pacer = Pacer(target, SuffixLookup(), self._drafter, clock)
+        self._lock = threading.Lock()
+        self._closed = False
+        self.reset()
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any:
+        """Decode a prompt to a `Completion`, or a list of prompts to a list of them in the same order.
+
+        Further keywords set fields of `settings`.
+        """
+        several = _is_several(prompt)
+        requests = [
+            self._request(one, settings, chat, system_prompt, changes) for one in (prompt if several else [prompt])
+        ]
+        done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
+        completions: list[Completion] = [done[request] for request in requests]
+        return completions if several else completions[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        **changes: Any,
+    ) -> Iterator[Token]:
+        """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
+        return self.run([self._request(prompt, settings, chat, system_prompt, changes)])
+
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+        """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
+
+        The caches grow to fit a list. An iterator is read as rows fall free, and needs `reserve` first.
+        """
+        require(isinstance(batch_size, int) and batch_size > 0, f"batch_size must be at least 1, not {batch_size!r}.")
+        capacity = self.target.capacity
+        if isinstance(requests, Sequence):
+            batch_size = max(min(batch_size, len(requests)), 1)
+            capacity = max((len(one.prompt_ids) + one.settings.max_new_tokens for one in requests), default=0)
+        with self.session(batch_size, capacity) as loop:
+            pending = iter(requests)
+            while True:
+                for request in islice(pending, loop.free_rows):
+                    loop.submit(request)
+                if not loop.busy:
+                    return
+                for token in loop.advance():
+                    if token.finish_reason:
+                        self.statistics.add(token.completion)
+                    yield token
+
+    @contextmanager
+    def session(self, rows: int, capacity: int) -> Iterator[Loop]:
+        """The loop itself, for callers whose requests come and go, as a server's do."""
+        if self._closed:
+            raise GaudiSpecError("This engine is closed. Load the model again.")
+        if not self._lock.acquire(blocking=False):
+            raise GaudiSpecError(
+                "This engine is already decoding. Finish or close the other stream, pass the prompts as one list, "
+                "or give each thread its own engine."
+            )
+        try:
+            self._fit(rows, capacity)
+            self._loop.width = rows
+            yield self._loop
+        finally:
+            self._loop.cancel()
+            self._lock.release()
+
+    def reserve(self, rows: int, capacity: int) -> None:
+        """Make room for `rows` texts of `capacity` tokens, and compile what that needs, ahead of any timing."""
+        with self.session(rows, capacity):
+            pass
+
+    def reset(self) -> None:
+        """Start clean: no cached prefix, no record of drafts and no statistics. What steps cost is kept."""
+        self.statistics = Statistics()
+        self._pacer.forget()
+        self._forget_caches()
+
+    def advice(self) -> str | None:
+        """Why the assistant did not pay in the latest run, or None if it did, or if it is too early to say."""
+        if self.assistant is None or self.statistics.rounds < 30:
+            return None
+        return self._pacer.advice()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for runner in filter(None, (self.assistant, self.target)):
+                runner.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(
+        self, prompt: Any, settings: Settings | None, chat: bool, system_prompt: str | None, changes: dict[str, Any]
+    ) -> Request:
+        ids = self.prompts.encode(prompt, chat=chat, system_prompt=system_prompt)
+        return self.prompts.request(ids, replace(settings or Settings(), **changes))
+
+    def _fit(self, rows: int, capacity: int) -> None:
+        """Grow the caches if they are too small. Growing empties them, so it is done by doubling."""
+        target, largest = self.target, self.prompts.max_context
+        capacity = min(max(capacity, 1), largest)
+        if capacity > target.capacity:
+            capacity = min(max(-(-capacity // _CAPACITY_STEP) * _CAPACITY_STEP, 2 * target.capacity), largest)
+        elif rows <= target.rows:
+            rows, capacity = target.rows, target.capacity
+        else:
+            capacity = target.capacity
+        for runner in filter(None, (target, self.assistant)):
+            shape = (rows, min(capacity, runner.max_context))
+            if (runner.rows, runner.capacity) != shape:
+                _reallocate(runner, *shape)
+            if runner.last_user is not self._lock:
+                runner.last_user = self._lock  # stands for this engine, without keeping it alive
+                self._forget_caches()
+
+    def _forget_caches(self) -> None:
+        self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)
+        if self._drafter:
+            self._drafter.forget()
+
+
+def _reallocate(runner: Runner, rows: int, capacity: int) -> None:
+    if not runner.asynchronous:  # a device's memory is its runner's to check
+        growth = runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))
+        require_memory(growth, f"a cache of {rows} x {capacity} tokens", "lower --batch_size or --max_context")
+    runner.last_user = None
+    runner.reserve(rows, capacity)
+    runner.warm_up()
+
+
+def _is_several(prompt: Any) -> bool:
+    """A list of messages or of ids is one prompt."""
+    return isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Mapping | Integral))

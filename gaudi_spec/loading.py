@@ -1,0 +1,166 @@
+"""From model names to an engine, in two stages, so that all is checked before any weights are loaded.
+
+torch is imported only inside the functions: Gaudi's environment variables must be set before it.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from gaudi_spec.errors import UnsupportedError, require
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.runners.choose import Selection, announce, select
+
+if TYPE_CHECKING:
+    from gaudi_spec.checkpoint import Checkpoint
+    from gaudi_spec.engine import Engine
+    from gaudi_spec.runners.base import Runner
+
+_log = logging.getLogger(__name__)
+_UNBOUNDED_CONTEXT = 1 << 17  # for models whose config names no limit
+
+
+def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
+    """Load a target and, if given, its assistant, by Hub name or folder.
+
+    The assistant "self" is a low-bit copy of the target. `options` are the fields of `LoadOptions`.
+    """
+    return prepare(os.fspath(model), None if assistant is None else os.fspath(assistant), LoadOptions(**options)).load()
+
+
+def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True) -> Prepared:
+    """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
+    from gaudi_spec.gaudi.detect import prepare_environment
+
+    options = replace(options, device=prepare_environment(options))
+
+    from gaudi_spec import checkpoint as checkpoints
+
+    target = checkpoints.open_checkpoint(model, options, revision=options.revision)
+    prompts = _prompt_encoder(target, options)
+    selection = _select_for_target(target, options, drafts)
+    helper = None
+    if assistant is not None and selection.runner == "stock":
+        require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
+        _log.warning("The assistant is not used: %s.", selection.reason)
+    elif assistant is not None:
+        helper = _prepare_assistant(assistant, target, options)
+    return Prepared(target, selection, prompts, options, helper)
+
+
+@dataclass(frozen=True)
+class _Assistant:
+    checkpoint: Checkpoint
+    selection: Selection
+    tokenizer: Any
+    options: LoadOptions
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All but the weights."""
+
+    target: Checkpoint
+    selection: Selection
+    prompts: PromptEncoder
+    options: LoadOptions
+    assistant: _Assistant | None
+
+    @property
+    def runner(self) -> str:
+        return self.selection.runner
+
+    def load(self) -> Any:
+        """An `Engine`, or for the stock runner its counterpart that does not draft."""
+        from gaudi_spec.checkpoint import fetch_weights
+        from gaudi_spec.engine import Engine
+
+        target = fetch_weights(self.target, self.options)
+        helper = self.assistant
+        if helper:
+            helper = replace(helper, checkpoint=fetch_weights(helper.checkpoint, helper.options))
+        if self.runner == "stock":
+            return self._load_stock(target, self.selection.reason)
+        try:
+            runner = self.selection.package.load(target, self.options, self.selection.quantize)
+        except UnsupportedError as error:
+            if self.options.runner != "auto" or self.options.quantize != "none":
+                raise
+            _log.warning("%s Decoding goes on plainly, without drafts.", error)
+            return self._load_stock(target, "as no other runner takes it")
+        announce("Target", target.name, runner, self.selection)
+        return Engine(runner, self.prompts, helper and _load_assistant(helper), helper and helper.tokenizer)
+
+    def _load_stock(self, target: Checkpoint, reason: str) -> Any:
+        from gaudi_spec.runners import stock
+
+        _log.info("Target %s: stock runner, %s.", target.name, reason)
+        return stock.load(target, self.options, self.prompts)
+
+
+def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -> Selection:
+    from gaudi_spec.gaudi.quantization import measuring
+
+    stock = None
+    if options.runner == "stock":
+        stock = "as asked"
+    elif measuring(options.gaudi):
+        stock = "as FP8 measurements are taken with plain decoding"
+    elif options.runner == "auto" and options.device == "hpu" and not drafts:
+        stock = "as nothing drafts"
+    if stock:
+        require(options.quantize == "none", f"--quantize does not apply to the stock runner, chosen {stock}. Drop it.")
+        return Selection("stock", stock)
+    try:
+        return select(target.config, options)
+    except UnsupportedError as error:
+        if options.quantize != "none":
+            raise
+        _log.warning("%s Decoding goes on plainly, through transformers.", error)
+        return Selection("stock", "as no other runner takes the target")
+
+
+def _prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> _Assistant | None:
+    from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint
+
+    if name == "self":
+        checkpoint, tokenizer = target, None
+        options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
+    else:
+        checkpoint = open_checkpoint(name, options)
+        tokenizer = load_tokenizer(checkpoint, options)
+        options = replace(options, peft_model=None)
+    try:
+        return _Assistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
+
+
+def _load_assistant(helper: _Assistant) -> Runner | None:
+    selection = helper.selection
+    try:
+        runner = selection.package.load(helper.checkpoint, helper.options, selection.quantize, assistant=True)
+    except UnsupportedError as error:
+        _log.warning("The assistant is not used: %s", error)
+        return None
+    announce("Assistant", helper.checkpoint.name, runner, selection)
+    return runner
+
+
+def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
+    from gaudi_spec.checkpoint import load_generation_config, load_tokenizer
+
+    tokenizer, config = load_tokenizer(target, options), target.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
+    require(
+        (options.max_context or limit) <= limit,
+        f"--max_context {options.max_context} is more than the {limit} tokens that {target.name} can read. Lower it.",
+    )
+    ends = load_generation_config(target).eos_token_id
+    ends = tokenizer.eos_token_id if ends is None else ends
+    ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
+    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), getattr(config, "vocab_size", None))

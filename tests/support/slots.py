@@ -1,0 +1,89 @@
+"""Scaled-down model families, and a workout for any runner's cache."""
+
+import copy
+
+import torch
+
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.launch import Launcher
+from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.step import Step
+from tests.support.tiny import VOCAB_SIZE, tiny_model
+
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [3.0, 7.0] * 4}
+_MIXED = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23}
+FAMILIES = {
+    "llama": ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 6}),
+    "llama-3": ("llama", {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}, "tie_word_embeddings": True}),
+    "llama-dynamic": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
+    "llama-linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-stray-window": ("llama", {"sliding_window": 4}),
+    "mistral": ("mistral", {"sliding_window": 11}),
+    "mixtral": ("mixtral", {"sliding_window": 11, "num_local_experts": 3}),
+    "qwen2": ("qwen2", {"sliding_window": 11, "use_sliding_window": False}),
+    "qwen2-sliding": ("qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS),
+    "gemma": ("gemma", {"num_key_value_heads": 1}),
+    "gemma2": ("gemma2", {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}),
+    "gemma3": ("gemma3_text", {**_MIXED, "query_pre_attn_scalar": 16}),
+    "phi": ("phi", {}),
+    "phi3": ("phi3", {"sliding_window": 11}),
+    "phi3-longrope": ("phi3", {"original_max_position_embeddings": 40, "rope_scaling": _LONGROPE}),
+    "falcon": ("falcon", {}),
+    "falcon-40b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "gpt2": ("gpt2", {"max_position_embeddings": 100}),
+    "gpt_bigcode": ("gpt_bigcode", {"max_position_embeddings": 100, "num_key_value_heads": 1}),
+    "gptj": ("gptj", {"rotary_dim": 4, "max_position_embeddings": 100}),
+    "opt": ("opt", {"word_embed_proj_dim": 40, "do_layer_norm_before": False, "max_position_embeddings": 100}),
+    "gpt_neox": ("gpt_neox", {}),
+    "starcoder2": ("starcoder2", {"sliding_window": 11}),
+    "granite": ("granite", {"logits_scaling": 4.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}),
+    "olmo2": ("olmo2", {}),
+}
+
+
+def family_model(name, **changes):
+    family, config = FAMILIES[name]
+    if family == "gemma2":  # sdpa, the default, leaves out its cap on attention scores
+        changes = {"attn_implementation": "eager", **changes}
+    return tiny_model(family, **copy.deepcopy(config) | changes)
+
+
+class _Padded(Launcher):
+    fixed_shapes = True
+
+
+def fixed_runner(model, **keywords):
+    """The shapes of a device that compiles, without the compiler."""
+    step = Step(model)
+    return TorchRunner(model, step, _Padded(step), **keywords)
+
+
+@torch.no_grad()
+def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
+    """Read three texts at uneven paces, with rejected drafts and idle rows in between, to the last slot."""
+    texts = [[draw.randrange(VOCAB_SIZE) for _ in range(length)] for length in lengths]
+    expected = [model(torch.tensor([text]), use_cache=False).logits[0] for text in texts]
+    is_long = [length > (runner.rope_switch or length) for length in lengths]
+    runner.reserve(len(texts), max(lengths))
+    done = [0] * len(texts)
+    while active := [row for row, text in enumerate(texts) if done[row] < len(text)]:
+        windows, right = [], []
+        for row in draw.sample(active, draw.randint(1, len(active))):
+            start, room = done[row], len(texts[row]) - done[row]
+            kept = texts[row][start : start + draw.choice([1, 3, 7, 20 if start else 70])]
+            rejected = [draw.randrange(VOCAB_SIZE) for _ in range(min(draw.randrange(4), room - len(kept)))]
+            wanted = min(len(kept + rejected), draw.choice([0, 1, 16, 16, 16]))
+            windows.append(Window(row, start, kept + rejected, wanted, is_long[row]))
+            end = start + len(kept + rejected)
+            done[row] += len(kept)
+            right += [expected[row][slot] if slot < done[row] else None for slot in range(end - wanted, end)]
+        logits = runner.step(windows).cpu()
+        assert logits.dtype == torch.float32
+        assert len(logits) == len(right) or (runner.asynchronous and len(logits) > len(right))
+        for got, truth in zip(logits, right, strict=False):
+            if truth is not None:
+                torch.testing.assert_close(got, truth, atol=tolerance, rtol=tolerance)
