@@ -1,8 +1,15 @@
 """This process's place among the ranks, as its launcher gave it. This module imports nothing heavy."""
 
 import os
+import time
 
-from gaudi_spec.errors import require
+from gaudi_spec.errors import GaudiSpecError, require
+
+_GIVE_WAY_SECONDS = 8
+
+
+class RankLostError(GaudiSpecError):
+    """Another rank has stopped, so this one cannot go on."""
 
 
 def world_size() -> int:
@@ -29,6 +36,12 @@ def local_world_size() -> int:
 def is_leader() -> bool:
     """Whether this is the rank that drafts, accepts, prints and writes."""
     return rank() == 0
+
+
+def give_way(error: BaseException) -> None:
+    """Before reporting an error, let rank 0 report it first if it has it too. The launcher then ends this rank."""
+    if not is_leader() and not isinstance(error, RankLostError):
+        time.sleep(_GIVE_WAY_SECONDS)
 
 
 def _number(variable: str, default: int) -> int:
