@@ -13,7 +13,7 @@ from tests.support.tiny import VOCAB_SIZE, tiny_model
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [3.0, 7.0] * 4}
 _MIXED = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
-_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 FAMILIES = {
     "llama": ("llama", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 6}),
     "llama-3": ("llama", {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}, "tie_word_embeddings": True}),

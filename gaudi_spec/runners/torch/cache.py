@@ -1,0 +1,114 @@
+"""A KV cache that is written at given slots.
+
+transformers' `StaticCache` will not do: it keeps one length for all rows, and in 5.27 it ignores `cache_position`,
+so it is silently wrong after a rollback.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+
+class Cursor:
+    """Where the current step writes and what it reads. All layers share one."""
+
+    rows: Tensor  # [batch]
+    slots: Tensor  # [batch, width]
+    span: int
+
+    def __init__(self, row_count: int, slot_count: int) -> None:
+        self.row_count, self.slot_count = row_count, slot_count
+        self._indices: dict[int, Tensor] = {}
+
+    def move(self, rows: Tensor, slots: Tensor, span: int) -> None:
+        self.rows, self.slots, self.span, self._indices = rows, slots, span, {}
+
+    def indices(self, heads: int) -> Tensor:
+        """The lines of a flat buffer that the step writes: [batch * heads * width]."""
+        if heads not in self._indices:
+            lanes = self.rows[:, None] * heads + torch.arange(heads, device=self.rows.device)  # [batch, heads]
+            self._indices[heads] = (lanes[:, :, None] * self.slot_count + self.slots[:, None, :]).reshape(-1)
+        return self._indices[heads]
+
+
+class Buffer:
+    """One layer's keys or values.
+
+    It learns its heads and precision from the first states written, so it is right for a shard of a model and for
+    FP8. It is stored flat, so that rows at different slots take one `index_copy_`, which an HPU has for FP8 too.
+    """
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self.lines = torch.empty(0)  # [rows * heads * slots, head size]
+        self.heads = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.heads * self.lines.shape[-1] * self.lines.element_size()
+
+    def allocate(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self._zero(self.lines)
+
+    def write(self, states: Tensor) -> Tensor:
+        """Store [batch, heads, width, head size], and return the step's rows: [batch, heads, span, head size]."""
+        cursor = self.cursor
+        batch, heads, _, size = states.shape
+        if not self.heads:
+            self.heads = heads
+            self._zero(states)
+        self.lines.index_copy_(0, cursor.indices(heads), states.reshape(-1, size))
+        stored = self.lines.view(cursor.row_count, heads, cursor.slot_count, size)
+        if cursor.span < cursor.slot_count:
+            stored = stored[:, :, : cursor.span]
+        return stored if batch == cursor.row_count else stored.index_select(0, cursor.rows)
+
+    def _zero(self, like: Tensor) -> None:
+        # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
+        count = self.cursor.row_count * self.heads * self.cursor.slot_count
+        self.lines = torch.zeros((count, like.shape[-1]), dtype=like.dtype, device=like.device)
+
+
+class SlotCache(Cache):
+    """What a transformers model sees. Masks and positions come from outside, so it reports no length."""
+
+    is_compileable = True
+
+    def __init__(self) -> None:  # the parent's arguments differ between releases, and none applies
+        self.layers: list[Any] = []
+        self.cursor = Cursor(1, 1)
+        self.buffers: dict[int, tuple[Buffer, Buffer]] = {}
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(buffer.slot_bytes for pair in self.buffers.values() for buffer in pair)
+
+    def allocate(self, rows: int, slots: int) -> None:
+        for size in ((0, 0), (rows, slots)):  # let go of all the old memory before taking new
+            self.cursor = Cursor(*size)
+            for pair in self.buffers.values():
+                for buffer in pair:
+                    buffer.allocate(self.cursor)
+
+    def layer(self, index: int) -> tuple[Buffer, Buffer]:
+        if index not in self.buffers:
+            self.buffers[index] = (Buffer(self.cursor), Buffer(self.cursor))
+        return self.buffers[index]
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        keys, values = self.layer(layer_idx)
+        return keys.write(key_states), values.write(value_states)
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return 0
+
+    def get_max_cache_shape(self, *_: Any) -> int:
+        return self.cursor.span
+
+    def __len__(self) -> int:
+        return max(len(self.buffers), 1)  # models test a cache's truth to see whether there is one

@@ -1,0 +1,88 @@
+"""Proof, on the device at hand, that cached steps give what an uncached forward pass gives."""
+
+from __future__ import annotations
+
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.twin import twin
+
+# The distance between two positions' logits, as a share of their spread. Unrelated logits are about 1.4 apart.
+TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.2, "float8": 0.35}
+_PROMPTS = (19, 17)  # uneven, and wider than a verified window
+_WIDTH = 4
+_LENGTH = max(_PROMPTS) + _WIDTH + 1
+
+
+class Verdict(NamedTuple):
+    error: float  # the worst step against the uncached pass
+    leak: float  # how much rejected drafts changed a later step: none at all in a sound cache, in any precision
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance and self.leak <= self.tolerance / 20  # NaN fails
+
+    def __str__(self) -> str:
+        return (
+            f"logits differ from an uncached pass by {self.error:.2g} (at most {self.tolerance:g}), "
+            f"and rejected drafts move them by {self.leak:.2g} (at most {self.tolerance / 20:g})"
+        )
+
+
+@torch.no_grad()
+def self_check(runner: TorchRunner) -> Verdict:
+    """Read two prompts, verify windows after rollbacks, then take a single token. Leaves the runner no cache.
+
+    Each shape runs on different tokens, so a graph that replays stale inputs fails. The tokens are the same on
+    every rank.
+    """
+    draw = random.Random(0)
+
+    def noise(count: int) -> list[int]:
+        return [draw.randrange(runner.vocab_size // 8, runner.vocab_size // 2) for _ in range(count)]
+
+    texts = [noise(_LENGTH) for _ in _PROMPTS]
+    ids = torch.tensor(texts).to(runner.device)
+    expected = _reference(runner)(input_ids=ids, use_cache=False).logits.float().cpu()  # [rows, length, vocabulary]
+    errors = []
+
+    def read(windows: list[Window], feed: Tensor | None = None) -> Tensor:
+        got = runner.step(windows, feed).cpu()[: sum(window.wanted for window in windows)]
+        ends = [(window, window.start + len(window.tokens)) for window in windows]
+        errors.append(_distance(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])))
+        return got
+
+    runner.reserve(len(texts), _LENGTH + _WIDTH)
+    for row, length in enumerate(_PROMPTS):
+        read([Window(row, 0, texts[row][:length], 1)])
+    verified = []
+    for _ in range(2):
+        runner.step([Window(row, start, noise(_WIDTH), _WIDTH) for row, start in enumerate(_PROMPTS)])
+        windows = [Window(row, start, texts[row][start : start + _WIDTH], _WIDTH) for row, start in enumerate(_PROMPTS)]
+        verified.append(read(windows))
+    singles = [Window(row, start + _WIDTH, [texts[row][start + _WIDTH]], 1) for row, start in enumerate(_PROMPTS)]
+    runner.step([window._replace(tokens=noise(1)) for window in singles])
+    if runner.asynchronous:
+        feed = torch.tensor([window.tokens[0] for window in singles]).to(runner.device)
+        read([window._replace(tokens=[0]) for window in singles], feed)
+    else:
+        read(singles)
+    runner.release()
+    return Verdict(float(torch.tensor(errors).max()), _distance(*verified), TOLERANCES[runner.precision])
+
+
+def _reference(runner: TorchRunner) -> torch.nn.Module:
+    model = twin(runner.model).eval()
+    model.config.get_text_config()._attn_implementation = runner.attn_implementation
+    return model
+
+
+def _distance(got: Tensor, expected: Tensor) -> float:
+    got, expected = got - got.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).mean())
