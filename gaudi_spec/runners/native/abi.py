@@ -1,0 +1,60 @@
+"""The types and sizes of kernels/plan.h."""
+
+import ctypes
+from enum import IntEnum
+
+PANEL = 16
+GROUP = 32
+PAGE = 64
+MAX_TOKENS = 64
+MAX_HEAD = 512
+GROUP_BYTES = GROUP + 8
+SCAN_BLOCK = 1 << 16
+
+Kind = IntEnum("Kind", "EMBED POSITION NORM QUANTIZE MATMUL ROPE STORE ATTEND", start=0)
+Activation = IntEnum("Activation", "IDENTITY RELU SILU GELU GELU_TANH SOFTCAP", start=0)
+Combine = IntEnum("Combine", "SET ADD MULTIPLY", start=0)
+
+
+class Format(IntEnum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+    INT8 = 3
+    INT4 = 4
+
+    @property
+    def quantized(self) -> bool:
+        return self >= Format.INT8
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        if self.quantized:
+            channel = round_up(inputs, GROUP) // GROUP * (2 + (GROUP if self is Format.INT8 else GROUP // 2))
+        else:
+            channel = inputs * (4 if self is Format.F32 else 2)
+        return round_up(outputs, PANEL) * channel
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _fields(pointers: str, integers: str, *, longs: str = "", floats: str = "") -> list[tuple[str, type]]:
+    kinds = (pointers, ctypes.c_void_p), (longs, ctypes.c_int64), (integers, ctypes.c_int32), (floats, ctypes.c_float)
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class Op(ctypes.Structure):
+    _fields_ = _fields(
+        "source out weights bias cache",
+        "kind wanted_only in_stride out_stride inputs outputs format activation combine heads kv_heads window centered",
+        floats="scale epsilon cap",
+    )
+
+
+class Pass(ctypes.Structure):
+    _fields_ = _fields("tokens groups", "count wanted pages threads grain")
+
+
+class Packing(ctypes.Structure):
+    _fields_ = _fields("source packed", "source_format format inputs outputs", longs="output_stride input_stride")

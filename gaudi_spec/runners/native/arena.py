@@ -1,0 +1,31 @@
+"""Memory for the kernels."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from gaudi_spec.errors import GaudiSpecError
+
+HUGE_PAGE = 2 << 20
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """Zeroed bytes, on huge pages where there are any. They take no memory until they are touched."""
+    try:
+        memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise GaudiSpecError(f"Cannot allocate {nbytes / 1e9:.1f} GB: {error}. Free some memory.") from None
+    if nbytes >= HUGE_PAGE:
+        prefer_huge_pages(memory)
+    data = np.frombuffer(memory, np.uint8)
+    return data[-address(data) % HUGE_PAGE :][:nbytes]
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data

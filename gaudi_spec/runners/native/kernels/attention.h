@@ -1,0 +1,167 @@
+/* Attention over the KV cache. The input is a token's query heads, then its key heads, then its value heads.
+
+   A layer's cache is [rows][kv_heads][pages]. A page holds keys as panels of slots, [PAGE / PANEL][channels][PANEL],
+   then values as panels of channels, [channels / PANEL][PAGE][PANEL]. So both products are the matrix kernel's, and
+   a head's past is one stream. Softmax is updated page by page, and a slot that a query cannot see adds an exact
+   zero: the result does not depend on which queries share a tile. */
+#pragma once
+
+#include <float.h>
+
+#include "panel.h"
+#include "pool.h"
+
+INLINE size_t key_bytes(const Op *op) { return PAGE / PANEL * panel_bytes(op->format, op->inputs); }
+INLINE size_t page_bytes(const Op *op) {
+    return key_bytes(op) + divide_up(op->inputs, PANEL) * panel_bytes(op->format, PAGE);
+}
+
+INLINE char *find_page(const Call *call, int row, int kv_head, int slot) {
+    size_t head = (size_t)row * call->op->kv_heads + kv_head;
+    return (char *)call->op->cache + (head * call->pass->pages + slot / PAGE) * page_bytes(call->op);
+}
+
+/* The cache holds only finite numbers, so that a zero weight always cancels one. */
+INLINE void store_finite(Format format, void *to, vf x) {
+    format == F32 ? store(to, clamp(x, -FLT_MAX, FLT_MAX)) : store_f16(to, clamp(x, -F16_MAX, F16_MAX));
+}
+
+INLINE void store_head(Format format, const Call *call, int t, int head) {
+    const Op *op = call->op;
+    Token token = call->pass->tokens[t];
+    size_t size = float_bytes(format), slot = token.slot % PAGE;
+    const float *key = op->in + (size_t)t * op->in_stride + (op->heads + head) * op->inputs;
+    const float *value = key + op->kv_heads * op->inputs;
+    char *page = find_page(call, token.row, head, token.slot), *values = page + key_bytes(op);
+    char *keys = page + slot / PANEL * panel_bytes(format, op->inputs) + slot % PANEL * size;
+    for (int at = 0; at < op->inputs; at += LANES) {
+        char lanes[sizeof(vf)];
+        int left = op->inputs - at;
+        store_finite(format, lanes, load_some(key + at, left));
+        for (int i = 0; i < min(LANES, left); i++) memcpy(keys + (at + i) * PANEL * size, lanes + i * size, size);
+        char *to = values + ((at / PANEL * PAGE + slot) * PANEL + at % PANEL) * size;
+        store_finite(format, to, load_some(value + at, left));
+    }
+}
+
+static void store_heads(const void *context, int begin, int end) {
+    const Call *call = context;
+    for (int head = begin; head < end; head++)
+        for (int t = 0; t < call->count; t++)
+            call->op->format == F32 ? store_head(F32, call, t, head) : store_head(F16, call, t, head);
+}
+
+static void store_in_cache(const Call *call) {
+    share_call(store_heads, call, call->pass, call->op->kv_heads, (int64_t)256 * call->op->inputs * call->count);
+}
+
+/* A tile of queries is some consecutive tokens of a row, times some of the heads that share a key head. */
+typedef struct {
+    Call call;
+    int starts[MAX_TOKENS + 1]; /* of the runs of tokens */
+    int runs, head_tiles;
+} Tiling;
+
+typedef struct {
+    int first, last; /* the slots that it sees */
+    float top, total; /* its highest score so far, and the sum of the weights relative to that */
+    float *out;
+} Query;
+
+INLINE int first_visible(const Op *op, int slot) { return op->window ? max(slot - op->window + 1, 0) : 0; }
+
+/* Turns a page's scores into weights, and returns the factor by which the earlier pages' weights shrink. */
+INLINE float weigh(Query *query, float cap, float *scores, int start, int begin, int end) {
+    vf tops = splat(query->top), totals = {0};
+    for (int at = begin; at < end; at += LANES) {
+        vi slots = lane_numbers() + (start + at);
+        vf x = cap ? softcap(load(scores + at), cap) : load(scores + at);
+        x = choose((slots >= query->first) & (slots <= query->last), x, splat(-__builtin_inff()));
+        store(scores + at, x);
+        tops = at_least(x, tops);
+    }
+    float top = max_lanes(tops), shrink = top == query->top ? 1 : exponential(splat(query->top - top))[0];
+    for (int at = begin; at < end; at += LANES) {
+        vf weights = exponential(load(scores + at) - top);
+        store(scores + at, weights);
+        totals += weights;
+    }
+    query->top = top;
+    query->total = query->total * shrink + sum_lanes(totals);
+    return shrink;
+}
+
+static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x) {
+    const Op *op = call->op;
+    int first = queries[0].first, last = queries[count - 1].last, panels = divide_up(op->inputs, PANEL);
+    _Alignas(LINE) Sums mixed[MAX_HEAD / PANEL][TILE], products[TILE];
+    _Alignas(LINE) float scores[TILE][PAGE];
+    for (int p = 0; p < panels; p++) memset(mixed[p], 0, count * sizeof(Sums));
+
+    for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
+        const char *page = find_page(call, row, kv_head, start);
+        int begin = max(first - start, 0) / PANEL * PANEL, end = min(last - start + 1, PAGE);
+        for (int at = begin; at < end; at += PANEL) {
+            const char *keys = page + at / PANEL * panel_bytes(op->format, op->inputs);
+            memset(products, 0, sizeof products);
+            multiply_tile(op->format, count, keys, op->inputs, x, op->inputs, just_ahead(keys), products);
+            for (int q = 0; q < count; q++) memcpy(scores[q] + at, products[q], sizeof(Sums));
+        }
+        for (int q = 0; q < count; q++) {
+            float shrink = weigh(&queries[q], op->cap, scores[q], start, begin, end);
+            for (int at = 0; shrink != 1 && at < panels * PANEL; at += LANES) {
+                float *sums = mixed[at / PANEL][q] + at % PANEL;
+                store(sums, load(sums) * shrink);
+            }
+        }
+        for (int p = 0; p < panels; p++) {
+            const char *values = page + key_bytes(op) + panel_bytes(op->format, p * PAGE + begin);
+            multiply_tile(op->format, count, values, end - begin, scores[0] + begin, PAGE, just_ahead(values), mixed[p]);
+        }
+    }
+    for (int q = 0; q < count; q++) {
+        for (int at = 0; at < op->inputs; at += LANES) {
+            vf y = load(mixed[at / PANEL][q] + at % PANEL) * (1 / queries[q].total);
+            store_some(queries[q].out + at, y, op->inputs - at);
+        }
+    }
+}
+
+static void attend_tiles(const void *context, int begin, int end) {
+    const Tiling *tiling = context;
+    const Op *op = tiling->call.op;
+    const Token *tokens = tiling->call.pass->tokens;
+    int sharing = op->heads / op->kv_heads;
+    for (int item = begin; item < end; item++) {
+        int tile = item % tiling->head_tiles, run = item / tiling->head_tiles % tiling->runs;
+        int kv_head = item / tiling->head_tiles / tiling->runs, count = 0;
+        Query queries[TILE];
+        float x[TILE * MAX_HEAD];
+        for (int t = tiling->starts[run]; t < tiling->starts[run + 1]; t++) {
+            for (int head = tile_start(tile, sharing); head < tile_start(tile + 1, sharing); head++, count++) {
+                int offset = (kv_head * sharing + head) * op->inputs, slot = tokens[t].slot;
+                const float *in = op->in + (size_t)t * op->in_stride + offset;
+                for (int i = 0; i < op->inputs; i++) x[count * op->inputs + i] = in[i] * op->scale;
+                float *out = op->out + (size_t)t * op->out_stride + offset;
+                queries[count] = (Query){first_visible(op, slot), slot, -FLT_MAX, 0, out};
+            }
+        }
+        attend_tile(&tiling->call, tokens[tiling->starts[run]].row, kv_head, queries, count, x);
+    }
+}
+
+static void attend(const Call *call) {
+    const Op *op = call->op;
+    const Token *tokens = call->pass->tokens;
+    int sharing = op->heads / op->kv_heads, longest = max(TILE / sharing, 1);
+    Tiling tiling = {.call = *call, .head_tiles = divide_up(sharing, TILE)};
+    int64_t cost = 0;
+    for (int t = 0; t < call->count; t++) {
+        int follows = t && tokens[t].row == tokens[t - 1].row && tokens[t].slot == tokens[t - 1].slot + 1;
+        if (!follows || t - tiling.starts[tiling.runs - 1] == longest) tiling.starts[tiling.runs++] = t;
+        cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t].slot) + PANEL);
+    }
+    tiling.starts[tiling.runs] = call->count;
+    int items = op->kv_heads * tiling.runs * tiling.head_tiles;
+    share_call(attend_tiles, &tiling, call->pass, items, cost / items);
+}

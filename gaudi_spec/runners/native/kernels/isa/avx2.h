@@ -1,0 +1,29 @@
+/* AVX2 with FMA and F16C, with or without AVX-VNNI. */
+#include <immintrin.h>
+
+enum { LANES = 8, TILE = 6 };
+#include "../lanes.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_f16(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+
+#ifdef WITH_VNNI
+INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
+INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+
+INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
+    return (vu)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)splat_bits(quad));
+}
+#else
+INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
+INLINE vf dot_total(vu sums) { return to_float((vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1))); }
+
+INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)splat_bits(quad));
+    sums = (vu)_mm256_add_epi16((__m256i)sums, pairs);
+    IN_ORDER(sums);
+    return sums;
+}
+#endif

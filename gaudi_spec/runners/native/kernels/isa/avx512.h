@@ -1,0 +1,29 @@
+/* AVX-512 F and BW, with or without VNNI. */
+#include <immintrin.h>
+
+enum { LANES = 16, TILE = 8 };
+#include "../lanes.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void store_f16(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+
+#ifdef WITH_VNNI
+INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
+INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+
+INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
+    return (vu)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)splat_bits(quad));
+}
+#else
+INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
+INLINE vf dot_total(vu sums) { return to_float((vi)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1))); }
+
+INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
+    __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)splat_bits(quad));
+    sums = (vu)_mm512_add_epi16((__m512i)sums, pairs);
+    IN_ORDER(sums);
+    return sums;
+}
+#endif

@@ -1,0 +1,18 @@
+/* 64-bit Arm with the dot-product extension. */
+#include <arm_neon.h>
+
+enum { LANES = 4, TILE = 4 };
+#include "../lanes.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE void store_f16(void *to, vf x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x))); }
+INLINE vf load_bf16(const void *from) { return (vf)vshll_n_u16(vld1_u16(from), 16); }
+
+/* sdot takes signed weights. Flipping their top bits subtracts 128, which the offset gives back. */
+INLINE int32_t dot_offset(int even, int odd, int zero) { return (128 - zero) * (even + odd); }
+INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+
+INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
+    return (vu)vdotq_s32((int32x4_t)sums, (int8x16_t)(weights ^ 0x80808080u), (int8x16_t)splat_bits(quad));
+}

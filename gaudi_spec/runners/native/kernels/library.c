@@ -1,0 +1,40 @@
+/* The native runner's kernels, as one translation unit. Python records a plan; this replays it, knowing no model. */
+#include "attention.h"
+#include "matmul.h"
+#include "pack.h"
+#include "quantize.h"
+#include "scan.h"
+#include "tokenwise.h"
+
+/* Runs ops[next:count] for about `budget` seconds at most, so that Python can see to signals. Returns the next op. */
+EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double budget) {
+    double deadline = seconds() + budget;
+    while (next < count) {
+        const Op *op = &ops[next++];
+        Call call = {op, pass, op->wanted_only ? pass->wanted : pass->count};
+        if (!call.count) continue;
+        switch ((Kind)op->kind) {
+        case EMBED:
+        case POSITION: each_token(embed_tokens, &call); break;
+        case NORM: each_token(normalize_tokens, &call); break;
+        case ROPE: each_token(rotate_tokens, &call); break;
+        case QUANTIZE: quantize(&call); break;
+        case MATMUL: matmul(&call); break;
+        case STORE: store_in_cache(&call); break;
+        case ATTEND: attend(&call); break;
+        }
+        if (op->kind == MATMUL && seconds() > deadline) break;
+    }
+    return next;
+}
+
+EXPORT void pack(const Packing *job, int threads) {
+    share(pack_panels, job, divide_up(job->outputs, PANEL), divide_up(4096, job->inputs), threads);
+}
+
+/* The checksum of `blocks` times SCAN_BLOCK bytes, read with a prefetch `distance` bytes ahead. */
+EXPORT uint64_t scan(const char *data, int blocks, int distance, int threads) {
+    _Atomic uint64_t checksum = 0;
+    share(scan_blocks, &(Scan){data, distance, &checksum}, blocks, 4, threads);
+    return checksum;
+}

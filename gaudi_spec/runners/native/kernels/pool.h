@@ -1,0 +1,158 @@
+/* The process's one pool of threads. Python lets one caller in at a time.
+
+   There is no barrier. Each thread has a range of the items, takes it piece by piece and then helps with the others',
+   so the caller waits only for pieces already begun: a worker that is asleep or has lost its core holds nobody up. */
+#pragma once
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "plan.h"
+
+enum { MAX_THREADS = 1024, SPINS_PER_YIELD = 512, PIECES_WORTH_SHARING = 4 };
+#define SPIN_SECONDS 1e-3 /* outlasts Python's work between two steps */
+
+typedef void Work(const void *context, int begin, int end);
+
+typedef struct {
+    _Alignas(128) _Atomic uint64_t range; /* end << 32 | next */
+    atomic_int asleep;
+    pthread_cond_t alarm;
+} Seat;
+
+static struct {
+    Seat seats[MAX_THREADS];        /* the first is the caller's */
+    _Alignas(128) atomic_uint jobs; /* counts them, so that a change is news */
+    atomic_int threads, piece;
+    Work *work; /* read only while holding a piece, which keeps the job from ending */
+    const void *context;
+    _Alignas(128) atomic_int unfinished;
+    _Alignas(128) int workers;
+} pool;
+
+static pthread_mutex_t bedroom = PTHREAD_MUTEX_INITIALIZER;
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void take_pieces(int thread) {
+    int threads = pool.threads, finished = 0;
+    for (int i = 0; i < threads; i++) {
+        Seat *seat = &pool.seats[(thread + i) % threads];
+        for (uint64_t range; range = seat->range, (uint32_t)range < range >> 32;) {
+            int begin = (uint32_t)range, size = min(pool.piece, (int)(range >> 32) - begin);
+            if (atomic_compare_exchange_weak(&seat->range, &range, range + size)) {
+                pool.work(pool.context, begin, begin + size);
+                finished += size;
+            }
+        }
+    }
+    if (finished) pool.unfinished -= finished;
+}
+
+static void sleep_until_news(Seat *seat, unsigned seen) {
+    pthread_mutex_lock(&bedroom);
+    seat->asleep = 1;
+    while (seat->asleep && pool.jobs == seen) pthread_cond_wait(&seat->alarm, &bedroom);
+    seat->asleep = 0;
+    pthread_mutex_unlock(&bedroom);
+}
+
+static void wake(Seat *seat) {
+    pthread_mutex_lock(&bedroom);
+    seat->asleep = 0;
+    pthread_mutex_unlock(&bedroom);
+    pthread_cond_signal(&seat->alarm);
+}
+
+static void *serve(void *own) {
+    int thread = (int)((Seat *)own - pool.seats);
+    double idle_since = 0;
+    for (unsigned seen = 0, spins = 1;; spins++) {
+        unsigned jobs = pool.jobs;
+        if (jobs != seen && thread < pool.threads) {
+            take_pieces(thread);
+            idle_since = spins = 0;
+        } else if (spins % SPINS_PER_YIELD) {
+            relax();
+        } else if (!idle_since) {
+            idle_since = seconds();
+        } else if (seconds() - idle_since < SPIN_SECONDS) {
+            sched_yield();
+        } else {
+            sleep_until_news(own, jobs);
+        }
+        seen = jobs;
+    }
+    return NULL;
+}
+
+/* A forked child has none of the workers, and hires its own. */
+static void forget_workers(void) {
+    pool.workers = 0;
+    pthread_mutex_init(&bedroom, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+/* Returns how many threads there are to use, which is fewer if the system refuses more. */
+static int hire(int threads) {
+    if (pool.workers + 1 >= threads) return threads;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for Python's threads */
+    while (pool.workers + 1 < min(threads, MAX_THREADS)) {
+        Seat *seat = &pool.seats[pool.workers + 1];
+        pthread_t worker;
+        seat->asleep = 0;
+        pthread_cond_init(&seat->alarm, NULL);
+        if (pthread_create(&worker, NULL, serve, seat)) break;
+        pthread_detach(worker);
+        pool.workers++;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return pool.workers + 1;
+}
+
+/* Do `items` items of work, in pieces of `piece`, on up to `threads` threads. */
+static void share(Work *work, const void *context, int items, int piece, int threads) {
+    if (threads == 1 || items < 2 || items <= piece) {
+        work(context, 0, items);
+        return;
+    }
+    threads = min(hire(threads), items);
+    pool.work = work;
+    pool.context = context;
+    atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
+    atomic_store_explicit(&pool.piece, piece, memory_order_relaxed);
+    atomic_store_explicit(&pool.unfinished, items, memory_order_relaxed);
+    for (uint64_t i = 0; i < (uint64_t)threads; i++) {
+        uint64_t range = (i + 1) * items / threads << 32 | i * items / threads;
+        atomic_store_explicit(&pool.seats[i].range, range, memory_order_release);
+    }
+    pool.jobs++;
+    for (int i = 1; i < threads; i++)
+        if (pool.seats[i].asleep) wake(&pool.seats[i]);
+    take_pieces(0);
+    for (unsigned spins = 1; pool.unfinished; spins++) spins % SPINS_PER_YIELD ? relax() : (void)sched_yield();
+}
+
+/* Share an operation's items, each of which costs about `cost` multiplications. */
+static void share_call(Work *work, const void *context, const Pass *pass, int items, int64_t cost) {
+    int worthwhile = items * cost >= (int64_t)PIECES_WORTH_SHARING * pass->grain;
+    share(work, context, items, (int)((pass->grain + cost - 1) / cost), worthwhile ? pass->threads : 1);
+}

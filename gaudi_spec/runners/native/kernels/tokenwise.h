@@ -1,0 +1,88 @@
+/* The operations that treat each token alone: embedding, norms and RoPE. */
+#pragma once
+
+#include "pool.h"
+#include "vector.h"
+
+/* The weights of `row` for up to LANES inputs from `at`, read back from a packed matrix. */
+static vf unpack(const Op *op, int row, int at) {
+    const char *panel = (const char *)op->weights + row / PANEL * panel_bytes(op->format, op->inputs);
+    int channel = row % PANEL, count = min(LANES, op->inputs - at);
+    float lanes[LANES] = {0};
+    if (!is_quantized(op->format)) {
+        size_t size = float_bytes(op->format);
+        for (int i = 0; i < count; i++)
+            memcpy((char *)lanes + i * size, panel + ((size_t)(at + i) * PANEL + channel) * size, size);
+        return load_as(op->format, lanes);
+    }
+    const char *block = panel + at / GROUP * block_bytes(op->format);
+    memcpy(lanes, block + block_bytes(op->format) - 2 * (PANEL - channel), 2);
+    float scale = load_f16(lanes)[0];
+    for (int i = 0; i < count; i++) {
+        int quad = (at + i) % GROUP / 4, wide = op->format == INT8;
+        uint8_t byte = block[((wide ? quad : quad / 2) * PANEL + channel) * 4 + i % 4];
+        lanes[i] = (wide ? byte : byte >> (quad % 2 * 4) & 15) - zero_point(op->format);
+    }
+    return load(lanes) * scale;
+}
+
+static void embed_tokens(const void *context, int begin, int end) {
+    const Call *call = context;
+    const Op *op = call->op;
+    for (int t = begin; t < end; t++) {
+        int row = op->kind == POSITION ? call->pass->tokens[t].slot : call->pass->tokens[t].id;
+        float *out = op->out + (size_t)t * op->out_stride;
+        for (int at = 0; at < op->inputs; at += LANES)
+            combine_into(op->combine, out + at, unpack(op, row, at) * op->scale, op->inputs - at);
+    }
+}
+
+INLINE void normalize(const Op *op, const float *in, float *out) {
+    const float *gains = op->weights;
+    int size = op->inputs;
+    vf sums = {0}, squares = {0};
+    if (op->centered)
+        for (int at = 0; at < size; at += LANES) sums += load_some(in + at, size - at);
+    float mean = sum_lanes(sums) / size;
+    for (int at = 0; at < size; at += LANES) {
+        vf x = choose(lane_numbers() < size - at, load_some(in + at, size - at) - mean, splat(0));
+        squares += x * x;
+    }
+    float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / size + op->epsilon);
+    for (int at = 0; at < size; at += LANES) {
+        vf y = (load_some(in + at, size - at) - mean) * scale * load_some(gains + at, size - at);
+        if (op->bias) y += load_some(op->bias + at, size - at);
+        combine_into(op->combine, out + at, y, size - at);
+    }
+}
+
+static void normalize_tokens(const void *context, int begin, int end) {
+    const Op *op = ((const Call *)context)->op;
+    for (size_t t = begin; t < (size_t)end; t++)
+        for (int at = 0; at < op->heads * op->inputs; at += op->inputs)
+            normalize(op, op->in + t * op->in_stride + at, op->out + t * op->out_stride + at);
+}
+
+/* Rotates the first `outputs` channels of each head in place. A line of the table is cosines, then sines. */
+static void rotate_tokens(const void *context, int begin, int end) {
+    const Call *call = context;
+    const Op *op = call->op;
+    int half = op->outputs / 2;
+    for (int t = begin; t < end; t++) {
+        const float *table = (const float *)op->weights + (size_t)call->pass->tokens[t].angles * op->outputs;
+        for (int at = 0; at < half; at += LANES) {
+            int left = half - at;
+            vf cosines = load_some(table + at, left), sines = load_some(table + half + at, left);
+            float *x = op->out + (size_t)t * op->out_stride + at;
+            for (int head = 0; head < op->heads; head++, x += op->inputs) {
+                vf first = load_some(x, left), second = load_some(x + half, left);
+                store_some(x, first * cosines - second * sines, left);
+                store_some(x + half, second * cosines + first * sines, left);
+            }
+        }
+    }
+}
+
+static void each_token(Work *work, const Call *call) {
+    share_call(work, call, call->pass, call->count, (int64_t)16 * call->op->inputs * max(call->op->heads, 1));
+}

@@ -1,0 +1,52 @@
+"""The compiled kernels, behind ctypes, which releases the GIL for each call."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gaudi_spec.runners.native.abi import SCAN_BLOCK, Format, Op, Packing, Pass
+from gaudi_spec.runners.native.arena import address
+from gaudi_spec.runners.native.tensors import FORMATS
+
+_SEGMENT_SECONDS = 0.05  # Python sees Ctrl-C between segments
+
+# The pool serves one caller at a time. A fork waits its turn too, so that the child inherits no half-done step.
+pool_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=pool_lock.acquire, after_in_parent=pool_lock.release, after_in_child=pool_lock.release)
+
+
+class Library:
+    def __init__(self, path: Path, instructions: str) -> None:
+        self.instructions = instructions
+        self._c = ctypes.CDLL(str(path))
+        number = ctypes.c_int
+        self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
+        self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
+        self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, number, number, number], ctypes.c_uint64
+
+    def replay(self, ops: ctypes.Array[Op], tokens: Pass) -> None:
+        done = 0
+        with pool_lock:
+            while done < len(ops):
+                done = self._c.replay(ops, done, len(ops), tokens, _SEGMENT_SECONDS)
+
+    def pack(self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int) -> None:
+        """Write a matrix of [outputs, inputs], with any strides, as panels."""
+        (outputs, inputs), own = matrix.shape, FORMATS[matrix.dtype]
+        if packed.nbytes != format.matrix_bytes(outputs, inputs) or not (format.quantized or format == own):
+            raise ValueError(f"{packed.nbytes} bytes of {format.name} cannot hold {outputs} by {inputs} of {own.name}")
+        job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs)
+        with pool_lock:
+            self._c.pack(job, threads)
+
+    def scan(self, data: np.ndarray, threads: int, distance: int = 512) -> int:
+        """Read the data's whole blocks, prefetching `distance` bytes ahead, and return their checksum."""
+        with pool_lock:
+            return self._c.scan(address(data), data.nbytes // SCAN_BLOCK, distance, threads)

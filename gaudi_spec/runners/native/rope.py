@@ -1,0 +1,70 @@
+"""Rotary position embeddings, as tables of cosines and sines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from gaudi_spec.errors import UnsupportedError
+
+# Dynamic scaling starts only past max_position_embeddings, where every runner stops.
+_SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[tuple[float, ...], ...]  # for short texts and, with LongRoPE, for long ones
+    gain: float = 1.0
+    switch: int | None = None  # a text longer than this is long
+
+    @property
+    def size(self) -> int:
+        """The channels of a head that are turned."""
+        return 2 * len(self.frequencies[0])
+
+    def table(self, capacity: int) -> torch.Tensor:
+        """[short and long, capacity, size]. The angles are fp32 products, as in transformers."""
+        angles = torch.arange(capacity).float()[:, None] * torch.tensor(self.frequencies, dtype=torch.float32)[:, None]
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.gain
+
+
+def read_rope(config: Any, head_size: int, layer_type: str, *, partial: bool = False) -> Rope:
+    """The RoPE of one type of layer. `partial` says whether the family can turn only part of a head."""
+    parameters, selector = _parameters(config, layer_type)
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
+    if size != head_size and not partial:
+        raise UnsupportedError(f"The native runner has no partial RoPE for {config.model_type} models.")
+    if kind == "default":
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        return Rope((tuple(frequencies.tolist()),))
+    if kind not in _SCALINGS:
+        raise UnsupportedError(f"The native runner has no {kind!r} RoPE scaling.")
+    short, gain = ROPE_INIT_FUNCTIONS[kind](config, None, **selector)
+    if kind != "longrope":
+        return Rope((tuple(short.tolist()),), gain)
+    switch = parameters["original_max_position_embeddings"]
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, None, seq_len=switch + 1, **selector)
+    return Rope((tuple(short.tolist()), tuple(long.tolist())), gain, switch)
+
+
+def _parameters(config: Any, layer_type: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings as transformers 5 has them, and the arguments that select them in its functions."""
+    if hasattr(config, "standardize_rope_params"):
+        if layer_type in config.rope_parameters:
+            return config.rope_parameters[layer_type], {"layer_type": layer_type}
+        return config.rope_parameters, {}
+    if getattr(config, "rope_parameters", None):
+        raise UnsupportedError("This config was saved by transformers 5, and transformers 4 misreads its RoPE.")
+    if layer_type == "sliding_attention" and hasattr(config, "rope_local_base_freq"):
+        return {"rope_theta": config.rope_local_base_freq}, {}
+    original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
+    return {
+        **(config.rope_scaling or {}),
+        "rope_theta": config.rope_theta,
+        "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1.0),
+        "original_max_position_embeddings": original,
+    }, {}

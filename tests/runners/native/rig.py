@@ -1,0 +1,89 @@
+"""Tiny models in the proportions of published configs, and ways to read a text with a runner."""
+
+import copy
+
+import torch
+
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners import native
+from gaudi_spec.runners.base import Window
+from tests.support.tiny import tiny_model
+
+
+def sizes(hidden, heads, kv_heads, intermediate, **rest):
+    return {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": intermediate,
+        "vocab_size": 301,
+        **rest,
+    }
+
+
+def scaling(kind, **rest):
+    return {"rope_scaling": {"rope_type": kind, **rest}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+LLAMA3 = scaling("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + i / 9 for i in range(9)],
+    "long_factor": [*map(float, range(2, 11))],
+}
+MODELS = {
+    "smollm2": ("llama", sizes(72, 9, 3, 100, head_dim=8, tie_word_embeddings=True, rope_theta=1e5)),
+    "llama-3": ("llama", sizes(64, 4, 1, 112, rope_theta=5e5, **LLAMA3)),
+    "open-llama": ("llama", sizes(50, 5, 5, 135, head_dim=10, attention_bias=True, mlp_bias=True)),
+    "vicuna-16k": ("llama", sizes(64, 4, 4, 86, **scaling("linear", factor=4.0))),
+    "dynamic": ("llama", sizes(44, 11, 1, 86, head_dim=4, **scaling("dynamic", factor=2.0))),
+    "mistral": ("mistral", sizes(40, 4, 1, 112, head_dim=24, sliding_window=70)),
+    "qwen2.5": ("qwen2", sizes(84, 14, 2, 76, use_sliding_window=True, sliding_window=9, max_window_layers=1)),
+    "qwen3": ("qwen3", sizes(32, 4, 2, 96, head_dim=20, **scaling("yarn", factor=4.0, **ORIGINAL))),
+    "phi-3": ("phi3", sizes(48, 4, 4, 128, sliding_window=31)),
+    "phi-4-mini": ("phi3", sizes(72, 3, 1, 100, partial_rotary_factor=0.75, rope_scaling=LONGROPE, **ORIGINAL)),
+    "gemma-2": ("gemma2", sizes(36, 4, 2, 144, attn_logit_softcapping=0.5, final_logit_softcapping=3.0, **ALTERNATING)),
+    "gemma-3": (
+        "gemma3_text",
+        sizes(36, 4, 1, 108, head_dim=40, query_pre_attn_scalar=21, **ALTERNATING, **scaling("linear", factor=8.0)),
+    ),
+    "pythia": ("gpt_neox", {"hidden_size": 80, "rotary_pct": 0.5, "vocab_size": 301}),
+    "redpajama": ("gpt_neox", {"hidden_size": 40, "rotary_pct": 1.0, "use_parallel_residual": False}),
+    "gpt2": ("gpt2", {"hidden_size": 50, "num_attention_heads": 5, "vocab_size": 257}),
+    "gpt2-by-depth": ("gpt2", {"n_inner": 70, "scale_attn_by_inverse_layer_idx": True}),
+    "opt-125m": ("opt", {}),
+    "opt-350m": ("opt", {"word_embed_proj_dim": 36, "do_layer_norm_before": False}),
+}
+
+
+def build(name, **changes):
+    family, config = MODELS[name]
+    return tiny_model(family, attn_implementation="eager", **copy.deepcopy(config) | changes)
+
+
+def start(model, quantize="none", *, threads=1, rows=1, capacity=200):
+    runner = native.from_model(model, LoadOptions(threads=threads), quantize)
+    runner.grain = 1  # tiny models would otherwise stay on one thread
+    runner.reserve(rows, capacity)
+    return runner
+
+
+def text(length, seed=0):
+    return torch.randint(257, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def read(runner, ids, width=16, *, row=0, begin=0):
+    """The logits of every token from `begin` on."""
+    long = runner.rope_switch is not None and len(ids) > runner.rope_switch
+    pieces = [(at, ids[at : at + width]) for at in range(begin, len(ids), width)]
+    return torch.cat([runner.step([Window(row, at, piece, len(piece), long)]) for at, piece in pieces])
+
+
+def reference(model, ids):
+    return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
