@@ -1,0 +1,170 @@
+"""Engines over the weights of a model that the caller loaded, and may go on changing."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from gaudi_spec.engine import Engine
+from gaudi_spec.errors import InputError, UnsupportedError, require
+from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.mixin.call import Call
+from gaudi_spec.mixin.source import Source
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.runners import choose
+from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.parallel import launch
+from gaudi_spec.runners.parallel.loading import is_sharded, sharded_runner, share_random_state
+from gaudi_spec.runners.parallel.runner import ShardedRunner
+from gaudi_spec.sharded import ShardedEngine
+
+_LIBRARIES = ("transformers", "optimum", "deepspeed", "neural_compressor", "gaudi_spec")
+_PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A runner, and what it was built from."""
+
+    model: weakref.ref[Any]
+    state: tuple[Any, ...]
+    runner: Runner
+
+
+class LoadedSource(Source):
+    """Builds runners at the first call, and again when a model's weights, device or precision have changed."""
+
+    def __init__(self, options: LoadOptions, tokenizer: Any, assistant: Any, assistant_tokenizer: Any) -> None:
+        super().__init__(None, tokenizer)
+        self.assistant, self.assistant_tokenizer = assistant, assistant_tokenizer
+        self._options = options
+        self._built: dict[str, _Built] = {}
+        self._engines: dict[tuple[int, ...], Engine] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model builds its own runners.
+        return type(self), (self._options, self.tokenizer, self.assistant, self.assistant_tokenizer)
+
+    def prepare_parent(self, model: Any, reason: str, own_arguments: list[str], assisted: bool) -> None:
+        if own_arguments:
+            names = ", ".join(own_arguments)
+            raise InputError(f"{names}: only the assisted loop takes this, and it does not serve the call ({reason}).")
+        if is_sharded(model):
+            share_random_state(model.device.type)
+        lost = [what for what, had in (("drafts", assisted), ("quantization", self._options.quantize != "none")) if had]
+        without = f", without {' or '.join(lost)}" if lost else ""
+        self._say(
+            logging.WARNING if lost else logging.INFO, f"The model's own generate decodes this{without}: {reason}."
+        )
+
+    def _engine_for(self, model: Any, call: Call, assistant: Any, tokenizer: Any, assistant_tokenizer: Any) -> Engine:
+        if assistant is not None:
+            require_causal(assistant, "assistant_model")
+        require(
+            tokenizer is not None or assistant_tokenizer is None,
+            "assistant_tokenizer needs the model's tokenizer beside it. Pass tokenizer= too.",
+        )
+        if model.device.type not in ("cpu", "hpu"):
+            raise UnsupportedError(f"a model on the {model.device.type} device")
+        if model.training and any(isinstance(part, torch.nn.Dropout) and part.p for part in model.modules()):
+            raise UnsupportedError("a model with dropout in training mode; call model.eval()")
+        drafts = assistant is not None or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
+        if model.device.type == "hpu" and self._options.runner == "auto" and not (drafts or call.needs_loop):
+            raise UnsupportedError("nothing drafts")
+        options = self._options_for(model, call)
+        target = self._runner("target", model, options)
+        sharded = isinstance(target, ShardedRunner)
+        drafts_here = assistant is not None and (launch.is_leader() or not sharded)
+        drafter = self._assistant(assistant, options) if drafts_here else None
+        # Calls with and without the assistant often alternate, and each engine keeps the costs that it has measured.
+        key = (id(drafter), id(tokenizer), id(assistant_tokenizer))
+        if key not in self._engines:
+            prompts = PromptEncoder(tokenizer, target.max_context, ())
+            self._engines = {old: engine for old, engine in self._engines.items() if old[1:] == key[1:]}
+            self._engines[key] = (ShardedEngine if sharded else Engine)(target, prompts, drafter, assistant_tokenizer)
+        engine = self._engines[key]
+        if _is_customized(model):
+            engine.reset()  # a hook may have acted otherwise when the cached prefix was read
+        return engine
+
+    def _assistant(self, assistant: Any, options: LoadOptions) -> Runner | None:
+        try:
+            require(not is_sharded(assistant), "The assistant runs on rank 0 alone. Do not shard it.")
+            return self._runner("assistant", assistant, options)
+        except UnsupportedError as error:
+            self._say(logging.WARNING, f"Decoding without the assistant. {error}")
+            return None
+
+    def _runner(self, role: str, model: Any, options: LoadOptions) -> Runner:
+        if _is_customized(model) and options.runner != "torch":
+            require(options.runner == "auto", f"The {role} has hooks or adapters, so it needs runner='torch'.")
+            options = replace(options, runner="torch")
+        options = replace(options, device=model.device.type)
+        built = self._built.get(role)
+        if built is None or built.model() is not model or built.state != _state(model, options):
+            if built is not None:
+                self._engines, self.engine = {}, None
+                self._built.pop(role).runner.close()
+                del built  # its memory is needed for the new one
+            if role == "target" and is_sharded(model):
+                runner: Runner = sharded_runner(model, options)
+            else:
+                runner = choose.from_model(model, options, assistant=role == "assistant")
+            built = self._built[role] = _Built(weakref.ref(model), _state(model, options), runner)
+        return built.runner
+
+    def _options_for(self, model: Any, call: Call) -> LoadOptions:
+        tuning = {name: call.tuning[name] for name in self._honoured(model, call)}
+        if "hpu_graphs" in tuning:
+            tuning["use_hpu_graphs"] = tuning.pop("hpu_graphs")
+        return replace(self._options, gaudi=replace(self._options.gaudi, **tuning))
+
+    def _honoured(self, model: Any, call: Call) -> list[str]:
+        """optimum-habana's arguments that the torch runner has too."""
+        known = {"hpu_graphs", *vars(self._options.gaudi)} - set(STOCK_ONLY)
+        return [name for name in call.tuning if name in known and model.device.type == "hpu"]
+
+    def _unneeded(self, model: Any, call: Call) -> list[str]:
+        return [name for name in call.tuning if name not in self._honoured(model, call)]
+
+
+def require_causal(model: Any, argument: str) -> None:
+    require(
+        isinstance(model, torch.nn.Module) and hasattr(model, "generate") and not model.config.is_encoder_decoder,
+        f"{argument} must be a causal language model from AutoModelForCausalLM, not {type(model).__name__}.",
+    )
+
+
+def _state(model: Any, options: LoadOptions) -> tuple[Any, ...]:
+    """Changes with the hooks, the adapters and the weights, unless those are written to through `.data`."""
+    # On an HPU, asking for an address can force a lazy tensor's evaluation.
+    weights = [
+        (id(weight), weight.device, weight.dtype, weight.is_cpu and weight.data_ptr(), _version(weight))
+        for weight in model.parameters()
+    ]
+    adapters = [repr(vars(part)[name]) for part in model.modules() for name in _PEFT_STATE if name in vars(part)]
+    return options, weights, adapters, _hooks(model)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _is_customized(model: Any) -> bool:
+    """Whether the caller has changed the forward pass, in ways that the weights do not show."""
+    return bool(_hooks(model)) or hasattr(model, "peft_config")
+
+
+def _hooks(model: Any) -> list[int]:
+    """The numbers of the caller's forward hooks."""
+    return [
+        number
+        for part in model.modules()
+        for number, hook in (*part._forward_hooks.items(), *part._forward_pre_hooks.items())
+        if not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
+    ]

@@ -1,0 +1,156 @@
+"""A checkpoint's way into DeepSpeed's shards, one block at a time.
+
+DeepSpeed can read a checkpoint into a meta model itself, but it maps each whole file on every rank, and leaves
+uninitialised any layer whose class is not on its list, such as gemma's norms (0.16 to 0.20). So we read, and it splits.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gaudi_spec.checkpoint import Checkpoint, open_weights
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.memory import require_memory
+from gaudi_spec.progress import progress_bar
+from gaudi_spec.runners.parallel import launch
+from gaudi_spec.runners.parallel.config import Sharding
+from gaudi_spec.runners.parallel.group import Group
+
+log = logging.getLogger(__name__)
+
+# optimum-habana's classes for these reduce in a step of their own, and FP8 measurements made with its script expect it.
+_SCOPED_FAMILIES = ("llama", "falcon", "qwen2", "starcoder2", "gemma")
+
+
+@dataclass(frozen=True)
+class Sharder:
+    """What the torch runner takes as its `group`."""
+
+    group: Group
+    checkpoint: Checkpoint
+    sharding: Sharding
+    device: str
+    has_adapter: bool
+
+    def agree(self, holds: bool) -> bool:
+        return self.group.agree(holds)
+
+    def load(self, build: Callable[[bool], Any]) -> Any:
+        """This rank's share of the model. `build(meta)` makes the whole one, with or without its weights."""
+        model, names = self.group.jointly(lambda: self._build(build))
+        policy = _policy(model)
+        blocks = {name: block for name, block in model.named_modules() if type(block) in policy}
+        # DeepSpeed casts buffers along with the weights, and RoPE's frequencies need their precision.
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        hidden = None if launch.is_leader() else True
+        for name, block in progress_bar(blocks.items(), description="Sharding", unit="layer", disable=hidden):
+            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"{name}.")})
+            holder = nn.ModuleDict({"block": block})
+            holder.config = model.config
+            self._split(holder, {type(block): policy[type(block)]})
+        self._fill(model, names)
+        head = model.get_output_embeddings()
+        if head is not None and head.weight is model.get_input_embeddings().weight:
+            head.weight = nn.Parameter(head.weight.data, requires_grad=False)  # it is split, the embedding is not
+        self._split(model, policy)
+        for name, buffer in buffers.items():
+            owner, _, leaf = name.rpartition(".")
+            module = model.get_submodule(owner)
+            setattr(module, leaf, buffer.to(getattr(module, leaf).device))
+        if type(model).__module__.startswith("optimum.habana") and model.config.model_type in _SCOPED_FAMILIES:
+            _scope_reductions(model)
+        return model.requires_grad_(False)
+
+    def _build(self, build: Callable[[bool], Any]) -> tuple[Any, dict[str, str]]:
+        """The model, and the checkpoint's name for each tensor that it still lacks."""
+        model = build(True)
+        model.tie_weights()
+        names = None if self.has_adapter else _stored_names(model, open_weights(self.checkpoint))
+        size = sum(weight.numel() for weight in model.parameters()) * (2 if self.sharding.bf16 else 4)
+        if names is None:
+            self._require_memory(size, "a whole model on each rank")
+            reason = "its adapter must be merged" if self.has_adapter else "transformers must convert its checkpoint"
+            log.warning("Each rank reads the whole model into host memory before it is sharded, since %s.", reason)
+            return build(False), {}
+        if self.device == "cpu" or self.sharding.keep_module_on_host:
+            self._require_memory(size // launch.world_size(), "the ranks' shares of the model")
+        return model, names
+
+    def _require_memory(self, each: int, what: str) -> None:
+        require_memory(each * launch.local_world_size(), what, "use --bf16 or a smaller model")
+
+    def _fill(self, model: nn.Module, names: Mapping[str, str]) -> None:
+        # Opened anew each time, so that the pages read do not stay mapped.
+        weights = open_weights(self.checkpoint) if names else {}
+        for name, stored in names.items():
+            owner, _, leaf = name.rpartition(".")
+            empty, value = getattr(model.get_submodule(owner), leaf), weights[stored]
+            require(
+                value.shape == empty.shape,
+                f"In {self.checkpoint.name}, {stored} is {list(value.shape)}, but config.json makes it "
+                f"{list(empty.shape)}. Copy the model again.",
+            )
+            if isinstance(empty, nn.Parameter):
+                # Swapping keeps the parameter's identity, and with it any tie.
+                torch.utils.swap_tensors(empty, nn.Parameter(value.to(self._dtype, copy=True), requires_grad=False))
+            else:
+                empty.copy_(value)
+
+    def _split(self, module: nn.Module, policy: dict[type, tuple[str, ...]]) -> None:
+        import deepspeed
+
+        with self.group.in_step():
+            deepspeed.init_inference(
+                module,
+                dtype=self._dtype,
+                tensor_parallel=dict(self.sharding.tensor_parallel),
+                keep_module_on_host=self.sharding.keep_module_on_host,
+                injection_policy=policy,
+                enable_cuda_graph=False,
+            )
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.sharding.bf16 else torch.float32
+
+
+def _policy(model: Any) -> dict[type, tuple[str, ...]]:
+    """For each class of block, the layers whose outputs are summed over the ranks."""
+    from deepspeed.module_inject.auto_tp import AutoTP
+
+    try:
+        return {kind: tuple(sorted(layers)) for kind, layers in AutoTP.tp_parser(model)}
+    except AssertionError as error:
+        raise InputError(
+            f"DeepSpeed cannot shard {model.config.model_type} models: {first_line(error)} Start one process instead."
+        ) from None
+
+
+def _stored_names(model: Any, stored: Iterable[str]) -> dict[str, str] | None:
+    """None if some weight is not in the checkpoint under its own name, with or without the base model's prefix."""
+    available, prefix = set(stored), f"{model.base_model_prefix}."
+    tensors = model.state_dict(keep_vars=True)
+    found: dict[int, tuple[str, str]] = {}  # tied weights are stored under any one of their names
+    for name, tensor in tensors.items():
+        if key := next((key for key in (name, name.removeprefix(prefix)) if key in available), None):
+            found.setdefault(id(tensor), (name, key))
+    if any(tensor.is_meta and id(tensor) not in found for tensor in (*model.parameters(), *model.buffers())):
+        return None
+    return dict(found.values())
+
+
+def _scope_reductions(model: nn.Module) -> None:
+    from deepspeed.module_inject.layers import LinearAllreduce
+
+    from gaudi_spec.gaudi.parallel import scoped
+
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is LinearAllreduce:
+                setattr(parent, name, scoped(child))

@@ -1,0 +1,179 @@
+"""An adapted model is still the model that its owner knows."""
+
+import copy
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import gaudi_spec
+from gaudi_spec.errors import InputError
+from gaudi_spec.mixin import AssistedGenerationMixin, from_engine
+from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.both_envs
+
+PROMPT = [40, 41, 42, 43]
+
+
+def answer(model, **arguments):
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=10, ignore_eos=True, **arguments)[0, 4:].tolist()
+
+
+def test_adapt_returns_the_model_and_leaves_its_class_alone():
+    model = tiny_model()
+    original = type(model)
+    assert gaudi_spec.adapt(gaudi_spec.adapt(model)) is model
+    assert type(model).__bases__ == (AssistedGenerationMixin, original)
+    assert original.generate is transformers.GenerationMixin.generate
+
+
+@pytest.mark.parametrize(("family", "runner"), [("llama", "native"), ("gptj", "torch")])
+def test_runner_follows_the_model(family, runner):
+    config = {"rotary_dim": 8} if family == "gptj" else {}
+    model = gaudi_spec.adapt(tiny_model(family, **config), tiny_model(family, noise=0.05, **config))
+    assert answer(model, num_assistant_tokens=3) == greedy_reference(model, PROMPT, 10)
+    assert model.engine.target.name == runner
+    assert model.engine.statistics.accepted > 0
+
+
+def test_pipeline(model, reference, assistant, tokenizer):
+    prompts = ["The quick brown fox", "Rejected slots"]
+    arguments = {"max_new_tokens": 12, "do_sample": False, "batch_size": 2}
+    ours = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, assistant_model=assistant)
+    theirs = transformers.pipeline("text-generation", model=copy.deepcopy(reference), tokenizer=tokenizer)
+    assert ours(prompts, **arguments, num_assistant_tokens=3) == theirs(prompts, **arguments)
+    assert model.engine.statistics.accepted > 0
+
+
+def test_save_pretrained_writes_an_ordinary_checkpoint(model, reference, assistant, tmp_path):
+    gaudi_spec.adapt(model, assistant, runner="torch")
+    expected = answer(model)
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    assert model.state_dict().keys() == reference.state_dict().keys()
+    assert greedy_reference(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), PROMPT, 10) == expected
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_adapted_and_has_its_own_engine(model, duplicate):
+    expected = answer(model)
+    twin = duplicate(model)
+    assert answer(twin) == expected
+    assert twin.engine is not model.engine
+
+
+@pytest.mark.parametrize("runner", ["auto", "torch"])
+def test_changed_weights_are_used(runner):
+    model, other = gaudi_spec.adapt(tiny_model(), runner=runner), tiny_model(seed=5)
+    before, engine = answer(model), model.engine
+    assert answer(model) == before
+    assert model.engine is engine
+    model.load_state_dict(other.state_dict())
+    assert answer(model) == greedy_reference(other, PROMPT, 10) != before
+
+
+def test_forward_hooks_take_effect():
+    model = gaudi_spec.adapt(tiny_model())
+    before = answer(model)
+    for scale in (-1, 3):
+        with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output, scale=scale: scale * output):
+            assert answer(model) == greedy_reference(model, PROMPT, 10) != before
+    assert answer(model) == before
+
+
+def test_assistant_with_another_tokenizer(model, tokenizer):
+    other = tiny_tokenizer(
+        "Pack my box with five dozen liquor jugs, and sphinx of black quartz, judge my vow. " * 2
+        + "zebra mimics wolves while juggling"
+    )
+    arguments = {"tokenizer": tokenizer, "assistant_tokenizer": other, "num_assistant_tokens": 3}
+    assert answer(model, assistant_model=tiny_model(seed=3), **arguments) == greedy_reference(model, PROMPT, 10)
+    assert model.engine.assistant is not None
+
+
+def test_model_whose_state_cannot_be_rolled_back_goes_to_the_parent(assistant, caplog):
+    config = transformers.MambaConfig(vocab_size=320, hidden_size=16, num_hidden_layers=1)
+    model = transformers.MambaForCausalLM(config).eval()
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)
+    assert torch.equal(gaudi_spec.adapt(model, assistant).generate(torch.tensor([PROMPT]), max_new_tokens=3), expected)
+    assert "without drafts" in caplog.text
+
+
+def test_threads_take_turns(model):
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, [model] * 3)) == [greedy_reference(model, PROMPT, 10)] * 3
+
+
+def test_a_processor_may_call_generate(model):
+    inner = []
+
+    def look_ahead(input_ids, scores):
+        inner.append(int(model.generate(input_ids, max_new_tokens=1)[0, -1]))
+        return scores
+
+    assert answer(model, logits_processor=[look_ahead]) == inner
+
+
+def test_compiled_wrapper_is_adapted_through():
+    wrapper = torch.compile(tiny_model(), backend="eager")
+    assert gaudi_spec.adapt(wrapper, runner="torch") is wrapper
+    assert answer(wrapper) == greedy_reference(tiny_model(), PROMPT, 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": "gpt2"}, "causal language model"),
+        ({"bf16": True}, "settled when the model is loaded"),
+        ({"quantise": "int8"}, "not an option"),
+        ({"runner": "stock"}, "unadapted"),
+    ],
+)
+def test_bad_options_are_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        gaudi_spec.adapt(**{"model": tiny_model(), **arguments})
+
+
+@pytest.fixture(scope="module")
+def weightless(tiny_target, tiny_assistant):
+    with gaudi_spec.load(tiny_target, tiny_assistant, device="cpu", runner="torch") as engine:
+        yield from_engine(engine)
+
+
+def test_engine_model_takes_settings_and_reports_tokens(weightless, reference):
+    prompts, completions = [PROMPT, [9], [50, 60]], {}
+    settings = gaudi_spec.Settings(max_new_tokens=8, ignore_eos=True, num_assistant_tokens=3)
+    sequences = weightless.generate(
+        prompts,
+        settings=settings,
+        num_return_sequences=2,
+        batch_size=2,
+        on_token=lambda row, token: completions.update({row: token.completion}),
+    )
+    expected = [greedy_reference(reference, prompt, 8) for prompt in prompts for _ in range(2)]
+    assert [completions[row].token_ids for row in range(6)] == sequences[:, -8:].tolist() == expected
+    assert not isinstance(weightless, torch.nn.Module)
+
+
+def test_engine_model_takes_transformers_arguments(weightless, reference, three):
+    arguments = three | {"max_new_tokens": 8, "no_repeat_ngram_size": 2}
+    assert torch.equal(weightless.generate(**arguments), reference.generate(**arguments))
+    with pytest.raises(InputError, match="beam search"):
+        weightless.generate(**three, num_beams=2)
+
+
+def test_interrupt_keeps_the_tokens_so_far_and_frees_the_engine(weightless, reference):
+    seen = []
+
+    def interrupt(row, token):
+        seen.append(token.id)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        weightless.generate([PROMPT], settings=gaudi_spec.Settings(), on_token=interrupt)
+    assert seen == answer(weightless)[:3] == greedy_reference(reference, PROMPT, 3)
