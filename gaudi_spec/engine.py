@@ -69,9 +69,8 @@ class Engine:
         Further keywords set fields of `settings`.
         """
         several = _is_several(prompt)
-        requests = [
-            self._request(one, settings, chat, system_prompt, changes) for one in (prompt if several else [prompt])
-        ]
+        prompts = prompt if several else [prompt]
+        requests = [self._request(one, settings, chat, system_prompt, changes) for one in prompts]
         done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
         completions: list[Completion] = [done[request] for request in requests]
         return completions if several else completions[0]

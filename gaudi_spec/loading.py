@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.prompts import PromptEncoder
-from gaudi_spec.runners.choose import Selection, announce, select
+from gaudi_spec.runners import choose
+from gaudi_spec.runners.choose import Selection, select
 
 if TYPE_CHECKING:
     from gaudi_spec.checkpoint import Checkpoint
@@ -86,13 +87,12 @@ class Prepared:
         if self.runner == "stock":
             return self._load_stock(target, self.selection.reason)
         try:
-            runner = self.selection.package.load(target, self.options, self.selection.quantize)
+            runner = choose.load(target, self.options, self.selection)
         except UnsupportedError as error:
             if self.options.runner != "auto" or self.options.quantize != "none":
                 raise
             _log.warning("%s Decoding goes on plainly, without drafts.", error)
             return self._load_stock(target, "as no other runner takes it")
-        announce("Target", target.name, runner, self.selection)
         return Engine(runner, self.prompts, helper and _load_assistant(helper), helper and helper.tokenizer)
 
     def _load_stock(self, target: Checkpoint, reason: str) -> Any:
@@ -103,7 +103,7 @@ class Prepared:
 
 
 def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -> Selection:
-    from gaudi_spec.gaudi.quantization import measuring
+    from gaudi_spec.gaudi.quant_config import measuring
 
     stock = None
     if options.runner == "stock":
@@ -141,14 +141,11 @@ def _prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> _
 
 
 def _load_assistant(helper: _Assistant) -> Runner | None:
-    selection = helper.selection
     try:
-        runner = selection.package.load(helper.checkpoint, helper.options, selection.quantize, assistant=True)
+        return choose.load(helper.checkpoint, helper.options, helper.selection, assistant=True)
     except UnsupportedError as error:
         _log.warning("The assistant is not used: %s", error)
         return None
-    announce("Assistant", helper.checkpoint.name, runner, selection)
-    return runner
 
 
 def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:

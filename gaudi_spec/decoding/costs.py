@@ -5,6 +5,7 @@ from collections import deque
 from statistics import median_low
 
 _SAMPLES = 7
+_PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 
 
@@ -24,6 +25,7 @@ class Costs:
         self._estimates: dict[int, float] = {}
         self._drafting: dict[int, deque[float]] = {}
         self._reading: deque[float] = deque(maxlen=_SAMPLES)
+        self._prompts: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # (size, seconds)
         self._round = 0
 
     def knows(self, size: int) -> bool:
@@ -32,7 +34,7 @@ class Costs:
     def step(self, size: int) -> float:
         """A step of the target over this many positions."""
         if size not in self._estimates:
-            self._estimates[size] = self._curve.get(size) or self._interpolate(size)
+            self._estimates[size] = self._curve.get(size) or self._guess(size)
         return self._estimates[size]
 
     def assistant_step(self, rows: int, plain: float) -> float:
@@ -60,6 +62,10 @@ class Costs:
             del self._steps[stale], self._last_seen[stale]
         self._fit()
 
+    def record_prompt(self, size: int, seconds: float) -> None:
+        """A chunk of a prompt shows for free how wide a step can get before arithmetic bounds it."""
+        self._prompts.append((size, seconds))
+
     def record_drafting(self, rows: int, steps: int, backlog: int, seconds: float, plain: float) -> None:
         if not self.unit:
             return
@@ -79,15 +85,21 @@ class Costs:
         for size in reversed(self._curve):
             self._curve[size] = ceiling = min(ceiling, self._curve[size])
 
-    def _interpolate(self, size: int) -> float:
-        """A hopeful guess, so that a size which might pay is tried."""
+    def _guess(self, size: int) -> float:
+        """Hopeful, so that a size which might pay is tried; but no position comes cheaper than in a wider step."""
         sizes = list(self._curve)
         at = bisect_left(sizes, size)
         if at == 0:
             return self._curve[sizes[0]] if sizes else 1.0
         low = sizes[at - 1]
         hopeful = self._curve[low] * (size / low) ** 0.25
-        if at == len(sizes):
-            return hopeful
-        high = sizes[at]
-        return self._curve[low] + (self._curve[high] - self._curve[low]) * (size - low) / (high - low)
+        if at < len(sizes):
+            high = sizes[at]
+            return min(max(hopeful, size * self._curve[high] / high), self._curve[high])
+        proportional = size * self._curve[low] / low
+        if size > 2 * low + 8:  # too far out to bet a round on
+            return proportional
+        slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
+        wider = [seconds / self.unit / width for width, seconds in self._prompts if width >= size]
+        floor = max(_PROMPT_DISCOUNT * size * min(wider, default=0), self._curve[low] + slope * (size - low))
+        return min(max(hopeful, floor), proportional)

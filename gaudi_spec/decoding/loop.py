@@ -73,9 +73,10 @@ class Loop:
 
     def _read_prompt(self, row: Row) -> list[Token]:
         chunk = row.ids[row.read : row.read + self._target.chunk]
-        if row.read + len(chunk) == len(row.ids):
-            return self._commit(row, Draft(), *self._verify([row], [Draft()]))
-        self._target.step([Window(row.index, row.read, chunk, 0, row.long)])
+        with self._pacer.reading(len(chunk)):
+            if row.read + len(chunk) == len(row.ids):
+                return self._commit(row, Draft(), *self._verify([row], [Draft()]))
+            self._target.step([Window(row.index, row.read, chunk, 0, row.long)])
         row.read += len(chunk)
         return []
 

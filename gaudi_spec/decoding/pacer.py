@@ -1,7 +1,7 @@
 """Chooses who drafts and how much, from measured time. Zero is a legal answer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from gaudi_spec.decoding.costs import Costs
 from gaudi_spec.decoding.draft import Assistant, Draft, Lookup
@@ -10,7 +10,7 @@ from gaudi_spec.decoding.record import AssistantRecord, LookupRecord, Record
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner
 
-_PROBE_SHARE = 0.015  # of decoding time, spent on checking whether an idle assistant has become useful
+_PROBE_SHARE = 0.01  # of decoding time, spent on checking whether an idle assistant has become useful
 _HORIZON = 100  # an answer is expected to go on for this many tokens, which repay the assistant's backlog
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
 _MEMORY = 0.97
@@ -59,12 +59,12 @@ class Pacer:
         self._size = self._target.size([len(draft.tokens) + 1 for draft in drafts])
         return drafts
 
-    @contextmanager
-    def verifying(self) -> Iterator[None]:
-        compilations, began = self._target.compilations, self._clock()
-        yield
-        if self._target.compilations == compilations:
-            self._costs.record_step(self._size, self._clock() - began)
+    def verifying(self) -> AbstractContextManager[None]:
+        return self._timing(self._costs.record_step, self._size)
+
+    def reading(self, width: int) -> AbstractContextManager[None]:
+        """Surrounds a step that reads a chunk of a prompt."""
+        return self._timing(self._costs.record_prompt, self._target.size([width]))
 
     def learn(self, committed: Sequence[Sequence[int]]) -> None:
         for at, draft in self._proposals:
@@ -155,6 +155,13 @@ class Pacer:
             self._proposals.append((at, guess))
             if guess.tokens and not (probing and drafts[at].tokens):
                 drafts[at] = guess.head(rooms[at])
+
+    @contextmanager
+    def _timing(self, record: Callable[[int, float], None], size: int) -> Iterator[None]:
+        compilations, began = self._target.compilations, self._clock()
+        yield
+        if self._target.compilations == compilations:
+            record(size, self._clock() - began)
 
     def _prefers_lookup(self, row: Row, match: Draft, offer: Offer) -> bool:
         if _is_fixed(row):  # by no record, so that a run can be repeated

@@ -60,7 +60,7 @@ class Payoff:
                 lengths[at] += 1
             reach, price = sum(alive.values()), self.verify(lengths)
             if steps == 1:  # the next draft shows its confidence, and a poor one is then left out
-                worth = sum(share * max(expected + reach * p - price, now.worth) for share, p in record.outcomes())
+                worth = sum(share * max(expected + reach * p - price, now.worth) for share, p in record.outcomes)
             else:
                 worth = expected + reach * record.acceptance - price
             best = max(best, (worth - steps * self.assistant_step, steps))

@@ -5,30 +5,24 @@ from collections.abc import Sequence
 
 from gaudi_spec.decoding.draft import Draft
 
-_MEMORY = 0.99  # the weight that an observation keeps at each later one
-
-
-class _Rate:
-    def __init__(self, prior: float, weight: float) -> None:
-        self.value = prior
-        self._weight = weight
-
-    def update(self, hit: bool) -> None:
-        self._weight = self._weight * _MEMORY + 1
-        self.value += (hit - self.value) / self._weight
+_MEMORY = 0.997  # the weight that an observation keeps at each later one
+_PRIOR_WEIGHT = 5  # in observations
 
 
 class Record(ABC):
-    """Maps a drafter's evidence to the chance that the target agrees."""
+    """Maps a drafter's evidence, in a few grades, to the chance that the target agrees."""
 
     def __init__(self, priors: Sequence[float]) -> None:
-        self._rates = [_Rate(prior, weight=4) for prior in priors]
+        self._priors = priors
+        self._chances = list(priors)
+        self._hits = [0.0] * len(priors)
+        self._tries = [0.0] * len(priors)
 
     def survival(self, draft: Draft) -> list[float]:
         """For each token, the chance that it and all before it are accepted."""
         chances, alive = [], 1.0
         for evidence in draft.evidence:
-            alive *= self._rates[self._grade(evidence)].value
+            alive *= self._chances[self._grade(evidence)]
             chances.append(alive)
         return chances
 
@@ -40,7 +34,15 @@ class Record(ABC):
                 break
 
     def _observe(self, grade: int, hit: bool) -> None:
-        self._rates[grade].update(hit)
+        self._hits = [hits * _MEMORY + (hit and at == grade) for at, hits in enumerate(self._hits)]
+        self._tries = [tries * _MEMORY + (at == grade) for at, tries in enumerate(self._tries)]
+        # A drafter that fails at one grade is likely to fail at the others, so all the priors shrink together.
+        promised = sum(prior * tries for prior, tries in zip(self._priors, self._tries, strict=True))
+        trust = min((sum(self._hits) + 1.5) / (promised + 1.5), 1)
+        self._chances = [
+            (hits + _PRIOR_WEIGHT * prior * trust) / (tries + _PRIOR_WEIGHT)
+            for hits, tries, prior in zip(self._hits, self._tries, self._priors, strict=True)
+        ]
 
     @abstractmethod
     def _grade(self, evidence: float) -> int: ...
@@ -61,23 +63,20 @@ class AssistantRecord(Record):
     """By the assistant's confidence. It also says what to expect of a token that is not drafted yet."""
 
     def __init__(self) -> None:
-        priors = [0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.7, 0.8, 0.85, 0.95]
-        super().__init__(priors)
-        self._shares = [_Rate(share, weight=6) for share in [0.03, 0.07, *[0.08] * 7, 0.34]]
-        self.acceptance = self._mean()
-
-    def outcomes(self) -> list[tuple[float, float]]:
-        """For each grade of confidence, how often it occurs and its chance of acceptance."""
-        return [(share.value, rate.value) for share, rate in zip(self._shares, self._rates, strict=True)]
+        super().__init__([0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.7, 0.8, 0.85, 0.95])
+        self._summarize()
 
     def _observe(self, grade: int, hit: bool) -> None:
         super()._observe(grade, hit)
-        for other, share in enumerate(self._shares):
-            share.update(other == grade)
-        self.acceptance = self._mean()
+        self._summarize()
 
-    def _mean(self) -> float:
-        return sum(share * rate for share, rate in self.outcomes())
+    def _summarize(self) -> None:
+        usual = [0.03, 0.07, *[0.08] * 7, 0.34]
+        counts = [tries + _PRIOR_WEIGHT * share for tries, share in zip(self._tries, usual, strict=True)]
+        total = sum(counts)
+        # For each grade of confidence, how often it occurs and its chance of acceptance.
+        self.outcomes = [(count / total, chance) for count, chance in zip(counts, self._chances, strict=True)]
+        self.acceptance = sum(share * chance for share, chance in self.outcomes)
 
     def _grade(self, evidence: float) -> int:
         return min(int(evidence * 10), 9) if evidence > 0 else 0  # also for NaN, from a broken assistant

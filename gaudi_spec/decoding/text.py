@@ -16,25 +16,19 @@ class TextStream:
         self._tokenizer = tokenizer
         self._stops = stops
         self._held = ""  # decoded, but it may be the start of a stop string
-        # Some tokenizers drop a space at the start of a text, so new tokens are decoded behind earlier ones.
-        self._context: list[int] = []
-        for count in range(1, min(len(prompt_ids), _LONGEST_CONTEXT) + 1):
-            text = self._decode(prompt_ids[-count:])
-            if text and BROKEN not in text:
-                self._context = list(prompt_ids[-count:])
-                break
+        self._context = context_before(tokenizer, prompt_ids, len(prompt_ids))
         self._pending: list[int] = []
-        self._seen = len(self._decode(self._context))  # characters of context + pending that were passed on
+        self._seen = len(decode(self._tokenizer, self._context))  # characters of context + pending that were passed on
 
     def push(self, token: int) -> str:
         """The text that this token makes final. Sets `stopped` if it completes a stop string."""
         self._pending.append(token)
-        text = self._decode(self._context + self._pending)
+        text = decode(self._tokenizer, self._context + self._pending)
         whole = text if len(self._pending) >= _LONGEST_WAIT else text.rstrip(BROKEN)
         fresh = whole[self._seen :]
         self._seen = max(self._seen, len(whole))
         if whole == text:
-            if latest := self._decode(self._pending):
+            if latest := decode(self._tokenizer, self._pending):
                 self._context, self._seen = self._pending, len(latest)
             else:
                 self._context = (self._context + self._pending) if fresh else self._context
@@ -57,7 +51,17 @@ class TextStream:
         self._held = text[cut:]
         return text[:cut]
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        if self._tokenizer is None or not ids:
-            return ""
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    if tokenizer is None or not ids:
+        return ""
+    return tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def context_before(tokenizer: Any, ids: Sequence[int], end: int) -> list[int]:
+    """A few tokens of whole text to decode ids[end:] behind: some tokenizers drop a space at the start of a text."""
+    for start in range(end - 1, max(end - _LONGEST_CONTEXT, 0) - 1, -1):
+        text = decode(tokenizer, ids[start:end])
+        if text and BROKEN not in text:
+            return list(ids[start:end])
+    return []

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.text import BROKEN
+from gaudi_spec.decoding.text import BROKEN, context_before, decode
 
 _AGREEMENT = 0.99  # related models often name a few reserved tokens differently
 _TAIL = 24  # the target's tokens that are translated afresh each round, before some are settled
@@ -103,10 +103,9 @@ def same_vocabulary(first: Any, second: Any) -> bool:
 
 
 def _decode(tokenizer: Any, ids: list[int], start: int, end: int) -> str:
-    """The text of ids[start:end]. It is decoded behind earlier tokens, which keeps a leading space."""
-    decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    context = ids[max(start - 4, 0) : start]
-    return decode(context + ids[start:end])[len(decode(context)) :]
+    """The text of ids[start:end], with its leading space."""
+    context = context_before(tokenizer, ids, start)
+    return decode(tokenizer, context + ids[start:end])[len(decode(tokenizer, context)) :]
 
 
 def _encode_continuation(tokenizer: Any, text: str) -> list[int]:

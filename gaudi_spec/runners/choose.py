@@ -9,11 +9,14 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.errors import GaudiSpecError, UnsupportedError
+from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner
+
+if TYPE_CHECKING:
+    from gaudi_spec.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +49,9 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
         try:
             package.check(config, options, quantize)
         except UnsupportedError as error:
-            refusals.append(f"not {name}: {str(error).rstrip('.')}")
+            refusals.append(f"not {name} ({str(error).rstrip('.')})")
+        except InputError as error:  # the options suit only a runner that refused
+            raise InputError(f"{error} Here, {'; '.join(refusals)}." if refusals else str(error)) from None
         else:
             return Selection(name, "; ".join(refusals) or reason, quantize)
     message = f"No runner takes this {config.model_type} model: {'; '.join(refusals)}."
@@ -55,13 +60,31 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
     raise UnsupportedError(message)
 
 
+def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, assistant: bool = False) -> Runner:
+    """The selected runner, or the torch runner if only the tensors show that the native one cannot serve."""
+    try:
+        if selection.runner == "native" and options.peft_model and not assistant:
+            from gaudi_spec.runners.torch.weights import read_model
+
+            runner = selection.package.from_model(read_model(checkpoint, options), options, selection.quantize)
+        else:
+            runner = selection.package.load(checkpoint, options, selection.quantize, assistant=assistant)
+    except UnsupportedError as error:
+        if selection.runner != "native" or not (assistant or (options.runner, options.quantize) == ("auto", "none")):
+            raise
+        return load(checkpoint, options, Selection("torch", f"not native ({error})"), assistant=assistant)
+    _announce(checkpoint.name, runner, selection, assistant)
+    return runner
+
+
 def from_model(model: Any, options: LoadOptions, *, assistant: bool = False) -> Runner:
     """A runner over a transformers model that the caller has loaded."""
     selection = select(model.config, options, assistant=assistant)
     runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
-    announce("Assistant" if assistant else "Target", type(model).__name__, runner, selection)
+    _announce(type(model).__name__, runner, selection, assistant)
     return runner
 
 
-def announce(role: str, name: str, runner: Runner, selection: Selection) -> None:
+def _announce(name: str, runner: Runner, selection: Selection, assistant: bool) -> None:
+    role = "Assistant" if assistant else "Target"
     _log.info("%s %s: %s runner (%s), %s.", role, name, runner.name, runner.description, selection.reason)

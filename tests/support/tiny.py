@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 EOS = "<|endoftext|>"  # id 0
 VOCAB_SIZE = 320
@@ -36,6 +36,18 @@ def tiny_tokenizer(corpus=CORPUS, chat_template=CHAT_TEMPLATE):
     tokenizer.chat_template = chat_template
     assert len(tokenizer) == VOCAB_SIZE
     return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: it marks spaces, drops the first one, and falls back on bytes."""
+    pieces = [EOS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS)
 
 
 def tiny_model(family="llama", seed=0, noise=0.0, **config):

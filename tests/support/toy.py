@@ -1,0 +1,78 @@
+"""A model that is a table, on a runner with a real slot cache and a make-believe clock."""
+
+import numpy as np
+import torch
+
+from gaudi_spec.engine import Engine
+from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.runners.base import Runner
+
+_STATES = 997
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def table(vocab_size, seed=0, noise=0.0, scale=2.0):
+    """Logits [state, vocabulary]. With `noise`, a partly right guess at that seed's table."""
+    shape = (_STATES, vocab_size)
+    blur = noise * np.random.default_rng(seed + 1000).normal(size=shape)
+    return (scale * (np.random.default_rng(seed).normal(size=shape) + blur)).astype(np.float32)
+
+
+class ToyRunner(Runner):
+    """Its logits follow from a hash of the last `memory` tokens in the cache, so a stale slot changes the text."""
+
+    name = description = "toy"
+
+    def __init__(self, logits, *, memory=None, max_context=8192, chunk=24, asynchronous=False, clock=None, cost=None):
+        self.logits, self.memory = logits, memory
+        self.vocab_size, self.max_context, self.chunk = logits.shape[1], max_context, chunk
+        self.asynchronous = asynchronous
+        self.clock, self.cost = clock, cost or (lambda size: 1.0)
+        self.weight_bytes = round(1e6 * self.cost(1))
+        self.steps = []
+
+    def next_logits(self, ids):
+        return self.logits[hash(tuple(ids[-self.memory :] if self.memory else ids)) % _STATES]
+
+    def greedy(self, prompt, count):
+        ids = list(prompt)
+        for _ in range(count):
+            ids.append(int(self.next_logits(ids).argmax()))
+        return ids[len(prompt) :]
+
+    def cache_bytes(self, rows, capacity):
+        return rows * capacity
+
+    def _allocate(self, rows, capacity):
+        self.cache = [[-1] * capacity for _ in range(rows)]
+
+    def _step(self, windows, feed):
+        self.steps.append(list(windows))
+        if self.clock:
+            self.clock.now += self.cost(sum(len(window.tokens) for window in windows))
+        wanted = []
+        for at, (row, start, tokens, count, _) in enumerate(windows):
+            end = start + len(tokens)
+            self.cache[row][start:end] = tokens if feed is None else [int(feed[at])]
+            wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
+        if self.asynchronous:  # padded, as a runner with fixed shapes does
+            wanted += [np.zeros(self.vocab_size, np.float32)] * (-len(wanted) % 4)
+        return torch.tensor(np.array(wanted, np.float32).reshape(-1, self.vocab_size))
+
+
+def toy_engine(target, assistant=None, tokenizer=None, assistant_tokenizer=None, eos=()):
+    prompts = PromptEncoder(tokenizer, target.max_context, eos)
+    return Engine(target, prompts, assistant, assistant_tokenizer, clock=target.clock or Clock())
+
+
+def toy_pair(vocab_size=50, noise=0.4, tokenizer=None, eos=(), **runner):
+    """An engine whose assistant is perfect at `noise=0`, partly right by default and useless at 100."""
+    target = ToyRunner(table(vocab_size), **runner)
+    return toy_engine(target, ToyRunner(table(vocab_size, noise=noise), **runner), tokenizer, eos=eos)
