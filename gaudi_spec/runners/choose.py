@@ -73,7 +73,7 @@ def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, 
         if selection.runner != "native" or not (assistant or (options.runner, options.quantize) == ("auto", "none")):
             raise
         return load(checkpoint, options, Selection("torch", f"not native ({error})"), assistant=assistant)
-    _announce(checkpoint.name, runner, selection, assistant)
+    announce(checkpoint.name, runner, selection, assistant)
     return runner
 
 
@@ -81,10 +81,10 @@ def from_model(model: Any, options: LoadOptions, *, assistant: bool = False) -> 
     """A runner over a transformers model that the caller has loaded."""
     selection = select(model.config, options, assistant=assistant)
     runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
-    _announce(type(model).__name__, runner, selection, assistant)
+    announce(type(model).__name__, runner, selection, assistant)
     return runner
 
 
-def _announce(name: str, runner: Runner, selection: Selection, assistant: bool) -> None:
+def announce(name: str, runner: Runner, selection: Selection, assistant: bool) -> None:
     role = "Assistant" if assistant else "Target"
     _log.info("%s %s: %s runner (%s), %s.", role, name, runner.name, runner.description, selection.reason)
