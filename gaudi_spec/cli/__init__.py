@@ -10,12 +10,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
+from gaudi_spec import __version__
 from gaudi_spec.cli.logs import logging_to_stderr
 from gaudi_spec.cli.parser import Parser
 from gaudi_spec.errors import GaudiSpecError, InputError
+from gaudi_spec.runners.parallel import launch
 
 __all__ = ["main", "run_program"]
 
@@ -65,6 +66,8 @@ def run_program(argv: Sequence[str] | None = None, *, command: str | None = None
 def _dispatch(argv: list[str], command: str | None) -> int:
     program = None
     if command is None:
+        if argv and argv[0].startswith("--local_rank="):  # a launcher's; the environment says the same
+            del argv[0]
         command, argv = _overview().parse_args(argv[:1]).command, argv[1:]
         program = f"gaudi-spec {command}"
     module_name, summary = COMMANDS[command]
@@ -72,17 +75,20 @@ def _dispatch(argv: list[str], command: str | None) -> int:
     parser = Parser(prog=program, description=f"{summary}.")
     module.add_arguments(parser)
     parser.add_argument("--log_level", choices=("debug", "info", "warning"), default="info", help="default: info")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"gaudi-spec {__version__}")
     args = parser.parse_args(argv)
 
     with logging_to_stderr(args.log_level, secrets=[getattr(args, name, None) for name in ("token", "api_key")]):
         try:
+            if not launch.is_leader() and not getattr(args, "verbose_workers", False):
+                logging.getLogger("gaudi_spec").setLevel(logging.ERROR)
             code: int = module.run(args)
             sys.stdout.flush()  # a closed pipe or a full disk must show up here, not at exit
             return code
         except BrokenPipeError:
             raise
         except (GaudiSpecError, OSError, MemoryError) as error:
+            launch.give_way(error)
             reason = str(error) or "Out of memory. Try a smaller model or --batch_size, or --quantize int8."
             logger.error("%s", reason, exc_info=args.log_level == "debug")
             return BAD_INPUT if isinstance(error, InputError) else FAILED
@@ -96,12 +102,5 @@ def _overview() -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"gaudi-spec {__version__}")
     return parser
-
-
-def _version() -> str:
-    try:
-        return f"gaudi-spec {metadata.version('gaudi-spec')}"
-    except metadata.PackageNotFoundError:
-        return "gaudi-spec (a source tree, not installed)"

@@ -40,6 +40,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add("--trust_remote_code", action="store_true", help="run Python code that comes with the model")
     add("--trust_remote_code_tokenizer", action="store_true", help="the same, for the tokenizer alone")
     add("--attn_implementation", metavar="NAME", help="transformers' attention, such as eager or sdpa")
+    add("--deepspeed_config", metavar="FILE", help="settings for DeepSpeed's inference engine, under its launcher")
+    add("--local_rank", type=int, metavar="N", help="added by launchers, which also put it in the environment")
+    add("--verbose_workers", action="store_true", help="under a launcher, show every rank's log")
 
 
 def load_options(args: argparse.Namespace) -> LoadOptions:

@@ -13,6 +13,12 @@ from gaudi_spec.cli.terminal import harmless
 class Parser(argparse.ArgumentParser):
     """Reports a usage error in one line: with a hundred flags, the usage text would bury it."""
 
+    junior_flags: frozenset[str] = frozenset()  # an abbreviation means one of these only if it fits no other flag
+
+    def _get_option_tuples(self, option_string: str) -> Any:
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if match[1] not in self.junior_flags] or matches
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {harmless(message)}. See `{self.prog} --help`.\n")
 

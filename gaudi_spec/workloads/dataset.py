@@ -6,7 +6,8 @@ import logging
 from itertools import islice
 from typing import Any
 
-from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.extras import require_extra
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.prompt_set import PromptSet
 
@@ -37,12 +38,9 @@ def read_dataset(
 
 
 def _load(name: str, config: str | None, token: str | None) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise GaudiSpecError(
-            "--dataset_name needs the datasets library: `pip install datasets`. --prompt_file works without it."
-        ) from None
+    require_extra("datasets", "--dataset_name", "datasets")
+    import datasets
+
     try:
         return datasets.load_dataset(name, config, token=token)
     except Exception as error:  # each builder and file system raises its own kinds

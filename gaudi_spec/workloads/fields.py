@@ -89,4 +89,4 @@ def _message(message: Any, where: str) -> dict[str, Any]:
         isinstance(fields.get("role"), str) and isinstance(content, str),
         f"{where}: each message needs a role and a content, both as text.",
     )
-    return fields | {"role": fields["role"].strip().lower(), "content": content}
+    return fields | {"role": plain_name(fields["role"]), "content": content}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -38,6 +39,10 @@ def read_records(path: str | Path, column: str | None = None) -> Iterator[dict[s
 def _records(text: TextIO, path: str | Path, column: str | None) -> Iterator[tuple[str, Any]]:
     name = display_name(path)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
+    require(
+        not re.fullmatch(r"```\w*\s*", text.readline(100)),
+        f"{name} opens with a Markdown fence. Remove its first and last line, the ones with ```.",
+    )
     if suffix in (".csv", ".tsv"):
         return table_records(text, name, column)
     if suffix in (".json", ".jsonl", ".ndjson") or (looks_like_json(text) and (suffix != ".txt" or column)):

@@ -30,13 +30,14 @@ def find_header(text: TextIO, column: str | None, rows: int = _ROWS_SEARCHED) ->
     for separator in _SEPARATORS:
         widest_above = 0
         for line, cells in islice(_rows(text, separator, strict=False), rows):
-            filled = sum(bool(cell.strip()) for cell in cells)
-            ranks = [rank for cell in cells if len(cell) < 200 and (rank := fields.rank(cell, column)) is not None]
-            # Under rows as wide as itself, a cell such as "question" is more likely data than a name.
-            if ranks and (min(ranks) < fields.UNSURE or filled > widest_above):
-                header = Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, [c.strip() for c in cells])
-                found.append(((filled == 1, min(ranks), line, -len(cells)), header))  # a lone "Prompts" may be a title
-            widest_above = max(widest_above, filled)
+            names, width = [cell.strip() for cell in cells], _width(cells)
+            ranks = [rank for name in names if len(name) < 200 and (rank := fields.rank(name, column)) is not None]
+            # Beside a sentence, or under rows as wide as its own, a cell such as "question" is data, not a name.
+            like_data = width <= widest_above or any(name.endswith(("?", ".", "!")) and " " in name for name in names)
+            if ranks and (min(ranks) < fields.UNSURE or not like_data):
+                header = Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, names)
+                found.append(((width == 1, min(ranks), line, -len(cells)), header))  # a lone "Prompts" may be a title
+            widest_above = max(widest_above, width)
     return min(found)[1] if found else None
 
 
@@ -52,12 +53,12 @@ def table_records(text: TextIO, name: str, column: str | None) -> Iterator[tuple
         )
         return
     field = fields.choose_field(header.names, column, f"The header of {name}")
-    width = max(index for index, title in enumerate(header.names) if title) + 1
+    width = _width(header.names)
     try:
         for line, cells in _rows(text, header.separator, after=header.line):
             where = f"{name}, line {line}"
             require(
-                not any(cell.strip() for cell in cells[width:]),
+                _width(cells) <= width,
                 f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
             )
             record: dict[str, Any] = dict(zip(header.names, cells + [""] * width, strict=False))
@@ -87,6 +88,11 @@ def _rows(text: TextIO, separator: str, *, after: int = 0, strict: bool = True) 
             line = after + reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
+
+
+def _width(cells: list[str]) -> int:
+    """Without the empty cells that spreadsheets leave at a row's end."""
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
 
 
 def _trimmed(lines: Iterator[str]) -> Iterator[str]:

@@ -1,0 +1,70 @@
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Answers as the Hub does for a gated model, whose listing is public, and for an unknown one."""
+
+    def do_GET(self):
+        listing = {"id": "owner/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        files = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
+        if "/gated" not in self.path:
+            self.answer(404, {}, "RepoNotFound")
+        elif self.path.startswith("/api/"):
+            self.answer(200, files if "/tree/" in self.path else listing)
+        else:
+            self.answer(403, {}, "GatedRepo")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, document, error=""):
+        body = json.dumps(document).encode()
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub_at(monkeypatch, tmp_path):
+    """Points huggingface_hub, which has read its environment already, at a port of this machine."""
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    def point(port):
+        endpoint = f"http://127.0.0.1:{port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+
+    return point
+
+
+@pytest.mark.parametrize(("name", "message"), [("owner/gated", "is gated"), ("owner/unknown", "no such model")])
+def test_gated_or_unknown_model(generate, hub_at, name, message):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        run = generate("--model", name, "--token", "hf_secret")
+        server.shutdown()
+    assert name in run.error and message in run.error and "--token" in run.error and "hf_secret" not in run.err
+
+
+def test_no_network(generate, hub_at):
+    with socket.socket() as deaf:  # bound, so that the port is ours, but not listening
+        deaf.bind(("127.0.0.1", 0))
+        hub_at(deaf.getsockname()[1])
+        assert "cannot be reached" in generate("--model", "owner/model", "--token", "hf_secret").error

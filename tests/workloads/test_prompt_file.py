@@ -1,0 +1,208 @@
+import csv
+import gzip
+import io
+import json
+import random
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gaudi_spec.errors import InputError
+from gaudi_spec.workloads import read_prompt_file, read_records, text_file
+
+PROMPTS = ["Write a poem, please.", "Where is the café?", 'Say "hi"; then stop.']
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+def table(rows, separator=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def lines(values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+ROWS = [[number, prompt, "question"] for number, prompt in enumerate(PROMPTS)]
+RECORDS = [{"id": number, "prompt": prompt} for number, prompt in enumerate(PROMPTS)]
+CLEAN = {
+    "a.txt": "\n".join(PROMPTS) + "\n",
+    "a.csv": table([["id", "prompt", "kind"], *ROWS]),
+    "a.jsonl": lines(RECORDS),
+    "a.json": json.dumps(RECORDS, indent=2, ensure_ascii=False) + "\n",
+}
+SAVED = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be, unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-16-le, unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
+    "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, *args, **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_prompt_file(path, *args, **options))
+
+    return read
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_every_way_of_saving_gives_the_clean_prompts(read, name, way):
+    assert read(name, SAVED[way](CLEAN[name])) == PROMPTS
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_standard_input_is_recognised_by_its_content(monkeypatch, name):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CLEAN[name].encode()))))
+    prompts = read_prompt_file("-")
+    assert list(prompts) == list(prompts) == PROMPTS
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "above",
+    [[], [["Prompts"]], [["Prompts", "", ""], ["", "", ""]], [["Exported", "2024"], ["By", "A, B; C"]], [["sep=;"]]],
+)
+@pytest.mark.parametrize("name", ["prompt", " PROMPT ", "Question"])
+def test_table_under_titles_with_any_separator_and_case(read, separator, above, name):
+    assert read("A.CSV", table([*above, ["id", name, "kind"], ROWS[0], ["", "", ""], *ROWS[1:]], separator)) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.csv", "prompt\nText, audio or video?\n", None, ["Text, audio or video?"]),
+        ("a.csv", "prompt\nOne, two; three\n", None, ["One, two; three"]),
+        ("a.csv", 'prompt,id\r\n"def f():\r\n    pass \r\n",1\r\n', None, ["def f():\n    pass \n"]),
+        ("a.csv", ",prompt\n0,question\n1,text\n", None, ["question", "text"]),
+        ("a.csv", "id,prompt\n1,\n2\n3,x\n", None, ["", "", "x"]),
+        ("a.csv", "prompt;My Text\na;b\n", "my_text", ["b"]),
+        ("a.csv", table([["messages"], [json.dumps(CHAT)]]), None, [CHAT]),
+        ("a.csv", 'prompt\n"[1, 2]"\n', None, ["[1, 2]"]),
+        ("a.txt", "id\tPrompt\r\n1\tHi\r\n".encode("utf-16"), None, ["Hi"]),
+        ("a.txt", "Text, audio or video?\nB\n", None, ["Text, audio or video?", "B"]),
+        ("a.txt", "one\u2028line\x0cstill\n", None, ["one\u2028line\x0cstill"]),
+        ("prompts", "[INST] Hi [/INST]\n", None, ["[INST] Hi [/INST]"]),
+        ("a.json", '["a", "b"]', None, ["a", "b"]),
+        ("a.json", '{"Prompts": ["a", "b"], "version": 1}', None, ["a", "b"]),
+        ("a.json", '{"name": "set", "data": [{"text": "a"}]}', None, ["a"]),
+        ("a.json", '{"prompt": "a", "tags": ["x"]}', None, ["a"]),
+        ("a.json", json.dumps(CHAT), None, [CHAT]),
+        ("a.json", json.dumps({"messages": CHAT}), None, [CHAT]),
+        ("a.json", lines(RECORDS), None, PROMPTS),
+        ("a.jsonl", json.dumps(RECORDS), None, PROMPTS),
+        ("a.jsonl", '{\n"prompt": "a"\n}\n\ufeff{\n"prompt": "b"\n}', None, ["a", "b"]),
+        ("a.jsonl", lines(["a", CHAT, {"messages": CHAT}, {"PROMPT": None}]), None, ["a", CHAT, CHAT, ""]),
+        ("a.jsonl", lines([{"turns": ["first", "second"]}]), None, ["first"]),
+        ("a.jsonl", lines([{"instruction": "a", "input": "b"}]), "input", ["b"]),
+        ("a.jsonl", lines([[{"Role": "User", "content": [{"type": "text", "text": "Hi"}]}]]), None, [CHAT[1:]]),
+    ],
+)
+def test_layouts(read, name, content, column, expected):
+    assert read(name, content, column) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "\n \n", "no prompts"),
+        ("a.csv", "id,prompt\n", "no prompts"),
+        ("a.json", "[]", "no prompts"),
+        ("a.csv", "Hello,1\nWorld,2\n", "first row has 'Hello', '1'.*add a header"),
+        ("a.csv", "Hello,poem\nWhy?,question\nWorld,poem\n", "add a header"),
+        ("a.csv", "instruction,input\na,b\n", "'instruction', 'input'.*--column_name"),
+        ("a.csv", "prompt,prompt\na,b\n", "several fields"),
+        ("a.csv", "id,prompt\n1,a\n2,Hello, world\n", "line 3, has more cells"),
+        ("a.csv", 'id,prompt\n\n1,"open\n2,b\n', "line 3, has an unpaired quote"),
+        ("a.csv", "```csv\nprompt\na\n```\n", "Markdown fence"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2, is not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b\n', "line 2, is not valid JSON"),
+        ("a.jsonl", '{"prompt": "a", "text": "x"}\n{"text": "y"}\n', "line 2, has no field 'prompt'"),
+        ("a.jsonl", '{"title": "a", "body": "b"}\n', "'title', 'body'.*--column_name"),
+        ("a.jsonl", '{"prompt": 7}\n', "line 1: a prompt is a text"),
+        ("a.json", json.dumps([[*CHAT, {"role": "user"}]]), "item 1: each message"),
+        pytest.param("a.json", "[" * 100_000, "nests too deeply", id="deep"),
+        ("a.txt", "ok\nЮлия, дыши\n".encode("cp1251"), "line 2, is not valid utf-8.*--prompt_encoding"),
+        ("a.txt", "café, in UTF-8\n".encode() + "café, in Latin-1".encode("cp1252"), "line 2, is not valid utf-8"),
+        ("a.txt", b"some text that ends in a NUL, as fixed-width exports do\0\n", "NUL"),
+        ("a.xlsx", b"PK\x03\x04rest", "workbook"),
+        pytest.param("a.txt.gz", gzip.compress(b"abc" * 100)[:-9], "damaged or incomplete gzip", id="gzip"),
+    ],
+)
+def test_ambiguous_or_broken_file_is_named(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_guessed_encoding_is_announced_and_can_be_overruled(read, caplog):
+    polish = "Jak się masz? Opowiedz mi o tym.".encode("cp1250")
+    read("a.txt", polish)
+    assert "Windows-1252" in caplog.text and "--prompt_encoding" in caplog.text
+    assert read("a.txt", polish, encoding="cp1250") == ["Jak się masz? Opowiedz mi o tym."]
+    with pytest.raises(InputError, match="no text encoding called"):
+        read("a.txt", polish, encoding="hex")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_size_limit_counts_uncompressed_bytes(read, monkeypatch, pack):
+    monkeypatch.setattr(text_file, "MAX_FILE_BYTES", 2**20)
+    with pytest.raises(InputError, match="limit of 1 MB"):
+        read("a.txt", pack(b"a\n" * 2**20))
+
+
+def test_missing_file_and_folder(tmp_path):
+    for path in (tmp_path / "none.txt", tmp_path):
+        with pytest.raises(InputError, match="Cannot read"):
+            read_prompt_file(path)
+
+
+def test_limit_and_records(read, tmp_path):
+    assert read("a.jsonl", CLEAN["a.jsonl"], limit=2) == PROMPTS[:2]
+    assert list(read_records(tmp_path / "a.jsonl")) == RECORDS
+
+
+@given(
+    prompts=st.lists(st.text('ab ,;|\t\n"é中😀[{', min_size=1).map(lambda text: f"x{text}x"), min_size=1, max_size=5),
+    separator=st.sampled_from(",;\t|"),
+)
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, prompts, separator):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes(table([["id", "prompt"], *enumerate(prompts)], separator).encode())
+    assert list(read_prompt_file(path)) == prompts
+
+
+def test_mutated_files_give_prompts_or_a_message(read):
+    rng = random.Random(0)
+    seeds = [*CLEAN.items(), ("b.json", json.dumps([{"messages": CHAT}])), ("b", CLEAN["a.csv"])]
+    pieces = [b'"', b",", b"\n", b"\r", b"[", b"]", b"{", b"}", b"\0", b"\xff", b"\\ud800", b"null", b"prompt", b"\x1f"]
+    outcomes = set()
+    for _ in range(500):
+        name, text = rng.choice(seeds)
+        data = bytearray(rng.choice(list(SAVED.values()))(text))
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(data) + 1)
+            data[start : start + rng.choice([0, 1, 8, 1000])] = rng.choice([*pieces, rng.randbytes(2), b""])
+        try:
+            assert all(
+                isinstance(prompt, str | list) for prompt in read(name, bytes(data), rng.choice([None, "prompt"]))
+            )
+            outcomes.add("read")
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
