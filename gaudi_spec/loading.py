@@ -38,11 +38,14 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     from gaudi_spec.gaudi.detect import prepare_environment
 
     options = replace(options, device=prepare_environment(options))
+    options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
 
     from gaudi_spec import checkpoint as checkpoints
 
     target = checkpoints.open_checkpoint(model, options, revision=options.revision)
     prompts = _prompt_encoder(target, options)
+    if launch.world_size() > 1:
+        return _prepare_ranks(target, assistant, prompts, options)
     selection = _select_for_target(target, options, drafts)
     helper = None
     if assistant is not None and selection.runner == "stock":
@@ -100,6 +103,42 @@ class Prepared:
 
         _log.info("Target %s: stock runner, %s.", target.name, reason)
         return stock.load(target, self.options, self.prompts)
+
+
+class _PreparedRanks(Prepared):
+    """Under a launcher: the target is sharded, and rank 0 alone has the assistant."""
+
+    def load(self) -> Any:
+        from gaudi_spec.checkpoint import fetch_weights
+        from gaudi_spec.runners.parallel import loading as parallel
+        from gaudi_spec.sharded import ShardedEngine
+
+        group, helper = parallel.join(self.options.device), self.assistant
+        target = group.in_turn(lambda: fetch_weights(self.target, self.options))
+        helper = group.jointly(
+            lambda: helper and replace(helper, checkpoint=fetch_weights(helper.checkpoint, helper.options))
+        )
+        runner = parallel.load(target, self.options)
+        announce("Target", target.name, runner, self.selection)
+        drafter = group.jointly(lambda: helper and _load_assistant(helper))
+        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
+
+
+def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEncoder, options: LoadOptions) -> Prepared:
+    from gaudi_spec.gaudi.quant_config import measuring
+    from gaudi_spec.runners.parallel import loading as parallel
+
+    parallel.check(target.config, options)
+    require(
+        assistant != "self", "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one."
+    )
+    helper = None
+    if assistant is not None and measuring(options.gaudi):
+        _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
+    elif assistant is not None and launch.is_leader():
+        helper = _prepare_assistant(assistant, target, options)
+    parallel.join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
+    return _PreparedRanks(target, Selection("torch", "as it can be sharded"), prompts, options, helper)
 
 
 def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -> Selection:

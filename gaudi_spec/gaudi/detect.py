@@ -75,6 +75,18 @@ def hpu_problem() -> str | None:
     return None
 
 
+def optimum_problem() -> str | None:
+    """Why optimum-habana cannot be used, with the way out."""
+    for package, wanted in (("optimum-habana", "1.21"), ("transformers", "4.55")):
+        version = installed(package)
+        if version is None or (release(version) != wanted and not os.environ.get(OVERRIDE)):
+            return (
+                f"A Gaudi needs {package} {wanted}, but {version or 'none'} is installed. "
+                "Run scripts/setup_gaudi.sh, or pip install 'gaudi-spec[gaudi]'."
+            )
+    return None
+
+
 def release(version: str) -> str:
     """1.24 from 1.24.0.1007 or 1.24.0-abcdef."""
     match = re.search(r"\d+\.\d+", version)
@@ -92,7 +104,7 @@ def resolve_device(options: LoadOptions) -> str:
 
 
 def lazy_mode() -> bool:
-    return os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
+    return os.environ.get("PT_HPU_LAZY_MODE", "0").strip().lower() not in ("0", "false")
 
 
 def prepare_environment(options: LoadOptions) -> str:
@@ -100,6 +112,8 @@ def prepare_environment(options: LoadOptions) -> str:
     device = resolve_device(options)
     if device != "hpu":
         return device
+    if problem := optimum_problem():
+        raise GaudiSpecError(problem)
     gaudi = options.gaudi
     settings = {}
     if "habana_frameworks.torch" not in sys.modules:  # after that, the mode is fixed
@@ -110,7 +124,7 @@ def prepare_environment(options: LoadOptions) -> str:
         # Shared weights would keep the bf16 originals on the card. Releases differ in the variable's name.
         settings |= {"PT_HPU_WEIGHT_SHARING": "0", "EXPERIMENTAL_WEIGHT_SHARING": "FALSE"}
     if gaudi.quant_config:
-        check_quant_config(gaudi.quant_config)
+        check_quant_config(gaudi)
         settings["QUANT_CONFIG"] = gaudi.quant_config  # optimum-habana's classes look for it
     for name, value in settings.items():
         os.environ.setdefault(name, value)

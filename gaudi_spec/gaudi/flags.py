@@ -1,5 +1,6 @@
 """Which of optimum-habana's flags apply to a run. This module imports nothing heavy."""
 
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.options import STOCK_ONLY
 from gaudi_spec.options import LoadOptions
@@ -34,6 +35,8 @@ def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
             reason = "this is a CPU, not an HPU"
         elif name in STOCK_ONLY and runner != "stock":
             reason = "the torch runner has its own static cache, shapes and mask (they apply to --runner stock)"
+        elif name.endswith("attn_batch_split"):
+            reason = "the stock runner has one card"
         elif name in _COMPILING and not options.torch_compile:
             reason = "--torch_compile is off"
         elif name in ("use_hpu_graphs", "limit_hpu_graphs") and options.torch_compile:
@@ -51,3 +54,12 @@ def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
         if reason:
             reasons.setdefault(reason, []).append(f"--{name}")
     return [f"Not needed, since {reason}: {', '.join(names)}." for reason, names in reasons.items()]
+
+
+def beyond_stock(settings: Settings) -> str | None:
+    """The setting that optimum-habana's `generate` would get wrong, as it takes its padded buffer for the text."""
+    if settings.min_new_tokens:
+        return "--min_new_tokens"
+    if settings.repetition_penalty != 1:
+        return "--repetition_penalty"
+    return "--bad_words of several tokens" if any(len(word) > 1 for word in settings.bad_words_ids) else None

@@ -15,9 +15,14 @@ def measuring(gaudi: GaudiOptions) -> bool:
     return gaudi.quant_config is not None and _read(gaudi.quant_config)["mode"] == "MEASURE"
 
 
-def check_quant_config(path: str) -> None:
+def check_quant_config(gaudi: GaudiOptions) -> None:
     """Find before the weights load what Neural Compressor would find after, or pass over in silence."""
+    path = str(gaudi.quant_config)
     config = _read(path)
+    require(
+        config["mode"] == "QUANTIZE" or not gaudi.save_quantized_model_with_inc,
+        f"QUANT_CONFIG={path} only measures, so there is no quantized model to save. Save in the run that quantizes.",
+    )
     method = config.get("scale_method", "maxabs_hw")
     needs_none = config.get("dynamic_quantization") or not isinstance(method, str)
     if config["mode"] == "MEASURE" or needs_none or method.lower() in ("unit_scale", "hw_aligned_single_scale"):

@@ -58,8 +58,7 @@ class _Padded(Launcher):
 
 def fixed_runner(model, **keywords):
     """The shapes of a device that compiles, without the compiler."""
-    step = Step(model)
-    return TorchRunner(model, step, _Padded(step), **keywords)
+    return TorchRunner(model, Step(model), _Padded, **keywords)
 
 
 @torch.no_grad()

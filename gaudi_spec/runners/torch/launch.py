@@ -28,6 +28,10 @@ class Launcher:
         """Logits that the caller may keep."""
         return self.step(*inputs)
 
+    def compilations(self) -> int:
+        """Programs that the device has built of its own accord, such as the sampler's."""
+        return 0
+
     def flush(self) -> None:
         """Start the work that the device has queued."""
 

@@ -8,7 +8,7 @@ from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line, require
 from gaudi_spec.gaudi.detect import resolve_device
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.torch.launch import CompilingLauncher, Launcher
+from gaudi_spec.runners.torch.launch import CompilingLauncher
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.step import Step
@@ -51,7 +51,7 @@ def _on_cpu(model: Any, options: LoadOptions, assistant: bool, group: Group | No
     runner = problem = None
     try:
         step = Step(model)
-        runner = TorchRunner(model, step, Launcher(step), assistant=assistant)
+        runner = TorchRunner(model, step, assistant=assistant)
         if not trusted and not (verdict := self_check(runner)).passed:
             problem = f"its {verdict}."
     except UnsupportedError as error:
@@ -64,5 +64,5 @@ def _on_cpu(model: Any, options: LoadOptions, assistant: bool, group: Group | No
     if runner is None or not agreed:
         raise UnsupportedError(f"{family} does not run over a cache that can be rolled back: {problem or 'see above'}")
     if options.torch_compile:
-        return TorchRunner(model, step, CompilingLauncher(step), assistant=assistant)
+        return TorchRunner(model, step, CompilingLauncher, assistant=assistant)
     return runner

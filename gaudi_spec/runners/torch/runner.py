@@ -23,34 +23,39 @@ class TorchRunner(Runner):
     name = "torch"
     chunk = CHUNK
 
-    def __init__(self, model: Any, step: Step, launcher: Launcher, *, assistant: bool = False) -> None:
+    def __init__(
+        self, model: Any, step: Step, launcher: Callable[[Step], Launcher] = Launcher, *, assistant: bool = False
+    ) -> None:
         self.model = model
         self.device: torch.device = model.device
-        self.asynchronous = launcher.asynchronous
         self.precision = _precision(model)
-        self.description = f"{self.precision}, {launcher.description}"
         self.attn_implementation = step.model.config.get_text_config()._attn_implementation
         self.max_context = step.max_context
         self.rope_switch = step.ropes[0].switch if step.ropes else None
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+        self.verdict: Any = None  # the self-check's, where one has run
         self.on_close: Callable[[], None] | None = None
-        self._module, self._launcher, self._assistant = step, launcher, assistant
+        self._module, self._assistant = step, assistant
         self._shapes = Shapes(1, 1)
         self._seen: set[Shape] = set()
+        self._new_shapes = 0
 
         # One token, outside any graph, shows the cache each layer's heads and precision.
         step.allocate(1, 1)
         with torch.no_grad():
             logits = step(*self._inputs([Window(0, 0, [0], 1)], Shape(1, 1, 1, slots_for(1)), None))
-        launcher.flush()
         if not step.cache.slot_bytes:
             raise UnsupportedError("it ignores the cache that it is given, so its state cannot be rolled back")
         self.vocab_size = logits.shape[-1]
 
+        self._launcher = launcher(step)
+        self._launcher.flush()
+        self.asynchronous = self._launcher.asynchronous
+        self.description = f"{self.precision}, {self._launcher.description}"
+
     @property
-    def logit_counts(self) -> list[int]:
-        """The lengths that an asynchronous step pads its logits to."""
-        return sorted({shape.picks for shape in self._shapes.to_warm_up()})
+    def compilations(self) -> int:  # type: ignore[override]
+        return self._new_shapes + self._launcher.compilations()
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
         return rows * slots_for(capacity) * self._module.cache.slot_bytes
@@ -111,7 +116,7 @@ class TorchRunner(Runner):
     def _run(self, windows: Sequence[Window], shape: Shape, feed: Tensor | None) -> Tensor:
         if self._launcher.fixed_shapes and shape not in self._seen:
             self._seen.add(shape)
-            self.compilations += 1
+            self._new_shapes += 1
         return self._launcher.launch(shape, self._inputs(windows, shape, feed))
 
     def _inputs(self, windows: Sequence[Window], shape: Shape, feed: Tensor | None) -> tuple[Any, ...]:

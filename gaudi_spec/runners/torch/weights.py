@@ -54,8 +54,10 @@ def read_model(
 
     def build(meta: bool) -> Any:
         if meta:
+            from accelerate import init_empty_weights
+
             config = transformers.AutoConfig.from_pretrained(checkpoint.path, **trust)
-            with torch.device("meta"):
+            with init_empty_weights(include_buffers=False):  # RoPE's frequencies are in no checkpoint
                 return build_empty(model_class, config, **keywords)
         model = _from_pretrained(model_class, checkpoint, keywords)
         return (_merge_adapter(model, options) if options.peft_model and not assistant else model).eval()

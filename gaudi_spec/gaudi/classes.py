@@ -1,0 +1,97 @@
+"""optimum-habana's model classes and transformers' own, side by side in one process."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+
+from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
+from gaudi_spec.gaudi.detect import optimum_problem
+from gaudi_spec.runners.torch import support
+from gaudi_spec.runners.torch.weights import DTYPE_KEYWORD, build_empty
+
+# optimum-habana 1.21's other classes have no `KVCache` (gpt2, opt, gpt_neox), or go wrong with one.
+_OPTIMIZED_FAMILIES = ("falcon", "gemma2", "gemma3", "gemma3_text", "llama", "mistral", "qwen2", "qwen3")
+# Its rotary embeddings apply a linear factor twice, and take dynamic or long factors from the cache's size.
+_OPTIMIZED_ROPES = ("default", "llama3", "yarn")
+
+
+@cache
+def adapt_transformers() -> None:
+    """Put optimum-habana's classes and `generate` in the place of transformers', for the whole process."""
+    if problem := optimum_problem():
+        raise GaudiSpecError(problem)
+    try:
+        from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+    except IndexError:  # it looks for the bridge in the output of `pip list`
+        raise GaudiSpecError(
+            "optimum-habana cannot find habana-torch-plugin with the `pip` on PATH. Activate this Python's environment."
+        ) from None
+    except (ImportError, RuntimeError) as error:
+        raise GaudiSpecError(
+            f"Cannot import optimum-habana: {first_line(error)} Run scripts/setup_gaudi.sh."
+        ) from error
+    adapt_transformers_to_gaudi()
+
+
+def is_optimized(model: Any) -> bool:
+    return any(
+        kind.__module__.startswith("optimum.habana") and hasattr(kind, "forward") for kind in type(model).__mro__
+    )
+
+
+def optimized_class_serves(config: Any) -> bool:
+    """Whether optimum-habana's class for this model is right on a window of drafts, once patched."""
+    text = config.get_text_config()
+    ignores_window = text.model_type.startswith("qwen") and support.SLIDING in support.attention_windows(text)
+    return (
+        config.model_type in _OPTIMIZED_FAMILIES and support.rope_type(text) in _OPTIMIZED_ROPES and not ignores_window
+    )
+
+
+@cache
+def unpatched_class(model_type: str) -> Any:
+    """transformers' own class, from a fresh run of its module: the patches cannot be undone in the first one."""
+    folder = model_type_to_module_name(model_type)
+    name = f"transformers.models.{folder}.modeling_{folder}"
+    found = importlib.util.find_spec(name) if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
+    if found is None:
+        raise UnsupportedError(f"transformers has no class of its own for {model_type}")
+    spec: Any = importlib.util.spec_from_file_location(f"{name}_unpatched", found.origin)
+    if spec.name not in sys.modules:
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    return getattr(sys.modules[spec.name], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+
+
+def rehouse(model: Any, model_class: Any, attention: str) -> Any:
+    """The same weights in another class of the same family, with no copy. Quantized layers move over whole."""
+    from accelerate import init_empty_weights
+
+    dtype = model.get_input_embeddings().weight.dtype
+    with init_empty_weights(include_buffers=False):
+        house = build_empty(
+            model_class, copy.deepcopy(model.config), attn_implementation=attention, **{DTYPE_KEYWORD: dtype}
+        )
+    for name, room in list(house.named_modules()):
+        if room._parameters:
+            tenant = model.get_submodule(name)
+            is_projection = isinstance(room, torch.nn.Linear | Conv1D)
+            if is_projection and type(tenant).__name__ != type(room).__name__:
+                parent, _, leaf = name.rpartition(".")
+                setattr(house.get_submodule(parent), leaf, tenant)
+            else:
+                room._parameters.update({key: getattr(tenant, key) for key in room._parameters})
+    for room in house.modules():
+        for key, buffer in room._buffers.items():
+            if buffer is not None and buffer.device.type != model.device.type:
+                room._buffers[key] = buffer.to(model.device)
+    return house

@@ -1,0 +1,59 @@
+"""Proof that the card chooses the tokens that the host would."""
+
+from __future__ import annotations
+
+import logging
+import time
+from functools import cache
+
+import numpy as np
+import torch
+
+from gaudi_spec.decoding import device_sampler, host_sampler
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.noise import exponentials
+from gaudi_spec.decoding.request import Request
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.settings import Settings
+
+log = logging.getLogger(__name__)
+_VOCABULARY = 1000
+_SETTINGS = (
+    Settings(repetition_penalty=3.0, bad_words_ids=((7,),)),
+    Settings(do_sample=True, seed=1),
+    Settings(do_sample=True, seed=2, temperature=1.5, top_k=5),
+    Settings(do_sample=True, seed=3, top_p=0.5, min_p=0.02),
+)
+
+
+@cache
+def sampler_is_sound() -> bool:
+    """If only the noise is off, it is drawn on the host from then on, and greedy decoding loses nothing."""
+    if not noise_is_sound():
+        log.warning("SELF-CHECK FAILED for the Gaudi's sampling noise. The host draws it instead, which is slower.")
+        device_sampler.HOST_NOISE.add("hpu")
+    rows = [
+        Row(Request(tuple(range(0, _VOCABULARY, 2)), settings), index, None, _VOCABULARY, time.perf_counter)
+        for index, settings in enumerate(_SETTINGS)
+    ]
+    drafts = [Draft("lookup", [1, 3, 5])] * len(rows)
+    logits = 2 * torch.randn(4 * len(rows), _VOCABULARY, generator=torch.Generator().manual_seed(0))
+    logits[0, 7] = 20  # the banned word would win
+    try:
+        on_card = device_sampler.choose(logits.to("hpu"), rows, drafts)
+    except RuntimeError:
+        log.debug("The sampler's check raised:", exc_info=True)
+        return False
+    return [*map(list, on_card)] == [*map(list, host_sampler.choose(logits, rows, drafts))]
+
+
+def noise_is_sound() -> bool:
+    """The hash needs int32 products that wrap around, and an HPU's might saturate."""
+    ids = np.arange(0, 1 << 18, 61, dtype=np.int32)
+    words = np.array([[0], [-1], [0x7FFFFFFF], [-123456789]], np.int32), np.array([[1], [5], [-9], [1 << 30]], np.int32)
+    try:
+        on_card = exponentials(*(torch.from_numpy(array).to("hpu") for array in (ids, *words))).cpu().numpy()
+    except RuntimeError:
+        log.debug("The noise check raised:", exc_info=True)
+        return False
+    return bool(np.allclose(on_card, exponentials(ids, *words), rtol=1e-2, atol=1e-6))

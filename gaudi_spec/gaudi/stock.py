@@ -1,0 +1,93 @@
+"""optimum-habana's own `generate`, set up as its `run_generation.py` does."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from gaudi_spec.checkpoint import Checkpoint
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.errors import require
+from gaudi_spec.gaudi.classes import adapt_transformers, rehouse
+from gaudi_spec.gaudi.detect import lazy_mode
+from gaudi_spec.gaudi.flags import beyond_stock
+from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.gaudi.placing import open_device, place
+from gaudi_spec.gaudi.quant_config import measuring
+from gaudi_spec.gaudi.quantization import finish_measuring
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.stock_batch import Library
+from gaudi_spec.runners.torch.shapes import round_up
+
+_PROMPT_BUCKET = 32  # each prompt width costs graphs of its own
+
+
+def load_library(checkpoint: Checkpoint, options: LoadOptions) -> GaudiLibrary:
+    open_device(options)
+    model = place(checkpoint, options, optimized=True)
+    library = GaudiLibrary(model, options)
+    library.profiled = True
+    if measuring(options.gaudi):
+        library.finish = partial(finish_measuring, model)
+    return library
+
+
+class GaudiLibrary(Library):
+    asynchronous = True
+    profiled = False  # as a baseline, it leaves the profile to the other side
+
+    def __init__(self, model: Any, options: LoadOptions) -> None:
+        adapt_transformers()
+        from habana_frameworks.torch import hpu
+        from optimum.habana.checkpoint_utils import model_is_optimized
+        from optimum.habana.transformers.generation import GaudiGenerationConfig
+
+        from gaudi_spec.gaudi.launch import compile_for_hpu
+
+        if type(model).__module__.endswith("_unpatched"):
+            model = rehouse(model, transformers.AutoModelForCausalLM, options.attn_implementation or "eager")
+        super().__init__(model, options)
+        gaudi, static = options.gaudi, model_is_optimized(model.config)
+        graphs = gaudi.use_hpu_graphs and not options.torch_compile
+        fast_softmax = gaudi.use_flash_attention and gaudi.flash_attention_fast_softmax is not False
+        self.model.generation_config = GaudiGenerationConfig()
+        self.keywords = {name: getattr(gaudi, name) for name in STOCK_ONLY} | {
+            "lazy_mode": lazy_mode(),
+            "hpu_graphs": graphs,
+            "limit_hpu_graphs": graphs and gaudi.limit_hpu_graphs,
+            "static_shapes": static,
+            "bucket_size": gaudi.bucket_size if static else -1,
+            "attn_softmax_bf16": gaudi.attn_softmax_bf16 and options.bf16,
+            "use_flash_attention": gaudi.use_flash_attention,
+            "flash_attention_recompute": gaudi.use_flash_attention and gaudi.flash_attention_recompute,
+            "flash_attention_causal_mask": gaudi.use_flash_attention and gaudi.flash_attention_causal_mask,
+            "flash_attention_fast_softmax": fast_softmax,
+            # Splitting hides the reductions between cards, and there is one card.
+            "attn_batch_split": 1,
+            "decode_attn_batch_split": 1,
+        }
+        if graphs:
+            hpu.wrap_in_hpu_graph(self.model)
+        elif options.torch_compile:
+            compile_for_hpu(self.model.base_model, gaudi)
+
+    def prompt_width(self, longest: int, limit: int) -> int:
+        return max(min(round_up(longest, _PROMPT_BUCKET), limit), longest)
+
+    def generate(self, ids: Tensor, mask: Tensor, settings: Settings, seed: int, **keywords: Any) -> Tensor:
+        from habana_frameworks.torch import hpu
+
+        wrong = beyond_stock(settings) if keywords["static_shapes"] else None
+        require(not wrong, f"optimum-habana's generate gets {wrong} wrong in static shapes. Use --runner torch.")
+        # In 1.21 one row's end-of-text token blanks the rows that have none, so our own criterion ends the batch.
+        keywords["ignore_eos"] = settings.ignore_eos or not self.searches
+        if keywords["flash_attention_causal_mask"]:  # which knows the padding only by these
+            keywords["valid_sequence_lengths"] = mask.sum(1, dtype=torch.int32).to("hpu")
+        if not keywords["reduce_recompile"]:  # which pads on the host
+            ids, mask = ids.to("hpu"), mask.to("hpu")
+        hpu.random.manual_seed_all(seed)
+        return self.model.generate(ids, attention_mask=mask, **keywords).cpu()

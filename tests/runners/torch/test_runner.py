@@ -1,0 +1,161 @@
+"""Loading, shapes and refusals."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import gaudi_spec
+from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners import torch as torch_runner
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.self_check import self_check
+from gaudi_spec.runners.torch.shapes import FixedShapes
+from tests.support.slots import check_against, family_model, fixed_runner
+from tests.support.tiny import GPT2, SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
+
+OPTIONS = LoadOptions(device="cpu")
+PROMPT = [5, 6, 7, 8, 9]
+
+
+def decode(folder, assistant=None, prompt=PROMPT, count=12, **options):
+    engine = gaudi_spec.load(folder, assistant, runner="torch", device="cpu", **options)
+    drafts = 4 if assistant else 0
+    return engine.generate(prompt, max_new_tokens=count, ignore_eos=True, num_assistant_tokens=drafts)
+
+
+@pytest.mark.parametrize("assistant", [False, True])
+def test_warm_up_meets_every_shape_that_decoding_needs(assistant):
+    runner = fixed_runner(tiny_model(max_position_embeddings=400), assistant=assistant)
+    runner.reserve(3, 400)
+    runner.warm_up()
+    assert runner.compilations == 9
+    for width in range(1, 257, 5):
+        runner.step([Window(1, 400 - width, [1] * width, 1)])
+        runner.step([Window(row, 0, [1] * width, 1 if assistant else min(width, 16)) for row in (2, 0)])
+    assert runner.compilations == 9
+
+
+def test_a_short_cache_gets_no_wide_prompt_shapes():
+    assert [shape.width for shape in FixedShapes(1, 128).to_warm_up()] == [1, 2, 4, 8, 16, 64, 128]
+
+
+def test_padding_leaves_the_slots_after_a_window_alone():
+    runner, text = fixed_runner(tiny_model()), list(range(1, 41))
+    runner.reserve(2, 40)
+    first = runner.step([Window(0, 0, text, 1)])
+    runner.step([Window(0, 3, text[3:6], 3)])
+    runner.step([Window(1, 0, text[:17], 1)])
+    torch.testing.assert_close(runner.step([Window(0, 39, text[39:], 1)]), first)
+
+
+@pytest.mark.both_envs
+def test_drafts_cross_the_longrope_switch_as_transformers_does(tmp_path):
+    family_model("phi3-longrope").save_pretrained(tmp_path)
+    folder, prompt = tmp_path, list(range(1, 31))
+    transformers.AutoTokenizer.from_pretrained(tiny_checkpoint(tmp_path / "other")).save_pretrained(folder)
+    answer = decode(folder, folder, prompt, 25)
+    assert answer.token_ids == greedy_reference(family_model("phi3-longrope"), prompt, 25)
+    assert answer.accepted > 0
+
+
+@pytest.mark.both_envs
+def test_an_unlisted_family_proves_itself_and_runs():
+    model = tiny_model("stablelm")
+    check_against(model, torch_runner.from_model(model, OPTIONS, "none"), random.Random(0))
+
+
+@pytest.mark.parametrize("dropped", ["cache", "position_ids"])
+def test_custom_code_that_ignores_our_cache_or_positions_is_turned_away(dropped):
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, cache=None, **keywords):
+            if dropped == "cache":
+                return super().forward(input_ids=keywords["input_ids"])
+            return super().forward(past_key_values=cache, **keywords | {"position_ids": None})
+
+    model = tiny_model()
+    model.__class__ = Custom
+    with pytest.raises(UnsupportedError, match="rolled back"):
+        torch_runner.from_model(model, OPTIONS, "none")
+
+
+@pytest.mark.both_envs
+@pytest.mark.parametrize("family", ["mamba", "jamba", "bamba", "recurrent_gemma", "lfm2", "rwkv", "bloom", "gpt_neo"])
+def test_state_that_cannot_be_rolled_back_is_seen_in_the_config(family):
+    with pytest.raises(UnsupportedError, match=family):
+        torch_runner.check(transformers.AutoConfig.for_model(family), OPTIONS, "none")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "quantize", "message"),
+    [
+        ("llama", {}, "int8", "no int8 weights"),
+        ("llama", {"attn_implementation": "flash_attention_2"}, "none", "eager or sdpa"),
+        ("gemma2", {"attn_implementation": "sdpa"}, "none", "cap on attention"),
+    ],
+)
+def test_what_the_runner_cannot_honour_is_refused(family, changes, quantize, message):
+    with pytest.raises(InputError, match=message):
+        torch_runner.check(transformers.AutoConfig.for_model(family), replace(OPTIONS, **changes), quantize)
+
+
+def test_gemma2_keeps_its_cap_on_scores_though_sdpa_is_the_default():
+    runner = torch_runner.from_model(family_model("gemma2", attn_implementation="sdpa"), OPTIONS, "none")
+    check_against(family_model("gemma2"), runner, random.Random(0))
+
+
+@pytest.mark.both_envs
+def test_a_missing_tensor_is_an_error_and_not_random_weights(tmp_path):
+    file = tmp_path / "model.safetensors"
+    tiny_checkpoint(tmp_path)
+    kept = {name: tensor.clone() for name, tensor in load_file(file).items() if "1.mlp.up_proj" not in name}
+    save_file(kept, file, {"format": "pt"})
+    with pytest.raises(GaudiSpecError, match="up_proj"):
+        decode(tmp_path)
+
+
+@pytest.mark.both_envs
+def test_an_adapter_is_merged_into_the_target_alone(tmp_path, tiny_target):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny_model(), config).eval()
+    adapted.save_pretrained(tmp_path / "lora")
+    answer = decode(tiny_target, tiny_target, peft_model=str(tmp_path / "lora"))
+    assert answer.token_ids == greedy_reference(adapted, PROMPT, 12) != greedy_reference(tiny_model(), PROMPT, 12)
+    assert answer.accepted < answer.drafted
+
+    prompt_tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    peft.get_peft_model(tiny_model(), prompt_tuning).save_pretrained(tmp_path / "prompt")
+    with pytest.raises(InputError, match="cannot be merged"):
+        decode(tiny_target, peft_model=str(tmp_path / "prompt"))
+
+
+def test_torch_compile_takes_the_step_as_one_graph_for_each_shape(monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):  # inductor takes minutes here
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda step, **keywords: compile_(step, backend=backend, **keywords))
+    runner = torch_runner.from_model(tiny_model(num_hidden_layers=1), replace(OPTIONS, torch_compile=True), "none")
+    assert self_check(runner).passed
+    assert len(graphs) == runner.compilations == 3
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("name", [GPT2, SMOL_135M])
+def test_real_models_give_transformers_greedy_tokens(name):
+    engine = gaudi_spec.load(name, runner="torch", device="cpu")
+    ids = engine.prompts.encode("Alan Turing theorized that computers would one day become")
+    answer = engine.generate(ids, max_new_tokens=16, ignore_eos=True)
+    # Greedy tokens are the argmax of one uncached pass over themselves.
+    with torch.no_grad():
+        logits = engine.target.model(torch.tensor([ids + answer.token_ids]), use_cache=False).logits
+    assert logits[0, len(ids) - 1 : -1].argmax(-1).tolist() == answer.token_ids

@@ -1,0 +1,90 @@
+"""transformers' own generate behind the engine's interface."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+import gaudi_spec
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.errors import GaudiSpecError
+from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
+
+pytestmark = pytest.mark.both_envs
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [40, 41], [99, 3, 17, 200]]
+PLAIN = Settings(max_new_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture
+def stock(tiny_target):
+    return gaudi_spec.load(tiny_target, runner="stock", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def ours(tiny_target):
+    return gaudi_spec.load(tiny_target, runner="torch", device="cpu")
+
+
+def test_a_padded_batch_gives_each_prompts_own_tokens(stock):
+    answers = stock.generate(PROMPTS, PLAIN, batch_size=2)
+    assert [answer.token_ids for answer in answers] == [greedy_reference(tiny_model(), ids, 12) for ids in PROMPTS]
+    assert (stock.statistics.tokens, stock.statistics.tokens_per_round) == (36, 1)
+
+
+@pytest.mark.parametrize("kind", ["eos", "stop", "penalty", "minimum", "ignored minimum", "bad words", "logprobs"])
+def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind):
+    free = ours.generate(PROMPTS[0], PLAIN)
+    end = {"eos_token_ids": (free.token_ids[3],), "ignore_eos": False}
+    changes = {
+        "eos": end,
+        "stop": {"stop": free.text[3:5]},
+        "penalty": {"repetition_penalty": 5.0},
+        "minimum": end | {"min_new_tokens": 6},
+        "ignored minimum": end | {"min_new_tokens": 6, "ignore_eos": True},
+        "bad words": {"bad_words_ids": (tuple(free.token_ids[1:3]),)},
+        "logprobs": {"logprobs": 2},
+    }[kind]
+    settings = replace(PLAIN, **changes)
+    for got, right in zip(
+        stock.generate(PROMPTS, settings, batch_size=3), ours.generate(PROMPTS, settings), strict=True
+    ):
+        assert (got.token_ids, got.text, got.finish_reason) == (right.token_ids, right.text, right.finish_reason)
+        assert got.logprobs == pytest.approx(right.logprobs, abs=1e-4)
+
+
+def test_a_seed_repeats_a_sample_and_leaves_torchs_generator_alone(stock):
+    state = torch.get_rng_state()
+    texts = [stock.generate(PROMPTS[0], PLAIN, do_sample=True, seed=seed).token_ids for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_prompts_samples_are_its_best_beams(stock):
+    stock.generate_kwargs["num_beams"] = 3
+    requests = [stock.prompts.request(PROMPTS[0], PLAIN, sample=sample) for sample in range(2)]
+    answers = {token.request: token.completion.token_ids for token in stock.run(requests, batch_size=2)}
+    keywords = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 12, "eos_token_id": None}
+    beams = tiny_model().generate(torch.tensor(PROMPTS[:1]), pad_token_id=0, **keywords)
+    assert [answers[request] for request in requests] == beams[:, 7:].tolist()
+
+
+def test_closing_a_stream_stops_the_library_and_frees_the_engine(stock):
+    stream = stock.stream(PROMPTS[0], replace(PLAIN, max_new_tokens=240))
+    first = next(stream)
+    with pytest.raises(GaudiSpecError, match="already decoding"):
+        stock.generate(PROMPTS[1], PLAIN)
+    stream.close()
+    assert first.completion.finish_reason is None
+    assert len(stock.generate(PROMPTS[1], PLAIN).token_ids) == 12
+
+
+@pytest.mark.parametrize(("family", "reason"), [("mamba", "rolled back"), ("bloom", "ALiBi")])
+def test_a_model_that_cannot_be_rolled_back_decodes_plainly_and_says_so(
+    tmp_path, tiny_assistant, caplog, family, reason
+):
+    with caplog.at_level(logging.WARNING):
+        engine = gaudi_spec.load(tiny_checkpoint(tmp_path, family), tiny_assistant, device="cpu")
+    assert engine.target.name == "stock"
+    assert reason in caplog.text
+    assert engine.generate(PROMPTS[0], PLAIN).token_ids == greedy_reference(tiny_model(family), PROMPTS[0], 12)
