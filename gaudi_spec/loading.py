@@ -15,6 +15,8 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners import choose
 from gaudi_spec.runners.choose import Selection, select
+from gaudi_spec.runners.parallel import launch
+from gaudi_spec.runners.parallel.config import read_sharding
 
 if TYPE_CHECKING:
     from gaudi_spec.checkpoint import Checkpoint
@@ -119,7 +121,7 @@ class _PreparedRanks(Prepared):
             lambda: helper and replace(helper, checkpoint=fetch_weights(helper.checkpoint, helper.options))
         )
         runner = parallel.load(target, self.options)
-        announce("Target", target.name, runner, self.selection)
+        choose.announce(target.name, runner, self.selection, assistant=False)
         drafter = group.jointly(lambda: helper and _load_assistant(helper))
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
 

@@ -19,8 +19,7 @@ from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners import choose
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.parallel import launch
-from gaudi_spec.runners.parallel.loading import is_sharded, sharded_runner, share_random_state
-from gaudi_spec.runners.parallel.runner import ShardedRunner
+from gaudi_spec.runners.parallel import loading as parallel
 from gaudi_spec.sharded import ShardedEngine
 
 _LIBRARIES = ("transformers", "optimum", "deepspeed", "neural_compressor", "gaudi_spec")
@@ -54,8 +53,8 @@ class LoadedSource(Source):
         if own_arguments:
             names = ", ".join(own_arguments)
             raise InputError(f"{names}: only the assisted loop takes this, and it does not serve the call ({reason}).")
-        if is_sharded(model):
-            share_random_state(model.device.type)
+        if parallel.is_sharded(model):
+            parallel.share_random_state(model.device.type)
         lost = [what for what, had in (("drafts", assisted), ("quantization", self._options.quantize != "none")) if had]
         without = f", without {' or '.join(lost)}" if lost else ""
         self._say(
@@ -73,12 +72,12 @@ class LoadedSource(Source):
             raise UnsupportedError(f"a model on the {model.device.type} device")
         if model.training and any(isinstance(part, torch.nn.Dropout) and part.p for part in model.modules()):
             raise UnsupportedError("a model with dropout in training mode; call model.eval()")
+        sharded = parallel.is_sharded(model)
         drafts = assistant is not None or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
-        if model.device.type == "hpu" and self._options.runner == "auto" and not (drafts or call.needs_loop):
+        if model.device.type == "hpu" and self._options.runner == "auto" and not (drafts or call.needs_loop or sharded):
             raise UnsupportedError("nothing drafts")
         options = self._options_for(model, call)
         target = self._runner("target", model, options)
-        sharded = isinstance(target, ShardedRunner)
         drafts_here = assistant is not None and (launch.is_leader() or not sharded)
         drafter = self._assistant(assistant, options) if drafts_here else None
         # Calls with and without the assistant often alternate, and each engine keeps the costs that it has measured.
@@ -94,7 +93,7 @@ class LoadedSource(Source):
 
     def _assistant(self, assistant: Any, options: LoadOptions) -> Runner | None:
         try:
-            require(not is_sharded(assistant), "The assistant runs on rank 0 alone. Do not shard it.")
+            require(not parallel.is_sharded(assistant), "The assistant runs on rank 0 alone. Do not shard it.")
             return self._runner("assistant", assistant, options)
         except UnsupportedError as error:
             self._say(logging.WARNING, f"Decoding without the assistant. {error}")
@@ -111,8 +110,8 @@ class LoadedSource(Source):
                 self._engines, self.engine = {}, None
                 self._built.pop(role).runner.close()
                 del built  # its memory is needed for the new one
-            if role == "target" and is_sharded(model):
-                runner: Runner = sharded_runner(model, options)
+            if role == "target" and parallel.is_sharded(model):
+                runner: Runner = parallel.from_model(model, options)
             else:
                 runner = choose.from_model(model, options, assistant=role == "assistant")
             built = self._built[role] = _Built(weakref.ref(model), _state(model, options), runner)

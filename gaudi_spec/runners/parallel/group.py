@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from gaudi_spec.errors import GaudiSpecError, first_line
+from gaudi_spec.gaudi.parallel import register_hccl
 from gaudi_spec.runners.parallel import launch, signals
 
 Result = TypeVar("Result")
@@ -109,19 +110,21 @@ def join(device: str) -> Group:
     if sys.platform == "linux" and launch.local_world_size() == launch.world_size():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo would listen on the machine's public address
     try:
+        if device == "hpu":
+            register_hccl()
         import deepspeed
     except ImportError as error:
         remedy = "Run scripts/setup_gaudi.sh" if device == "hpu" else "Run: DS_BUILD_OPS=0 pip install deepspeed"
         raise GaudiSpecError(f"Several ranks need DeepSpeed: {first_line(error)} {remedy}") from None
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output, on every rank
-    if device == "cpu":
+    if deepspeed.get_accelerator().device_name() == "cpu":
         # DeepSpeed 0.20's shared-memory reduction compiles for minutes, spins for ever on a rank that has died,
         # and never unlinks its 66 MB a rank.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
     started = dist.is_initialized()
     signals.install()
     try:
-        deepspeed.init_distributed(dist_backend="hccl" if device == "hpu" else "gloo", verbose=False)
+        deepspeed.init_distributed(verbose=False)  # the accelerator names the backend
         group = Group()
     except (RuntimeError, ValueError) as error:
         raise GaudiSpecError(

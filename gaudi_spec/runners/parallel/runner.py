@@ -33,10 +33,6 @@ class ShardedRunner(Runner):
         self._turns = 0  # open on rank 0, one inside another
         self._closed = False
 
-    def __getattr__(self, name: str) -> Any:
-        """What the shard has beyond the common interface, such as its device."""
-        return getattr(object.__getattribute__(self, "shard"), name)
-
     def together(self, work: Callable[[], Result]) -> Result:
         """Called on every rank. Rank 0 does the work while the others serve it, and all get its result or its error."""
         if not launch.is_leader():

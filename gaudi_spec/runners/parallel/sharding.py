@@ -16,6 +16,7 @@ from torch import nn
 
 from gaudi_spec.checkpoint import Checkpoint, open_weights
 from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.gaudi.parallel import scope_reductions
 from gaudi_spec.memory import require_memory
 from gaudi_spec.progress import progress_bar
 from gaudi_spec.runners.parallel import launch
@@ -23,9 +24,6 @@ from gaudi_spec.runners.parallel.config import Sharding
 from gaudi_spec.runners.parallel.group import Group
 
 log = logging.getLogger(__name__)
-
-# optimum-habana's classes for these reduce in a step of their own, and FP8 measurements made with its script expect it.
-_SCOPED_FAMILIES = ("llama", "falcon", "qwen2", "starcoder2", "gemma")
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,7 @@ class Sharder:
             owner, _, leaf = name.rpartition(".")
             module = model.get_submodule(owner)
             setattr(module, leaf, buffer.to(getattr(module, leaf).device))
-        if type(model).__module__.startswith("optimum.habana") and model.config.model_type in _SCOPED_FAMILIES:
-            _scope_reductions(model)
+        scope_reductions(model)
         return model.requires_grad_(False)
 
     def _build(self, build: Callable[[bool], Any]) -> tuple[Any, dict[str, str]]:
@@ -143,14 +140,3 @@ def _stored_names(model: Any, stored: Iterable[str]) -> dict[str, str] | None:
     if any(tensor.is_meta and id(tensor) not in found for tensor in (*model.parameters(), *model.buffers())):
         return None
     return dict(found.values())
-
-
-def _scope_reductions(model: nn.Module) -> None:
-    from deepspeed.module_inject.layers import LinearAllreduce
-
-    from gaudi_spec.gaudi.parallel import scoped
-
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is LinearAllreduce:
-                setattr(parent, name, scoped(child))
