@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from typing import NoReturn
 from gaudi_spec import __version__
 from gaudi_spec.cli.logs import logging_to_stderr
 from gaudi_spec.cli.parser import Parser
-from gaudi_spec.errors import GaudiSpecError, InputError
+from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.runners.parallel import launch
 
 __all__ = ["main", "run_program"]
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 # Each module offers `add_arguments(parser)` and `run(args) -> int`. It is imported only when it is chosen.
 COMMANDS = {
     "generate": ("gaudi_spec.cli.generate", "Decode prompts, a prompt file or a dataset"),
+    "bench": ("gaudi_spec.cli.bench", "Measure plain and assisted decoding, and rank assistants"),
 }
 
 FAILED, BAD_INPUT = 1, 2
@@ -60,6 +62,10 @@ def run_program(argv: Sequence[str] | None = None, *, command: str | None = None
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
         os._exit(code)
+    try:
+        sys.stdout.flush()
+    except OSError:  # reported already; Python would report it again as it exits
+        os._exit(code or FAILED)
     sys.exit(code)
 
 
@@ -85,13 +91,24 @@ def _dispatch(argv: list[str], command: str | None) -> int:
             code: int = module.run(args)
             sys.stdout.flush()  # a closed pipe or a full disk must show up here, not at exit
             return code
-        except BrokenPipeError:
-            raise
-        except (GaudiSpecError, OSError, MemoryError) as error:
+        except Exception as error:
+            if (reason := _explain(error)) is None:
+                raise  # a fault of ours, whose traceback is wanted
             launch.give_way(error)
-            reason = str(error) or "Out of memory. Try a smaller model or --batch_size, or --quantize int8."
             logger.error("%s", reason, exc_info=args.log_level == "debug")
             return BAD_INPUT if isinstance(error, InputError) else FAILED
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for an error that the user can mend."""
+    if isinstance(error, GaudiSpecError):
+        return str(error)
+    # torch reports a failed allocation as a RuntimeError.
+    if isinstance(error, MemoryError) or re.search("allocate memory|out of memory", str(error), re.IGNORECASE):
+        return "Too little memory. Lower --batch_size or --max_context, or use --quantize int8 or a smaller model."
+    if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+        return f"{error.strerror}: {error.filename}." if error.filename else first_line(error)
+    return None
 
 
 def _overview() -> Parser:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +47,7 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
         if sys.stderr.isatty() and (hint := notes.hint(job, device, prepared.runner, chat_model)):
             logger.info("%s", hint)
 
-        engine = stack.enter_context(closing(prepared.load()))
+        engine = stack.enter_context(_loaded(prepared))
         if job.search.flag:
             set_up_search(engine, job, inputs)
         outcome = run.run(engine)
@@ -65,7 +65,19 @@ def follow(job: Job) -> None:
 def _prepare(job: Job) -> loading.Prepared:
     options = replace(job.options, runner="stock") if job.search.flag else job.options
     assistant = job.assistant_model if job.drafts else None
-    return loading.prepare(job.model_name_or_path, assistant, options, drafts=job.drafts)
+    return loading.prepare(job.model_name_or_path, assistant, options, drafts=job.drafts or not job.suits_stock)
+
+
+@contextmanager
+def _loaded(prepared: loading.Prepared) -> Iterator[Any]:
+    engine, finished = prepared.load(), False
+    try:
+        yield engine
+        finished = True
+    finally:
+        # Closing saves an FP8 measurement, and that of a broken run must not replace a whole one.
+        if finished or not prepared.options.gaudi.quant_config:
+            engine.close()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
+from gaudi_spec.gaudi.flags import beyond_stock
 from gaudi_spec.options import LoadOptions
 
 
@@ -89,6 +90,11 @@ class Job:
         source = self.assistant_model is not None or self.settings.prompt_lookup
         stock = self.options.runner == "stock" or self.search.flag
         return bool(source) and self.settings.num_assistant_tokens != 0 and not stock
+
+    @property
+    def suits_stock(self) -> bool:
+        """Whether optimum-habana's own `generate` gets these settings right. Any bad word may be several tokens."""
+        return not (self.bad_words or beyond_stock(self.settings))
 
     @property
     def rows(self) -> int:

@@ -7,14 +7,24 @@ from collections.abc import Iterator
 from gaudi_spec.cli.job import Job
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.gaudi.flags import unneeded_flags
+from gaudi_spec.options import LoadOptions
 
 
 def not_needed(reason: str, *names: str) -> str:
     return f"Not needed, since {reason}: {', '.join(f'--{name}' for name in names)}."
 
 
+def unneeded_options(options: LoadOptions, assistant_model: str | None, device: str, runner: str) -> Iterator[str]:
+    yield from unneeded_flags(options, device, runner)
+    torch_only = [name for name in ("bf16", "torch_compile", "attn_implementation") if getattr(options, name)]
+    if runner not in ("torch", "stock") and torch_only:
+        yield not_needed(f"the {runner} runner has its own kernels and precisions", *torch_only)
+    if options.assistant_quantize and assistant_model is None:
+        yield not_needed("there is no --assistant_model", "assistant_quantize")
+
+
 def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
-    yield from unneeded_flags(job.options, device, runner)
+    yield from unneeded_options(job.options, job.assistant_model, device, runner)
     settings, defaults = job.settings, Settings()
 
     def given(*names: str) -> list[str]:
@@ -23,12 +33,6 @@ def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
     sampling = given("temperature", "top_p", "min_p", "acceptance", *(() if job.search.penalty_alpha else ("top_k",)))
     if settings.greedy and (names := [name for name in sampling if getattr(settings, name) != 0]):
         yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
-    options = job.options
-    torch_only = [name for name in ("bf16", "torch_compile", "attn_implementation") if getattr(options, name)]
-    if runner not in ("torch", "stock") and torch_only:
-        yield not_needed(f"the {runner} runner has its own kernels and precisions", *torch_only)
-    if options.assistant_quantize and job.assistant_model is None:
-        yield not_needed("there is no --assistant_model", "assistant_quantize")
     if job.search.flag or runner == "stock":
         names = ["assistant_model"] * bool(job.assistant_model) + given("prompt_lookup", "num_assistant_tokens")
         if names:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -42,6 +41,9 @@ class _Side:
     answers: dict[int, Completion] = field(default_factory=dict)  # of the first timed iteration, by number
     generations: list[Generation] = field(default_factory=list)  # likewise, in order
     advice: str | None = None
+
+    def __post_init__(self) -> None:
+        self.model = from_engine(self.engine)
 
 
 class PromptRun:
@@ -89,7 +91,7 @@ class PromptRun:
     def _baseline(self, engine: Any) -> Any:
         """On a Gaudi, the speed to beat is optimum-habana's own."""
         model = getattr(engine.target, "model", None)
-        if self._device == "hpu" and model is not None:
+        if self._device == "hpu" and model is not None and self._job.suits_stock:
             return stock.from_model(model, self._job.options, engine.prompts)
         return engine
 
@@ -108,7 +110,7 @@ class PromptRun:
         return time.perf_counter() - start
 
     def _generate(self, side: _Side, items: list[Input], on_token: Callable[[int, Token], None]) -> None:
-        from_engine(side.engine).generate(
+        side.model.generate(
             [item.ids for item in items],
             settings=side.settings,
             num_return_sequences=self._job.num_return_sequences,
@@ -155,7 +157,7 @@ class PromptRun:
                     profiler.token()
                 bar.update()
 
-            stack.callback(partial(self._record, side, items, answers, start, tokenizing))  # after Ctrl-C too
+            stack.callback(self._record, side, items, answers, start, tokenizing)  # after Ctrl-C too
             self._generate(side, items, on_token)
         side.advice = side.engine.advice()
 

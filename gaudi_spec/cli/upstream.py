@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Container
 from typing import Any
 
 from gaudi_spec.errors import require
@@ -104,9 +105,11 @@ OWN_FLAGS = frozenset(
 )
 
 
-def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that `flags.load_options` reads into `GaudiOptions`."""
+def add_gaudi_arguments(parser: argparse.ArgumentParser, skip: Container[str] = ()) -> None:
+    """The flags that `flags.load_options` reads into `GaudiOptions`, but for the groups titled in `skip`."""
     for title, flags in _GAUDI_FLAGS.items():
+        if title in skip:
+            continue
         group = parser.add_argument_group(title)
         for names, kind, summary in flags:
             group.add_argument(*names.split(), **kind, help=summary)

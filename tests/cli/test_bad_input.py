@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from gaudi_spec import loading, memory
 from gaudi_spec.gaudi import detect
@@ -98,6 +99,14 @@ def test_too_little_memory_for_the_weights(generate, monkeypatch, runner):
 def test_too_little_memory_for_the_cache(generate, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 50 * 2**20)
     assert re.search("Too little memory for a cache.*--batch_size", generate("--batch_size", 4096).error)
+
+
+def test_failed_allocation_is_explained_and_our_own_faults_are_not_hidden(generate, monkeypatch):
+    monkeypatch.setattr(loading.Prepared, "load", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    assert "Too little memory" in generate().error
+    monkeypatch.setattr(loading.Prepared, "load", lambda _: torch.empty(-1))
+    with pytest.raises(RuntimeError):
+        generate()
 
 
 def test_a_secret_in_an_error_is_hidden(generate):

@@ -53,10 +53,7 @@ def stats(run):
 def test_output_and_results_have_upstreams_layout(generate, drafting, tokenizer, expected):
     run = generate(*drafting, "--runner", "torch", "--batch_size", 2, "--token", "hf_secret", "--prompt", *PROMPTS)
     results = run.results
-    outputs = [
-        [prompt + tokenizer.decode(ids, skip_special_tokens=True)]
-        for prompt, ids in zip(PROMPTS, expected, strict=True)
-    ]
+    outputs = [[prompt + tokenizer.decode(ids).rstrip("\ufffd")] for prompt, ids in zip(PROMPTS, expected, strict=True)]
     assert results["token_ids"] == expected
     assert (results["input"], results["output"]) == ([[prompt] for prompt in PROMPTS], outputs)
     assert (results["format_version"], results["runner"], results["errors"]) == (1, "torch", [])
