@@ -54,16 +54,28 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
         require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
         _log.warning("The assistant is not used: %s.", selection.reason)
     elif assistant is not None:
-        helper = _prepare_assistant(assistant, target, options)
+        helper = prepare_assistant(assistant, target, options)
     return Prepared(target, selection, prompts, options, helper)
 
 
 @dataclass(frozen=True)
-class _Assistant:
+class PreparedAssistant:
     checkpoint: Checkpoint
     selection: Selection
     tokenizer: Any
     options: LoadOptions
+
+    def fetch(self) -> PreparedAssistant:
+        from gaudi_spec.checkpoint import fetch_weights
+
+        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.options))
+
+    def load(self) -> Runner | None:
+        try:
+            return choose.load(self.checkpoint, self.options, self.selection, assistant=True)
+        except UnsupportedError as error:
+            _log.warning("The assistant is not used: %s", error)
+            return None
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ class Prepared:
     selection: Selection
     prompts: PromptEncoder
     options: LoadOptions
-    assistant: _Assistant | None
+    assistant: PreparedAssistant | None
 
     @property
     def runner(self) -> str:
@@ -86,9 +98,7 @@ class Prepared:
         from gaudi_spec.engine import Engine
 
         target = fetch_weights(self.target, self.options)
-        helper = self.assistant
-        if helper:
-            helper = replace(helper, checkpoint=fetch_weights(helper.checkpoint, helper.options))
+        helper = self.assistant and self.assistant.fetch()
         if self.runner == "stock":
             return self._load_stock(target, self.selection.reason)
         try:
@@ -98,7 +108,7 @@ class Prepared:
                 raise
             _log.warning("%s Decoding goes on plainly, without drafts.", error)
             return self._load_stock(target, "as no other runner takes it")
-        return Engine(runner, self.prompts, helper and _load_assistant(helper), helper and helper.tokenizer)
+        return Engine(runner, self.prompts, helper and helper.load(), helper and helper.tokenizer)
 
     def _load_stock(self, target: Checkpoint, reason: str) -> Any:
         from gaudi_spec.runners import stock
@@ -117,12 +127,10 @@ class _PreparedRanks(Prepared):
 
         group, helper = parallel.join(self.options.device), self.assistant
         target = group.in_turn(lambda: fetch_weights(self.target, self.options))
-        helper = group.jointly(
-            lambda: helper and replace(helper, checkpoint=fetch_weights(helper.checkpoint, helper.options))
-        )
+        helper = group.jointly(lambda: helper and helper.fetch())
         runner = parallel.load(target, self.options)
         choose.announce(target.name, runner, self.selection, assistant=False)
-        drafter = group.jointly(lambda: helper and _load_assistant(helper))
+        drafter = group.jointly(lambda: helper and helper.load())
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
 
 
@@ -138,7 +146,7 @@ def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEnc
     if assistant is not None and measuring(options.gaudi):
         _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
     elif assistant is not None and launch.is_leader():
-        helper = _prepare_assistant(assistant, target, options)
+        helper = prepare_assistant(assistant, target, options)
     parallel.join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
     return _PreparedRanks(target, Selection("torch", "as it can be sharded"), prompts, options, helper)
 
@@ -165,7 +173,7 @@ def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -
         return Selection("stock", "as no other runner takes the target")
 
 
-def _prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> _Assistant | None:
+def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
     from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint
 
     if name == "self":
@@ -176,17 +184,9 @@ def _prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> _
         tokenizer = load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
     try:
-        return _Assistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
+        return PreparedAssistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
     except UnsupportedError as error:
         raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
-
-
-def _load_assistant(helper: _Assistant) -> Runner | None:
-    try:
-        return choose.load(helper.checkpoint, helper.options, helper.selection, assistant=True)
-    except UnsupportedError as error:
-        _log.warning("The assistant is not used: %s", error)
-        return None
 
 
 def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:

@@ -1,0 +1,1 @@
+"""The benchmark: interleaved runs of plain and assisted decoding, and their report."""

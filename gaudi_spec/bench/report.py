@@ -1,0 +1,119 @@
+"""The benchmark's table, JSON and chart."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gaudi_spec.bench.race import Result
+from gaudi_spec.bench.summary import ALL, Figures, summarize
+from gaudi_spec.files import atomic_file, write_text
+
+FORMAT_VERSION = 1
+_HEADER = ("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round", "first token", "J/token", "identical")
+
+
+def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None) -> str:
+    """Markdown, which reads as well on a terminal."""
+    summary = summarize(results)
+    baseline = next(iter(results[0].runs))
+    sections = [
+        f"### {name}\n\n{_grid('category', categories)}"
+        for name, categories in summary.items()
+        if name != baseline and len(categories) > 1
+    ]
+    ranking = _grid("", {name: categories[ALL] for name, categories in summary.items()})
+    sections.append(f"### All prompts, fastest first\n\n{ranking}")
+    if machine:
+        sections.append("### Machine\n\n" + "\n".join(f"- {line}" for line in _machine_lines(machine)))
+    return "\n\n".join(sections) + "\n"
+
+
+def write(
+    folder: Path, results: Sequence[Result], settings: Mapping[str, Any], machine: Mapping[str, Any] | None
+) -> None:
+    summary = summarize(results)
+    document = {
+        "format_version": FORMAT_VERSION,
+        "settings": settings,
+        "machine": machine,
+        "summary": {name: {label: asdict(row) for label, row in rows.items()} for name, rows in summary.items()},
+        "runs": [asdict(result) for result in results],
+    }
+    write_text(folder / "bench.json", json.dumps(document))
+    write_text(folder / "bench.md", table(results, machine))
+
+
+def draw(path: Path, results: Sequence[Result], title: str) -> None:
+    """Bars of tokens a second by category, labelled with the speed-up. Needs matplotlib."""
+    from matplotlib.figure import Figure
+
+    summary = summarize(results)
+    baseline = next(iter(results[0].runs))
+    speeds = next(iter(summary.values()))
+    labels = sorted(speeds, key=lambda label: (label == ALL, speeds[label].tokens_per_second))
+    figure = Figure(figsize=(8, 1.4 + len(labels) * (0.1 + 0.15 * len(summary))), layout="constrained")
+    axes, height = figure.subplots(), 0.82 / len(summary)
+    for place, (name, rows) in enumerate(summary.items()):
+        positions = [at + 0.41 - (place + 0.5) * height for at in range(len(labels))]
+        values = [rows[label].tokens_per_second for label in labels]
+        bars = axes.barh(positions, values, height, label=_literal(name), color="#b8bec6" if name == baseline else None)
+        if name != baseline:
+            axes.bar_label(bars, [f"{rows[label].speedup:.2f}x" for label in labels], padding=3, fontsize=9)
+    axes.set_yticks(range(len(labels)), [_literal(label) for label in labels])
+    axes.set(xlabel="tokens a second")
+    axes.margins(x=0.09, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(_literal(title), fontsize=11)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    with atomic_file(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # or matplotlib reads it as mathematics
+
+
+def _grid(title: str, rows: Mapping[str, Figures]) -> str:
+    names = (" ".join(name.split()).replace("|", r"\|") for name in rows)
+    cells = [(title, *_HEADER), *((name, *_cells(row)) for name, row in zip(names, rows.values(), strict=True))]
+    columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [list(map(str.ljust, line, widths)) for line in zip(*columns, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cells(row: Figures) -> tuple[str, ...]:
+    def optional(value: float | None, spec: str) -> str:
+        return "" if value is None else format(value, spec)
+
+    return (
+        f"{row.tokens_per_second:.2f}",
+        f"{row.speedup:.2f}x",
+        f"{row.speedup_low:.2f}-{row.speedup_high:.2f}",
+        optional(row.acceptance, ".0%"),
+        optional(row.tokens_per_round, ".2f"),
+        f"{row.first_token_seconds:.2f} s",
+        optional(row.joules_per_token, ".2f"),
+        f"{row.identical} of {row.answers}",
+    )
+
+
+def _machine_lines(machine: Mapping[str, Any]) -> Iterator[str]:
+    steps, memory = machine["step_seconds"], machine["memory"]
+    yield f"{machine['processor']}; {machine['runner']}"
+    widths = ", ".join(f"{width}: {seconds / steps[1]:.2f}x" for width, seconds in steps.items() if width > 1)
+    yield f"A plain step takes {1000 * steps[1]:.1f} ms. By window width, {widths}"
+    if machine["bandwidth"]:
+        yield (
+            f"A plain step reads the weights at {machine['bandwidth_share']:.0%} of the "
+            f"{machine['bandwidth'] / 1e9:.1f} GB/s that a prefetching read loop reaches"
+        )
+    yield (
+        f"Memory: the target's weights {memory['weight_bytes'] / 1e9:.2f} GB and cache "
+        f"{memory['cache_bytes'] / 1e9:.2f} GB; the process {memory['resident_bytes'] / 1e9:.2f} GB"
+    )

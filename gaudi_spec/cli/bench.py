@@ -1,0 +1,93 @@
+"""`gaudi-spec bench`: how much faster drafts make this model on this machine, and which assistant is best."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gaudi_spec.bench.workload import read_cases
+from gaudi_spec.cli import flags
+from gaudi_spec.cli.parser import Parser, whole_number
+from gaudi_spec.cli.report import check_output_dir
+from gaudi_spec.cli.terminal import harmless
+from gaudi_spec.errors import require
+from gaudi_spec.loading import prepare
+from gaudi_spec.runners.parallel import launch
+
+if TYPE_CHECKING:
+    from gaudi_spec.bench.race import Contender
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: Parser) -> None:
+    flags.add_model_arguments(parser)
+    add = parser.add_argument_group("benchmark").add_argument
+    add("--rivals", nargs="+", default=[], metavar="MODEL", help="more assistants, to rank against --assistant_model")
+    add("--prompt_file", metavar="FILE", help="Spec-Bench, HumanEval or any prompt file (default: a built-in set)")
+    add("--column_name", metavar="NAME", help="the file's field that holds the prompt, if it is not obvious")
+    add("--per_category", type=whole_number(1), metavar="N", help="take only the first N prompts of each category")
+    add(
+        "--use_chat_template",
+        action=argparse.BooleanOptionalAction,
+        help="wrap prompts in the chat template (default: if the model has one)",
+    )
+    add("--batch_size", type=whole_number(1), default=1, metavar="N", help="prompts decoded at once (default: 1)")
+    add("--repeats", type=whole_number(1), default=1, metavar="N", help="passes over the prompts (default: 1)")
+    add("--output_dir", metavar="FOLDER", help="write bench.md, bench.json and bench.png there")
+    flags.add_decoding_arguments(parser)
+    flags.add_drafting_arguments(parser)
+    parser.set_defaults(max_new_tokens=128, ignore_eos=False)
+
+
+def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = list) -> int:
+    """`peers` loads further contenders, such as other engines."""
+    options, settings = flags.load_options(args), flags.decoding_settings(args)
+    assistants = list(dict.fromkeys(filter(None, [args.assistant_model, *args.rivals])))
+    require(settings.max_new_tokens > 1, "Decoding is timed from the first token on. Raise --max_new_tokens.")
+    require(
+        settings.num_assistant_tokens != 0 and (assistants or settings.prompt_lookup is not False),
+        "Nothing would draft, so there is nothing to compare. Give --assistant_model or --prompt_lookup.",
+    )
+    if not launch.is_leader():
+        prepare(args.model_name_or_path, None, options).load().follow()
+        return 0
+    cases = read_cases(args.prompt_file, args.column_name, args.per_category)
+    folder = args.output_dir and Path(args.output_dir).expanduser()
+    if folder:
+        check_output_dir(folder)
+    prepared = prepare(args.model_name_or_path, None, options)
+
+    from gaudi_spec.bench import machine, plan, race, report
+
+    chat = bool(prepared.prompts.tokenizer.chat_template) if args.use_chat_template is None else args.use_chat_template
+    heats = plan.make_heats(cases, prepared.prompts, settings, chat=chat, batch_size=args.batch_size)
+    recorded = asdict(settings) | {"use_chat_template": chat, "assistants": assistants}
+    for name in ("model_name_or_path", "quantize", "assistant_quantize", "bf16", "prompt_file", "batch_size"):
+        recorded[name] = getattr(args, name)
+
+    results, facts = [], None
+    with contextlib.closing(plan.load_field(prepared, assistants, heats)) as field:
+        try:
+            for result in race.race([*field.contenders, *peers()], heats, args.repeats, prepared.options.device):
+                results.append(result)
+            facts = machine.describe(field.engines[0], prepared.options)
+        finally:  # Ctrl-C keeps what was measured
+            if results and folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                report.write(folder, results, recorded, facts)
+            if results:
+                print(harmless(report.table(results, facts)))
+    if folder and find_spec("matplotlib"):
+        report.draw(folder / "bench.png", results, f"{args.model_name_or_path}: {facts['runner']}")
+    elif folder:
+        logger.warning(
+            'The chart needs matplotlib, so it is left out. In the project\'s folder: pip install ".[bench]"'
+        )
+    return 0

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from gaudi_spec.bench import energy, report
+from gaudi_spec.bench.race import Contender, Heat, Result, Run, race
+from gaudi_spec.bench.summary import summarize
+from gaudi_spec.bench.workload import read_cases
+from gaudi_spec.cli import main
+
+
+def test_speed_is_total_tokens_over_total_decoding_time():
+    results = [
+        Result("a", {"plain": Run([[1] * 11], 9, 10, 10), "fast": Run([[1] * 11], 1, 2, 2, 10, 8, joules=22)}),
+        Result("b", {"plain": Run([[1] * 31], 9, 30, 30), "fast": Run([[2] * 31], 3, 18, 18, 30, 12, joules=20)}),
+    ]
+    summary = summarize(results)
+    assert list(summary) == ["fast", "plain"]
+    total = summary["fast"]["all"]
+    assert (total.tokens_per_second, total.speedup, total.acceptance, total.tokens_per_round) == (2, 2, 0.5, 2)
+    assert (total.first_token_seconds, total.joules_per_token, total.identical, total.answers) == (2, 1, 1, 2)
+    assert summary["fast"]["a"].speedup == 5
+    assert 5 / 3 < total.speedup_low < total.speedup_high < 5
+    assert "| fast  | 2.00     | 2.00x " in report.table(results)
+
+
+def test_contenders_take_turns_and_start_each_repeat_clean():
+    log = []
+
+    def contender(name):
+        return Contender(name, lambda heat: log.append(name + heat[0]) or Run([[1]], 1, 1), lambda: log.append(name))
+
+    list(race([contender("a"), contender("b")], [Heat("", ["1"]), Heat("", ["2"])], 2, "cpu"))
+    assert log == ["a", "b", "a1", "b1", "a2", "b2"] * 2
+
+
+def test_the_first_prompts_of_each_category_are_taken(tmp_path):
+    rows = [{"Category": kind, "turns": [f"{kind}{n}", "later"]} for kind in "xy" for n in range(3)]
+    (file := tmp_path / "rows.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    cases = read_cases(str(file), None, 2)
+    assert [(case.category, case.prompt) for case in cases] == [("x", "x0"), ("x", "x1"), ("y", "y0"), ("y", "y1")]
+
+
+def test_energy_counts_packages_once_and_survives_a_wrap(tmp_path, monkeypatch):
+    monkeypatch.setattr(energy, "_POWERCAP", tmp_path)
+    for zone, name in (("intel-rapl:0", "package-0"), ("intel-rapl:0:0", "core")):
+        (tmp_path / zone).mkdir()
+        for file, text in (("name", name), ("energy_uj", "9000000"), ("max_energy_range_uj", "10000000")):
+            (tmp_path / zone / file).write_text(text)
+    with energy.measuring_energy("cpu") as meter:
+        for counter in tmp_path.glob("*/energy_uj"):
+            counter.write_text("2000000")
+    assert meter.joules == 3
+
+
+def test_the_command_ranks_assistants_and_writes_its_files(tiny_target, tiny_assistant, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("gaudi_spec.runners.native.bandwidth._BYTES", 1 << 22)
+    flags = ["--model", tiny_target, "--assistant_model", tiny_assistant, "--rivals", "self", "--prompt_lookup"]
+    sizes = ["--max_new_tokens", "12", "--num_assistant_tokens", "3", "--ignore_eos"]
+    assert main(["bench", *flags, *sizes, "--output_dir", str(tmp_path)]) == 0
+    written = json.loads((tmp_path / "bench.json").read_text())
+    assert written["summary"].keys() == {"plain", "lookup alone", f"with {tiny_assistant}", "with self"}
+    assert all(rows["all"]["identical"] == 6 for rows in written["summary"].values())
+    assert written["summary"]["with self"]["all"]["tokens_per_round"] > 1
+    assert list(written["machine"]["step_seconds"]) == ["1", "2", "3", "4", "6", "8", "16"]
+    assert (tmp_path / "bench.md").read_text() in capsys.readouterr().out
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--no-prompt_lookup"], "Nothing would draft"),
+        (["--max_new_tokens", "1"], "Raise --max_new_tokens"),
+        (["--max_context", "20"], "Prompt 1 (code)"),
+        (["--runner", "stock"], "does not draft"),
+    ],
+)
+def test_a_benchmark_that_cannot_work_is_refused(tiny_target, capsys, flags, message):
+    assert main(["bench", "--model", tiny_target, *flags]) == 2
+    assert message in capsys.readouterr().err
