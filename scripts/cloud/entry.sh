@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Inside a Gaudi container: install the project if need be, then run the command given, or else the doctor.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+
+storage=${GAUDI_SPEC_STORAGE:?Set GAUDI_SPEC_STORAGE to a mounted folder that outlives the container.}
+export HF_HOME=${HF_HOME:-$storage/huggingface} GAUDI_SPEC_CACHE=${GAUDI_SPEC_CACHE:-$storage/cache}
+export PIP_CACHE_DIR=${PIP_CACHE_DIR:-$storage/pip}
+
+mkdir -p "$storage"
+flock "$storage/setup.lock" scripts/setup_gaudi.sh >&2 # the nodes of a job share these folders
+export PATH="$PWD/.venv/bin:$PATH"
+(($#)) || set -- python3 -m gaudi_spec doctor
+exec "$@"

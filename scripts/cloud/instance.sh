@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# On a Gaudi instance, such as one of Intel Tiber AI Cloud: run a command in Intel's container, with the project set up.
+#   scripts/cloud/instance.sh                    set up, then run the doctor
+#   scripts/cloud/instance.sh scripts/run_eight_cards.sh --model_name_or_path TARGET --assistant_model ASSISTANT
+set -euo pipefail
+
+fail() {
+    echo "${0##*/}: $1" >&2
+    exit 2
+}
+
+project=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+image=${GAUDI_IMAGE:-vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0:latest}
+storage=${GAUDI_SPEC_STORAGE:-$HOME/gaudi-spec-data}
+
+command -v docker >/dev/null || fail "docker is not installed. Install it, with Intel's habana container runtime."
+runtimes=$(docker info --format '{{json .Runtimes}}') || fail "Cannot use docker. Start it, or join the docker group."
+[[ $runtimes == *habana* ]] || fail "docker has no habana runtime. Register it in /etc/docker/daemon.json."
+mkdir -p "$storage" || fail "Set GAUDI_SPEC_STORAGE to a folder that you can write to."
+
+GAUDI_SPEC_STORAGE=$(cd "$storage" && pwd)
+export GAUDI_SPEC_STORAGE HABANA_VISIBLE_DEVICES=${HABANA_VISIBLE_DEVICES:-all} # Slurm names the cards that it gave
+
+# hccl needs the host's network and shared memory. Both folders keep their paths, so arguments can name files in them.
+options=(
+    --rm --init --interactive --runtime=habana --cap-add=sys_nice --net=host --ipc=host
+    --volume "$project:$project" --volume "$GAUDI_SPEC_STORAGE:$GAUDI_SPEC_STORAGE"
+    --env OMPI_MCA_btl_vader_single_copy_mechanism=none
+)
+[[ -t 0 && -t 1 ]] && options+=(--tty)
+# By name only, so that the token is on no command line.
+for name in $(compgen -e); do
+    case $name in
+        HF_TOKEN | HF_HUB_* | HF_ENDPOINT | GAUDI_SPEC_* | HABANA_VISIBLE_* | PT_HPU_* | QUANT_CONFIG | *_SOCKET_IFNAME | \
+            CARDS | HOSTFILE | NODE_RANK | MASTER_* | SLURM_NODEID | SLURM_JOB_ID | *_proxy | *_PROXY)
+            options+=(--env "$name")
+            ;;
+    esac
+done
+exec docker run "${options[@]}" "$image" "$project/scripts/cloud/entry.sh" "$@"
