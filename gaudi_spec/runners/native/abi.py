@@ -28,10 +28,10 @@ class Format(IntEnum):
         return self >= Format.INT8
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        groups = round_up(inputs, GROUP) // GROUP
+        channel = groups * GROUP * (32, 16, 16, 8, 4)[self] // 8
         if self.quantized:
-            channel = round_up(inputs, GROUP) // GROUP * (2 + (GROUP if self is Format.INT8 else GROUP // 2))
-        else:
-            channel = inputs * (4 if self is Format.F32 else 2)
+            channel += groups + 4  # the factors and the scale
         return round_up(outputs, PANEL) * channel
 
 
@@ -57,4 +57,6 @@ class Pass(ctypes.Structure):
 
 
 class Packing(ctypes.Structure):
-    _fields_ = _fields("source packed", "source_format format inputs outputs", longs="output_stride input_stride")
+    _fields_ = _fields(
+        "source packed", "source_format format inputs outputs first last", longs="output_stride input_stride"
+    )

@@ -8,7 +8,8 @@ from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.native.abi import MAX_HEAD, Activation
 from gaudi_spec.runners.native.rope import Rope
 
-MAX_WIDTH = 1 << 22  # keeps every index within a token's vector inside 32 bits
+MAX_WIDTH = 1 << 17  # packing keeps a number for each group of inputs on the stack
+MAX_VOCABULARY = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ class Architecture:
             _need(isinstance(size, int) and 0 < size < 1 << 30, f"the config's size for {name} is {size!r}")
         _need(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
         _need(self.head_size <= MAX_HEAD, f"its heads have {self.head_size} channels, and the limit is {MAX_HEAD}")
-        widest = max(self.vocab_size, self.hidden, self.embedding_size, self.intermediate, self.qkv_size)
+        widest = max(self.hidden, self.embedding_size, self.intermediate, self.qkv_size)
         _need(widest <= MAX_WIDTH, f"it has a layer {widest} wide, and the limit is {MAX_WIDTH}")
+        _need(self.vocab_size <= MAX_VOCABULARY, f"it has more than {MAX_VOCABULARY} tokens")
         for layer in self.layers:
             _need(isinstance(layer.window, int) and layer.window >= 0, f"its sliding window is {layer.window!r}")
             rotated = layer.rope.size if layer.rope else 0

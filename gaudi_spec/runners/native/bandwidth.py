@@ -8,17 +8,17 @@ from gaudi_spec.runners.native.arena import allocate
 from gaudi_spec.runners.native.build import load_library
 
 _BYTES = 1 << 30  # more than any processor's caches hold
-_DISTANCES = (0, 256, 512, 1024, 2048, 4096)
+_LOOPS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (256, 512, 1024, 4096)]
 
 
 def read_bandwidth(threads: int | None = None) -> float:
-    """Bytes a second that a read loop reaches, at the best of several prefetch distances."""
+    """Bytes a second that a read loop reaches, at the best of several stream counts and prefetch distances."""
     library, threads = load_library(), threads or physical_cores()
     data = allocate(max(min(_BYTES, available_memory() // 2) // SCAN_BLOCK, 1) * SCAN_BLOCK)
     data.fill(1)  # untouched pages are all the same page of zeros
     best = 0.0
-    for distance in 3 * _DISTANCES:
+    for streams, ahead in 2 * _LOOPS:
         start = time.perf_counter()
-        library.scan(data, threads, distance)
+        library.scan(data, threads, streams, ahead)
         best = max(best, data.nbytes / (time.perf_counter() - start))
     return best

@@ -5,16 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from gaudi_spec.runners.native.abi import SCAN_BLOCK, Format, Op, Packing, Pass
+from gaudi_spec.runners.native.abi import PANEL, SCAN_BLOCK, Format, Op, Packing, Pass, round_up
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.tensors import FORMATS
 
 _SEGMENT_SECONDS = 0.05  # Python sees Ctrl-C between segments
+_SEGMENT_WEIGHTS = 1 << 21  # packed by each thread in one
 
 # The pool serves one caller at a time. A fork waits its turn too, so that the child inherits no half-done step.
 pool_lock = threading.RLock()
@@ -29,7 +31,7 @@ class Library:
         number = ctypes.c_int
         self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
         self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
-        self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, number, number, number], ctypes.c_uint64
+        self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, *[number] * 4], ctypes.c_uint64
 
     def replay(self, ops: ctypes.Array[Op], tokens: Pass) -> None:
         done = 0
@@ -37,16 +39,20 @@ class Library:
             while done < len(ops):
                 done = self._c.replay(ops, done, len(ops), tokens, _SEGMENT_SECONDS)
 
-    def pack(self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int) -> None:
-        """Write a matrix of [outputs, inputs], with any strides, as panels."""
+    def pack(self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int) -> Iterator[int]:
+        """Pack a matrix of [outputs, inputs], with any strides. Yields the bytes done, a moment's work at a time."""
         (outputs, inputs), own = matrix.shape, FORMATS[matrix.dtype]
         if packed.nbytes != format.matrix_bytes(outputs, inputs) or not (format.quantized or format == own):
             raise ValueError(f"{packed.nbytes} bytes of {format.name} cannot hold {outputs} by {inputs} of {own.name}")
         job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs)
-        with pool_lock:
-            self._c.pack(job, threads)
+        panels, batch = round_up(outputs, PANEL) // PANEL, threads * (_SEGMENT_WEIGHTS // (PANEL * inputs) + 1)
+        for first in range(0, panels, batch):
+            job.first, job.last = first, min(first + batch, panels)
+            with pool_lock:
+                self._c.pack(job, threads)
+            yield format.matrix_bytes(PANEL * (job.last - first), inputs)
 
-    def scan(self, data: np.ndarray, threads: int, distance: int = 512) -> int:
-        """Read the data's whole blocks, prefetching `distance` bytes ahead, and return their checksum."""
+    def scan(self, data: np.ndarray, threads: int, streams: int = 4, ahead: int = 256) -> int:
+        """Read the data's whole blocks as 1, 2 or 4 streams, and return a checksum, which depends on `streams`."""
         with pool_lock:
-            return self._c.scan(address(data), data.nbytes // SCAN_BLOCK, distance, threads)
+            return self._c.scan(address(data), data.nbytes // SCAN_BLOCK, streams, ahead, threads)

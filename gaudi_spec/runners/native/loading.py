@@ -9,13 +9,14 @@ import torch
 
 from gaudi_spec.checkpoint import Checkpoint, open_weights
 from gaudi_spec.errors import UnsupportedError, require
-from gaudi_spec.memory import physical_cores
+from gaudi_spec.memory import physical_cores, require_memory
 from gaudi_spec.options import PRECISIONS, LoadOptions
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
 from gaudi_spec.runners.native.plan import record
 from gaudi_spec.runners.native.runner import NativeRunner
+from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
 
 FASTEST_ASSISTANT = "int8"
@@ -31,20 +32,30 @@ def check(config: Any, options: LoadOptions, quantize: str) -> None:
 
 
 def load(checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
-    return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint.name)
+    return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint)
 
 
 def from_model(model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
     """The weights are copied, so later changes to the model do not reach the runner."""
-    return _build(model.config, model.state_dict(), options, quantize, model.config.name_or_path or "the model")
+    return _build(model.config, model.state_dict(), options, quantize, None)
 
 
 def _build(
-    config: Any, weights: Mapping[str, torch.Tensor], options: LoadOptions, quantize: str, name: str
+    config: Any, weights: Mapping[str, torch.Tensor], options: LoadOptions, quantize: str, source: Checkpoint | None
 ) -> NativeRunner:
     check(config, options, quantize)
     model, tensors, library = describe(config), Tensors(weights), load_library()
-    threads = options.threads or physical_cores()
+    threads, name = options.threads or physical_cores(), source.name if source else "the model"
     plan = record(model, tensors, quantize)
-    packed = pack(Layout(plan), tensors, library, threads, name)
+    layout = Layout(plan)
+    smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
+    require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")
+
+    # Unquantized weights are only reordered, which is too quick to be worth a second copy on disk.
+    store = Store(source, quantize, layout, library, threads) if source and quantize != "none" else None
+    packed = store.read() if store else None
+    if packed is None:
+        packed = pack(layout, tensors, library, threads, name)
+        if store:
+            store.write(packed)
     return NativeRunner(model, plan, packed, library, quantize, threads)

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
-from gaudi_spec.memory import require_memory
 from gaudi_spec.progress import progress_bar
-from gaudi_spec.runners.native.abi import PANEL, SCAN_BLOCK, round_up
+from gaudi_spec.runners.native.abi import SCAN_BLOCK, round_up
 from gaudi_spec.runners.native.arena import allocate
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.plan import Operation
-from gaudi_spec.runners.native.tensors import FORMATS, Tensors, Weight
+from gaudi_spec.runners.native.tensors import Tensors, Weight
 
-_SLICE = 1 << 24  # weights packed in one call: short enough for Ctrl-C and the progress bar
 _CACHE_LINE = 64
 
 
@@ -32,20 +29,13 @@ class Layout:
 
 
 def pack(layout: Layout, tensors: Tensors, library: Library, threads: int, name: str) -> np.ndarray:
-    quantized = any(weight.format.quantized for weight in layout.offsets)
-    remedy = "use a smaller model" if quantized else "use --quantize int8 or a smaller model"
-    require_memory(layout.nbytes, f"the weights of {name}", remedy)
     packed = allocate(layout.nbytes)
     with progress_bar(description=f"Packing {name}", total=layout.nbytes, unit="B", unit_scale=True) as bar:
         for weight, offset in layout.offsets.items():
-            tensor = tensors.read(weight)
+            tensor, place = tensors.read(weight), packed[offset : offset + weight.nbytes]
             if not weight.inputs:
-                packed[offset : offset + weight.nbytes].view(np.float32)[:] = tensor.float().numpy() + weight.plus
+                place.view(np.float32)[:] = tensor.float().numpy() + weight.plus
                 continue
-            for rows in tensor.split(round_up(_SLICE // weight.inputs + 1, PANEL)):
-                size = weight.format.matrix_bytes(*rows.shape)
-                usable = weight.format.quantized or FORMATS[rows.dtype] == weight.format
-                library.pack(rows if usable else rows.to(torch.float32), weight.format, packed[offset:][:size], threads)
-                offset += size
-                bar.update(size)
+            for done in library.pack(tensor, weight.format, place, threads):
+                bar.update(done)
     return packed

@@ -78,14 +78,18 @@ class _Recorder:
     def embed(self, table: Weight) -> None:
         model, names = self.model, self.names
         x = Buffer("embedded", model.embedding_size) if names.project_in else self.residual
-        self.emit(Kind.EMBED, out=x, weights=table, inputs=x.width, format=table.format, scale=model.embedding_scale)
+        self.look_up(Kind.EMBED, table, x, scale=model.embedding_scale)
         if names.project_in:
             self.linear(names.project_in, x, self.residual, bias=False)
         if names.positions:
             rows = range(model.position_offset, model.position_offset + model.max_context)
             table = self.tensors.matrix([Part(f"{names.positions}.weight", (rows.stop, model.hidden), rows)], None)
-            numbers = {"inputs": model.hidden, "format": table.format, "scale": 1.0, "combine": Combine.ADD}
-            self.emit(Kind.POSITION, out=self.residual, weights=table, **numbers)
+            self.look_up(Kind.POSITION, table, self.residual, scale=1.0, combine=Combine.ADD)
+
+    def look_up(self, kind: Kind, table: Weight, out: Buffer, **numbers: Any) -> None:
+        self.emit(
+            kind, None, out, weights=table, inputs=out.width, outputs=table.outputs, format=table.format, **numbers
+        )
 
     def layer(self, index: int, layer: Layer) -> None:
         model, names, x = self.model, self.names, self.residual

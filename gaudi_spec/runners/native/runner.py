@@ -39,8 +39,7 @@ class NativeRunner(Runner):
         self._model, self._plan, self._packed, self._library = model, plan, packed, library
         self._threads = threads
         self._ropes = {layer.rope for layer in model.layers if layer.rope}
-        format = cache_format(quantize)
-        self._page_bytes = format.matrix_bytes(PAGE, model.head_size) + format.matrix_bytes(model.head_size, PAGE)
+        self._page_bytes = 2 * cache_format(quantize).matrix_bytes(model.head_size, PAGE)  # keys, then values
         self._memory: list[np.ndarray] = []  # all that the ops point to
 
         precision = plan[-1].numbers["format"].name.lower() if quantize == "none" else quantize

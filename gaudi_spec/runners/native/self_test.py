@@ -40,7 +40,7 @@ def multiply(
     """activation(x @ matrix.T) by the kernels, for contiguous float32 inputs that fill whole groups."""
     outputs, inputs = matrix.shape
     packed, y = np.zeros(format.matrix_bytes(outputs, inputs), np.uint8), np.zeros((len(x), outputs), np.float32)
-    library.pack(matrix, format, packed, threads=1)
+    list(library.pack(matrix, format, packed, threads=1))
     shared = {"source": address(x), "in_stride": inputs, "inputs": inputs, "format": format}
     own = {"out": address(y), "out_stride": outputs, "outputs": outputs, "activation": activation}
     ops = [Op(kind=Kind.QUANTIZE, **shared)] if format.quantized else []

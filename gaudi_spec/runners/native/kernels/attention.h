@@ -11,14 +11,13 @@
 #include "panel.h"
 #include "pool.h"
 
-INLINE size_t key_bytes(const Op *op) { return PAGE / PANEL * panel_bytes(op->format, op->inputs); }
-INLINE size_t page_bytes(const Op *op) {
-    return key_bytes(op) + divide_up(op->inputs, PANEL) * panel_bytes(op->format, PAGE);
-}
+INLINE size_t panel_bytes(Format format, int inputs) { return inputs * PANEL * float_bytes(format); }
+INLINE int padded_head(const Op *op) { return round_up(op->inputs, PANEL); }
+INLINE size_t key_bytes(const Op *op) { return PAGE * padded_head(op) * float_bytes(op->format); }
 
 INLINE char *find_page(const Call *call, int row, int kv_head, int slot) {
     size_t head = (size_t)row * call->op->kv_heads + kv_head;
-    return (char *)call->op->cache + (head * call->pass->pages + slot / PAGE) * page_bytes(call->op);
+    return (char *)call->op->cache + (head * call->pass->pages + slot / PAGE) * 2 * key_bytes(call->op);
 }
 
 /* The cache holds only finite numbers, so that a zero weight always cancels one. */
@@ -33,7 +32,7 @@ INLINE void store_head(Format format, const Call *call, int t, int head) {
     const float *key = op->in + (size_t)t * op->in_stride + (op->heads + head) * op->inputs;
     const float *value = key + op->kv_heads * op->inputs;
     char *page = find_page(call, token.row, head, token.slot), *values = page + key_bytes(op);
-    char *keys = page + slot / PANEL * panel_bytes(format, op->inputs) + slot % PANEL * size;
+    char *keys = page + slot / PANEL * panel_bytes(format, padded_head(op)) + slot % PANEL * size;
     for (int at = 0; at < op->inputs; at += LANES) {
         char lanes[sizeof(vf)];
         int left = op->inputs - at;
@@ -91,32 +90,38 @@ INLINE float weigh(Query *query, float cap, float *scores, int start, int begin,
     return shrink;
 }
 
+INLINE void multiply_cached(const Op *op, int count, const char *data, int inputs, const float *x, size_t stride,
+                            Sums *sums) {
+    Product product = {plain_panel(data, op->format), inputs, x, stride, .ahead = 2 * PREFETCH_BYTES};
+    multiply_tile(op->format, count, &product, sums);
+}
+
 static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x) {
     const Op *op = call->op;
-    int first = queries[0].first, last = queries[count - 1].last, panels = divide_up(op->inputs, PANEL);
+    int first = queries[0].first, last = queries[count - 1].last, size = padded_head(op), panels = size / PANEL;
     _Alignas(LINE) Sums mixed[MAX_HEAD / PANEL][TILE], products[TILE];
     _Alignas(LINE) float scores[TILE][PAGE];
     for (int p = 0; p < panels; p++) memset(mixed[p], 0, count * sizeof(Sums));
 
     for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
         const char *page = find_page(call, row, kv_head, start);
-        int begin = max(first - start, 0) / PANEL * PANEL, end = min(last - start + 1, PAGE);
+        int begin = max(first - start, 0) / PANEL * PANEL, end = min(round_up(last - start + 1, SLICE), PAGE);
         for (int at = begin; at < end; at += PANEL) {
-            const char *keys = page + at / PANEL * panel_bytes(op->format, op->inputs);
+            const char *keys = page + at / PANEL * panel_bytes(op->format, size);
             memset(products, 0, sizeof products);
-            multiply_tile(op->format, count, keys, op->inputs, x, op->inputs, just_ahead(keys), products);
+            multiply_cached(op, count, keys, size, x, size, products);
             for (int q = 0; q < count; q++) memcpy(scores[q] + at, products[q], sizeof(Sums));
         }
         for (int q = 0; q < count; q++) {
             float shrink = weigh(&queries[q], op->cap, scores[q], start, begin, end);
-            for (int at = 0; shrink != 1 && at < panels * PANEL; at += LANES) {
+            for (int at = 0; shrink != 1 && at < size; at += LANES) {
                 float *sums = mixed[at / PANEL][q] + at % PANEL;
                 store(sums, load(sums) * shrink);
             }
         }
         for (int p = 0; p < panels; p++) {
             const char *values = page + key_bytes(op) + panel_bytes(op->format, p * PAGE + begin);
-            multiply_tile(op->format, count, values, end - begin, scores[0] + begin, PAGE, just_ahead(values), mixed[p]);
+            multiply_cached(op, count, values, end - begin, scores[0] + begin, PAGE, mixed[p]);
         }
     }
     for (int q = 0; q < count; q++) {
@@ -131,7 +136,7 @@ static void attend_tiles(const void *context, int begin, int end) {
     const Tiling *tiling = context;
     const Op *op = tiling->call.op;
     const Token *tokens = tiling->call.pass->tokens;
-    int sharing = op->heads / op->kv_heads;
+    int sharing = op->heads / op->kv_heads, size = padded_head(op);
     for (int item = begin; item < end; item++) {
         int tile = item % tiling->head_tiles, run = item / tiling->head_tiles % tiling->runs;
         int kv_head = item / tiling->head_tiles / tiling->runs, count = 0;
@@ -141,7 +146,8 @@ static void attend_tiles(const void *context, int begin, int end) {
             for (int head = tile_start(tile, sharing); head < tile_start(tile + 1, sharing); head++, count++) {
                 int offset = (kv_head * sharing + head) * op->inputs, slot = tokens[t].slot;
                 const float *in = op->in + (size_t)t * op->in_stride + offset;
-                for (int i = 0; i < op->inputs; i++) x[count * op->inputs + i] = in[i] * op->scale;
+                for (int at = 0; at < size; at += LANES)
+                    store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 queries[count] = (Query){first_visible(op, slot), slot, -FLT_MAX, 0, out};
             }

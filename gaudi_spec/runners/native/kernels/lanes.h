@@ -16,6 +16,9 @@ enum { COLUMNS = PANEL / LANES }; /* vectors across a panel */
 #define IN_ORDER(sums)
 #endif
 
+/* Hides a pointer's value. gcc would otherwise keep a second copy of what it points to, on the stack. */
+#define FORGET(pointer) __asm__("" : "+r"(pointer))
+
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vu splat_bits(uint32_t x) { return x + (vu){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }

@@ -29,12 +29,12 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
 }
 
 EXPORT void pack(const Packing *job, int threads) {
-    share(pack_panels, job, divide_up(job->outputs, PANEL), divide_up(4096, job->inputs), threads);
+    share(pack_panels, job, job->last - job->first, divide_up(4096, job->inputs), threads);
 }
 
-/* The checksum of `blocks` times SCAN_BLOCK bytes, read with a prefetch `distance` bytes ahead. */
-EXPORT uint64_t scan(const char *data, int blocks, int distance, int threads) {
+/* The checksum of `blocks` times SCAN_BLOCK bytes, read as 1, 2 or 4 streams with a prefetch `ahead` in each. */
+EXPORT uint64_t scan(const char *data, int blocks, int streams, int ahead, int threads) {
     _Atomic uint64_t checksum = 0;
-    share(scan_blocks, &(Scan){data, distance, &checksum}, blocks, 4, threads);
+    share(scan_blocks, &(Scan){data, blocks, streams, ahead, &checksum}, blocks, 4, threads);
     return checksum;
 }

@@ -1,4 +1,4 @@
-/* Turns a checkpoint's matrix into panels. A lane is an output channel, so every instruction set writes the same bytes. */
+/* Packs a checkpoint's matrix. A lane is an output channel, so every instruction set writes the same bytes. */
 #pragma once
 
 #include "pool.h"
@@ -10,43 +10,58 @@ typedef struct {
     int64_t output_stride, input_stride; /* of the source, in elements */
     int32_t source_format, format;       /* the same, unless the matrix is to be quantized */
     int32_t inputs, outputs;
+    int32_t first, last; /* the panels to write */
 } Packing;
 
-INLINE void gather_sized(size_t size, const Packing *job, int panel, int at, int count, char *to) {
+typedef vf Block[COLUMNS][GROUP]; /* a group of a panel */
+
+INLINE void gather_sized(size_t size, const Packing *job, int panel, int at, char *to) {
     size_t step = job->input_stride * size;
-    for (int channel = 0; channel < min(PANEL, job->outputs - panel * PANEL); channel++) {
+    int channels = min(PANEL, job->outputs - panel * PANEL), count = min(GROUP, job->inputs - at);
+    if (channels < PANEL || count < GROUP) memset(to, 0, GROUP * PANEL * size);
+    for (int channel = 0; channel < channels; channel++, to += size) {
         const char *from = job->source + (panel * PANEL + channel) * job->output_stride * size + at * step;
-        prefetch((uintptr_t)from + 4 * GROUP * step);
-        _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
-            memcpy(to + (i * PANEL + channel) * size, from + i * step, size);
+        prefetch(from, 4 * GROUP * step);
+        _Pragma("GCC unroll 8") for (int i = 0; i < count; i++) memcpy(to + i * PANEL * size, from + i * step, size);
     }
 }
 
-/* Copies `count` inputs of a panel's channels to [count][PANEL]. */
-static void gather(const Packing *job, int panel, int at, int count, char *to) {
-    job->source_format == F32 ? gather_sized(4, job, panel, at, count, to) : gather_sized(2, job, panel, at, count, to);
+/* Copies the group at input `at` to [GROUP][PANEL], padded with zeros. */
+static void gather(const Packing *job, int panel, int at, char *to) {
+    job->source_format == F32 ? gather_sized(4, job, panel, at, to) : gather_sized(2, job, panel, at, to);
 }
 
-INLINE vf reciprocal(vf x) { return choose(x == 0.0f, splat(0), 1.0f / x); }
+static void gather_floats(const Packing *job, int panel, int at, Block block) {
+    char gathered[sizeof(Block)];
+    gather(job, panel, at, gathered);
+    size_t size = float_bytes(job->source_format);
+    for (int c = 0; c < COLUMNS; c++)
+        for (int i = 0; i < GROUP; i++) block[c][i] = load_as(job->source_format, gathered + (i * PANEL + c * LANES) * size);
+}
 
-/* The finest scale that keeps the bounds of quantize.h, raised so that it still does once it is an f16. */
-static vf int8_scale(const vf *w) {
+INLINE vf reciprocal(vf x) { return choose(absolute(x) < 1e-30f, splat(0), 1.0f / x); }
+
+/* The finest step that keeps the bounds of quantize.h, with a margin for the rounding of floats. */
+static vf int8_step(const vf *w) {
     vf top = {0}, squares[2] = {{0}, {0}};
-    for (int i = 0; i < GROUP; i++) {
+    UNROLLED (int i = 0; i < GROUP; i++) {
         top = at_least(absolute(w[i]), top);
         squares[i / 2 % 2] += w[i] * w[i];
     }
     vf lengths = at_least(squares[0], squares[1]);
     for (int i = 0; i < LANES; i++) lengths[i] = __builtin_sqrtf(lengths[i]);
-    return at_least(top / MAX_VALUE, lengths / MAX_LENGTH) * (1 + 0x1p-10f) + 0x1p-24f;
+    return at_least(top / MAX_VALUE, lengths / MAX_LENGTH) * 1.0001f + (squares[0] + squares[1]) * 0.0f;
 }
 
-/* The extreme weight is tried at levels around -8 and around 7. Each trial's scale is refitted to the levels that it
+/* The extreme weight is tried at levels around -8 and around 7. Each trial's step is refitted to the levels that it
    gives, by least squares, and the one that leaves the least error wins. */
-static vf int4_scale(const vf *w) {
+static vf int4_step(const vf *w) {
     static const float levels[] = {-8, -8.4f, -7.6f, -8.8f, -7.2f, -9.3f, -6.8f, 7, 7.5f};
     vf extreme = {0}, best = {0}, best_fit = {0};
-    for (int i = 0; i < GROUP; i++) extreme = choose(absolute(w[i]) > absolute(extreme), w[i], extreme);
+    for (int i = 0; i < GROUP; i++) {
+        extreme = choose(absolute(w[i]) > absolute(extreme), w[i], extreme);
+        best += w[i] * 0.0f;
+    }
     for (size_t trial = 0; trial < sizeof levels / sizeof *levels; trial++) {
         vf inverse = levels[trial] * reciprocal(extreme), products = {0}, squares = {0};
         for (int i = 0; i < GROUP; i++) {
@@ -54,49 +69,67 @@ static vf int4_scale(const vf *w) {
             products += level * w[i];
             squares += level * level;
         }
-        vf scale = products * reciprocal(squares), fit = scale * products;
-        best = choose(fit > best_fit, scale, best);
+        vf step = products * reciprocal(squares), fit = step * products;
+        best = choose(fit > best_fit, step, best);
         best_fit = at_least(fit, best_fit);
     }
     return best;
 }
 
-static void quantize_column(Format format, const vf *w, char *block, int column) {
-    char *stored = block + block_bytes(format) - 2 * (PANEL - column * LANES);
-    store_f16(stored, clamp(format == INT8 ? int8_scale(w) : int4_scale(w), -F16_MAX, F16_MAX));
-    vf inverse = reciprocal(load_f16(stored));
+static void write_levels(Format format, const vf *w, vf step, const Panel *panel, int at, int column) {
+    vf inverse = reciprocal(step);
     int zero = zero_point(format);
-    vu quads[GROUP / 4] = {{0}};
-    UNROLLED (int i = 0; i < GROUP; i++) {
-        vu level = (vu)(clamp(w[i] * inverse, -zero, zero - 1) + (ROUNDER + zero)) & 0xff;
-        quads[i / 4] |= level << (i % 4 * 8);
+    for (int first = 0; first < GROUP; first += SLICE) {
+        vu quads[2] = {{0}, {0}};
+        UNROLLED (int i = 0; i < SLICE; i++) {
+            vu level = (vu)(clamp(w[first + i] * inverse, -zero, zero - 1) + (ROUNDER + zero)) & 0xff;
+            quads[i / 4] |= level << (i % 4 * 8);
+        }
+        char *to = find_slice(panel, at + first) + column * sizeof(vu);
+        store(to, (vf)(format == INT8 ? quads[0] : quads[0] | quads[1] << 4));
+        if (format == INT8) store(to + LINE, (vf)quads[1]);
     }
-    for (int line = 0; line < (format == INT8 ? GROUP / 4 : GROUP / 8); line++) {
-        vu bytes = format == INT8 ? quads[line] : quads[2 * line] | quads[2 * line + 1] << 4;
-        store(block + 4 * (line * PANEL + column * LANES), (vf)bytes);
+}
+
+/* Two passes: each group's ideal step, then the levels at the step that its factor comes to. */
+static void quantize_panel(const Packing *job, int index, const Panel *panel) {
+    int groups = divide_up(job->inputs, GROUP);
+    vf steps[groups][COLUMNS], scales[COLUMNS] = {{0}}, damage[COLUMNS] = {{0}};
+    Block block;
+    for (int group = 0; group < groups; group++) {
+        gather_floats(job, index, group * GROUP, block);
+        for (int c = 0; c < COLUMNS; c++) {
+            steps[group][c] = job->format == INT8 ? int8_step(block[c]) : int4_step(block[c]);
+            scales[c] = at_least(absolute(steps[group][c]) / MAX_VALUE, scales[c]);
+            damage[c] += steps[group][c] * 0.0f; /* a NaN or an infinity among the weights reaches the output */
+        }
+    }
+    for (int c = 0; c < COLUMNS; c++) store(panel->scales + c * LANES, scales[c] + damage[c]);
+    for (int group = 0; group < groups; group++) {
+        gather_floats(job, index, group * GROUP, block);
+        for (int c = 0; c < COLUMNS; c++) {
+            vf ideal = steps[group][c] * reciprocal(scales[c]);
+            /* An int8 step may only grow, or the bounds would be lost. */
+            vf factors = nearest(clamp(job->format == INT8 ? ideal + 0.5f : ideal, -MAX_VALUE, MAX_VALUE));
+            for (int i = 0; i < LANES; i++) panel->factors[group * PANEL + c * LANES + i] = (int8_t)factors[i];
+            write_levels(job->format, block[c], factors * scales[c], panel, group * GROUP, c);
+        }
+    }
+}
+
+static void copy_panel(const Packing *job, int index, const Panel *panel) {
+    for (int at = 0; at < job->inputs; at += GROUP) {
+        char gathered[sizeof(Block)];
+        gather(job, index, at, gathered);
+        for (int plane = 0; plane < PLANES; plane++)
+            memcpy(find_slice(panel, at + plane * SLICE), gathered + plane * panel->group, panel->group);
     }
 }
 
 static void pack_panels(const void *context, int begin, int end) {
     const Packing *job = context;
-    size_t size = float_bytes(job->source_format);
-    for (int panel = begin; panel < end; panel++) {
-        for (int at = 0; at < job->inputs; at += GROUP) {
-            char *to = job->packed + panel * panel_bytes(job->format, job->inputs) + panel_bytes(job->format, at);
-            char gathered[GROUP * PANEL * sizeof(float)];
-            int count = min(GROUP, job->inputs - at);
-            if (count < GROUP || (panel + 1) * PANEL > job->outputs) memset(gathered, 0, sizeof gathered);
-            gather(job, panel, at, count, gathered);
-            if (!is_quantized(job->format)) {
-                memcpy(to, gathered, count * PANEL * size);
-                continue;
-            }
-            for (int column = 0; column < COLUMNS; column++) {
-                vf w[GROUP];
-                for (int i = 0; i < GROUP; i++)
-                    w[i] = load_as(job->source_format, gathered + (i * PANEL + column * LANES) * size);
-                quantize_column(job->format, w, to, column);
-            }
-        }
+    for (int index = job->first + begin; index < job->first + end; index++) {
+        Panel panel = find_panel(job->packed, job->format, job->outputs, job->inputs, index);
+        is_quantized(job->format) ? quantize_panel(job, index, &panel) : copy_panel(job, index, &panel);
     }
 }

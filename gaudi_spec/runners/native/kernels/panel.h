@@ -6,98 +6,104 @@
 
 #include "vector.h"
 
-#ifndef PREFETCH_BYTES
+/* In each plane. The first Zen has so few misses in flight that a longer distance slows it down. */
+#ifdef __tune_znver1__
 #define PREFETCH_BYTES 512
+#else
+#define PREFETCH_BYTES 1024
 #endif
 
 enum { LINE = 64 };
 
-/* What to prefetch. The address moves on by `rate` / 256 bytes for each byte of the panel that is read. */
-typedef struct {
-    uintptr_t address;
-    size_t rate;
-} Ahead;
-
 typedef float Sums[PANEL];
 
-INLINE Ahead just_ahead(const void *panel) { return (Ahead){(uintptr_t)panel + PREFETCH_BYTES, 256}; }
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+typedef struct {
+    Panel panel;
+    int inputs;    /* a multiple of SLICE, and of GROUP if it is quantized */
+    const void *x; /* floats, [tokens][stride], or groups, [groups][tokens] */
+    size_t stride;
+    size_t ahead, lag; /* prefetch this far ahead in each plane, and `lag` less after each group */
+} Product;
 
-INLINE void float_tile(Format format, int count, const char *panel, int inputs, const float *x, size_t stride,
-                       Ahead ahead, Sums *sums) {
-    size_t size = float_bytes(format), step = PANEL * size * ahead.rate / 256;
+INLINE void prefetch(const void *base, size_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }
+
+INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
+    size_t size = float_bytes(format);
+    const float *x = product.x;
     vf totals[TILE][COLUMNS];
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = load(sums[t] + c * LANES);
-    for (int i = 0; i < inputs; i++, panel += PANEL * size, ahead.address += step) {
-        prefetch(ahead.address);
-        vf weights[COLUMNS];
-        UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_as(format, panel + c * LANES * size);
-        UNROLLED (int t = 0; t < count; t++) {
-            vf input = splat(x[t * stride + i]);
-            UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+    for (unsigned at = 0; at < (unsigned)product.inputs; at += SLICE) {
+        const char *row = find_slice(&product.panel, at);
+        UNROLLED (size_t line = 0; line < slice_bytes(format); line += LINE)
+            prefetch(row, product.ahead - at / GROUP * product.lag + line);
+        _Pragma("GCC unroll 2") for (int i = 0; i < SLICE; i++, row += PANEL * size, x++) {
+            vf weights[COLUMNS];
+            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_as(format, row + c * LANES * size);
+            UNROLLED (int t = 0; t < count; t++) {
+                vf input = splat(x[t * product.stride]);
+                UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+            }
         }
     }
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int c = 0; c < COLUMNS; c++) store(sums[t] + c * LANES, totals[t][c]);
 }
 
-INLINE vu load_quad(Format format, const char *block, int quad, int column) {
-    if (format == INT8) return (vu)load(block + 4 * (quad * PANEL + column * LANES));
-    return (vu)load(block + 4 * (quad / 2 * PANEL + column * LANES)) >> (quad % 2 * 4) & 0x0f0f0f0f;
+INLINE vu load_quad(Format format, const char *slice, int second, int column) {
+    if (format == INT8) return (vu)load(slice + second * LINE + column * sizeof(vu));
+    return (vu)load(slice + column * sizeof(vu)) >> (second * 4) & 0x0f0f0f0f;
 }
 
-/* x is [groups][count]. The float sums stay in memory, which leaves the registers to the integer ones. */
-INLINE void quantized_tile(Format format, int count, const char *block, int inputs, const Group *x, Ahead ahead,
-                           Sums *sums) {
-    size_t size = block_bytes(format), step = LINE * ahead.rate / 256, stride = size * ahead.rate / 256;
-    for (int left = inputs; left > 0; left -= GROUP, block += size, x += count, ahead.address += stride) {
+/* The float sums stay in memory, which leaves the registers to the integer ones. */
+INLINE void quantized_tile(Format format, int count, Product product, Sums *sums) {
+    const Group *x = product.x;
+    const char *slices = product.panel.slices;
+    const int8_t *factors = product.panel.factors, *end = factors + product.inputs / GROUP * PANEL;
+    for (; factors < end; factors += PANEL, slices += slice_bytes(format), x += count, product.ahead -= product.lag) {
         vu dots[TILE][COLUMNS];
-        uintptr_t address = ahead.address;
         UNROLLED (int t = 0; t < count; t++)
             UNROLLED (int c = 0; c < COLUMNS; c++) dots[t][c] = splat_bits(x[t].offset);
         UNROLLED (int quad = 0; quad < GROUP / 4; quad++) {
-            if (format == INT8 || quad % 2 == 0) prefetch(address), address += step;
+            const char *slice = slices + quad / 2 * product.panel.plane;
+            if (format == INT8 || quad % 2 == 0) prefetch(slice, product.ahead + quad % 2 * LINE);
             vu weights[COLUMNS];
-            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_quad(format, block, quad, c);
+            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_quad(format, slice, quad % 2, c);
             UNROLLED (int t = 0; t < count; t++) {
                 uint32_t values;
                 memcpy(&values, x[t].values + 4 * quad, sizeof values);
                 UNROLLED (int c = 0; c < COLUMNS; c++) dots[t][c] = dot_add(dots[t][c], weights[c], values);
             }
         }
-        prefetch(address);
+        prefetch(factors, 4 * LINE);
+        FORGET(sums);
         UNROLLED (int c = 0; c < COLUMNS; c++) {
-            vf scales = load_f16(block + size - 2 * (PANEL - c * LANES));
+            vf factor = dot_factors(factors + c * LANES);
             UNROLLED (int t = 0; t < count; t++) {
                 float *sum = sums[t] + c * LANES;
-                store(sum, fused(dot_total(dots[t][c]), scales * x[t].scale, load(sum)));
+                store(sum, fused(dot_total(dots[t][c], factor), splat(x[t].scale), load(sum)));
             }
         }
     }
 }
 
-INLINE void tile_of(Format format, int count, const void *panel, int inputs, const void *x, size_t stride, Ahead ahead,
-                    Sums *sums) {
+INLINE void tile_of(Format format, int count, const Product *product, Sums *sums) {
     if (count > TILE) __builtin_unreachable();
-    if (is_quantized(format)) quantized_tile(format, count, panel, inputs, x, ahead, sums);
-    else float_tile(format, count, panel, inputs, x, stride, ahead, sums);
+    is_quantized(format) ? quantized_tile(format, count, *product, sums) : float_tile(format, count, *product, sums);
 }
 
 /* Each format and tile size gets a loop of its own, with its sums in registers. */
-#define FOR_SIZE(format, size) \
-    case size: tile_of(format, size, panel, inputs, x, stride, ahead, sums); break;
-#define FOR_FORMAT(format)                                                              \
-    case format:                                                                        \
-        switch (count) {                                                                \
+#define FOR_SIZE(format, size) case size: tile_of(format, size, product, sums); break;
+#define FOR_FORMAT(format)                                                                  \
+    case format:                                                                            \
+        switch (count) {                                                                    \
             FOR_SIZE(format, 1) FOR_SIZE(format, 2) FOR_SIZE(format, 3) FOR_SIZE(format, 4) \
             FOR_SIZE(format, 5) FOR_SIZE(format, 6) FOR_SIZE(format, 7) FOR_SIZE(format, 8) \
-        }                                                                               \
+        }                                                                                   \
         break;
 
-/* sums[t] += panel x[t], for `count` <= TILE tokens. x is floats, `stride` apart, or groups. */
-__attribute__((noinline)) static void multiply_tile(Format format, int count, const void *panel, int inputs,
-                                                    const void *x, size_t stride, Ahead ahead, Sums *sums) {
+/* sums[t] += panel x[t], for `count` <= TILE tokens. The channels' scales are left to the caller. */
+__attribute__((noinline)) static void multiply_tile(Format format, int count, const Product *product, Sums *sums) {
     switch (format) { FOR_FORMAT(F32) FOR_FORMAT(F16) FOR_FORMAT(BF16) FOR_FORMAT(INT8) FOR_FORMAT(INT4) }
 }
 

@@ -69,15 +69,4 @@ typedef struct {
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
-INLINE int is_quantized(Format format) { return format == INT8 || format == INT4; }
-INLINE size_t float_bytes(Format format) { return format == F32 ? 4 : 2; }
-
-/* A float panel is [inputs][PANEL]. A quantized one is a block for each group: [GROUP / 4][PANEL][4] unsigned
-   bytes, then PANEL f16 scales. In int4, a byte holds an even quad's value below the next quad's. */
-INLINE size_t block_bytes(Format format) { return PANEL * (format == INT8 ? GROUP : GROUP / 2) + PANEL * 2; }
-INLINE int zero_point(Format format) { return format == INT8 ? 128 : 8; }
-
-INLINE size_t panel_bytes(Format format, int inputs) {
-    return is_quantized(format) ? divide_up(inputs, GROUP) * block_bytes(format)
-                                : (size_t)inputs * PANEL * float_bytes(format);
-}
+INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }

@@ -4,11 +4,11 @@
 #include "panel.h"
 #include "pool.h"
 
-enum { SCAN_BLOCK = 1 << 16 };
+enum { SCAN_BLOCK = 1 << 16, BURST = 4 * LINE };
 
 typedef struct {
     const char *data;
-    size_t distance;
+    size_t blocks, streams, ahead;
     _Atomic uint64_t *checksum;
 } Scan;
 
@@ -17,11 +17,16 @@ static void scan_blocks(const void *context, int begin, int end) {
     const Scan *scan = context;
     uint64_t checksum = 0;
     for (int block = begin; block < end; block++) {
-        const char *line = scan->data + (size_t)block * SCAN_BLOCK;
+        size_t length = SCAN_BLOCK / scan->streams;
         vu sums[COLUMNS] = {{0}}, weighted[COLUMNS] = {{0}};
-        for (int i = 0; i < SCAN_BLOCK / LINE; i++, line += LINE) {
-            prefetch((uintptr_t)line + scan->distance);
-            UNROLLED (int c = 0; c < COLUMNS; c++) weighted[c] += sums[c] += (vu)load(line + c * sizeof(vf));
+        for (size_t at = block * length; at < (block + 1) * length; at += BURST) {
+            for (size_t stream = 0; stream < scan->streams; stream++) {
+                const char *burst = scan->data + stream * scan->blocks * length + at;
+                UNROLLED (size_t i = 0; i < BURST / sizeof(vu); i++) {
+                    if (i % COLUMNS == 0) prefetch(burst, scan->ahead + i * sizeof(vu));
+                    weighted[i % COLUMNS] += sums[i % COLUMNS] += (vu)load(burst + i * sizeof(vu));
+                }
+            }
         }
         uint64_t hash = block;
         for (int i = 0; i < PANEL; i++) {

@@ -4,26 +4,21 @@
 #include "pool.h"
 #include "vector.h"
 
-/* The weights of `row` for up to LANES inputs from `at`, read back from a packed matrix. */
+/* The weights of `row` for LANES inputs from `at`, read back from a packed matrix. */
 static vf unpack(const Op *op, int row, int at) {
-    const char *panel = (const char *)op->weights + row / PANEL * panel_bytes(op->format, op->inputs);
-    int channel = row % PANEL, count = min(LANES, op->inputs - at);
-    float lanes[LANES] = {0};
-    if (!is_quantized(op->format)) {
-        size_t size = float_bytes(op->format);
-        for (int i = 0; i < count; i++)
-            memcpy((char *)lanes + i * size, panel + ((size_t)(at + i) * PANEL + channel) * size, size);
-        return load_as(op->format, lanes);
+    Panel panel = find_panel(op->weights, op->format, op->outputs, op->inputs, row / PANEL);
+    int channel = row % PANEL;
+    size_t size = float_bytes(op->format);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) {
+        const uint8_t *slice = (const uint8_t *)find_slice(&panel, at + i);
+        int place = (at + i) % SLICE, second = place / 4, within = 4 * channel + place % 4;
+        if (op->format == INT8) lanes[i] = slice[second * 4 * PANEL + within] - zero_point(INT8);
+        else if (op->format == INT4) lanes[i] = (slice[within] >> (second * 4) & 15) - zero_point(INT4);
+        else memcpy((char *)lanes + i * size, slice + (place * PANEL + channel) * size, size);
     }
-    const char *block = panel + at / GROUP * block_bytes(op->format);
-    memcpy(lanes, block + block_bytes(op->format) - 2 * (PANEL - channel), 2);
-    float scale = load_f16(lanes)[0];
-    for (int i = 0; i < count; i++) {
-        int quad = (at + i) % GROUP / 4, wide = op->format == INT8;
-        uint8_t byte = block[((wide ? quad : quad / 2) * PANEL + channel) * 4 + i % 4];
-        lanes[i] = (wide ? byte : byte >> (quad % 2 * 4) & 15) - zero_point(op->format);
-    }
-    return load(lanes) * scale;
+    if (!panel.scales) return load_as(op->format, lanes);
+    return load(lanes) * (panel.factors[at / GROUP * PANEL + channel] * panel.scales[channel]);
 }
 
 static void embed_tokens(const void *context, int begin, int end) {

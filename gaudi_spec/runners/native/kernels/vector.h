@@ -5,11 +5,12 @@
      load_f16, store_f16, load_bf16
      dot_add(sums, weights, quad) adds, in each lane, four unsigned weight bytes times the quad's four signed bytes
      dot_offset(even, odd, zero)  the sums to start from, given the totals of the quads' first and second pairs
-     dot_total(sums)              the finished sums, as floats
+     dot_factors(bytes)           LANES int8 factors, in the form that dot_total takes
+     dot_total(sums, factors)     the finished sums times the factors, as floats
    Without a four-way dot product, a lane is two wrapping 16-bit sums; quantize.h shows why they are exact. */
 #pragma once
 
-#include "plan.h"
+#include "layout.h"
 
 #if defined(WITH_AVX512)
 #include "isa/avx512.h"

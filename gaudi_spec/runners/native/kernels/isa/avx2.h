@@ -11,14 +11,20 @@ INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_m
 
 #ifdef WITH_VNNI
 INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
-INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+INLINE vf dot_factors(const void *bytes) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes))); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     return (vu)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)splat_bits(quad));
 }
 #else
 INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
-INLINE vf dot_total(vu sums) { return to_float((vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1))); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)_mm256_madd_epi16((__m256i)sums, (__m256i)factors)); }
+
+INLINE vf dot_factors(const void *bytes) {
+    __m128i factors = _mm_loadl_epi64(bytes);
+    return (vf)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(factors, factors));
+}
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)splat_bits(quad));

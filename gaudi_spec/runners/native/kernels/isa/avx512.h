@@ -11,14 +11,20 @@ INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_m
 
 #ifdef WITH_VNNI
 INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
-INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+INLINE vf dot_factors(const void *bytes) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes))); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     return (vu)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)splat_bits(quad));
 }
 #else
 INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
-INLINE vf dot_total(vu sums) { return to_float((vi)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1))); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)_mm512_madd_epi16((__m512i)sums, (__m512i)factors)); }
+
+INLINE vf dot_factors(const void *bytes) {
+    vu factors = (vu)_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes));
+    return (vf)(factors << 16 | (factors & 0xffff));
+}
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)splat_bits(quad));

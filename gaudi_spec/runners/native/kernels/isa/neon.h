@@ -11,7 +11,13 @@ INLINE vf load_bf16(const void *from) { return (vf)vshll_n_u16(vld1_u16(from), 1
 
 /* sdot takes signed weights. Flipping their top bits subtracts 128, which the offset gives back. */
 INLINE int32_t dot_offset(int even, int odd, int zero) { return (128 - zero) * (even + odd); }
-INLINE vf dot_total(vu sums) { return to_float((vi)sums); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
+
+INLINE vf dot_factors(const int8_t *bytes) {
+    int32_t four;
+    memcpy(&four, bytes, sizeof four);
+    return to_float((vi)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+}
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     return (vu)vdotq_s32((int32x4_t)sums, (int8x16_t)(weights ^ 0x80808080u), (int8x16_t)splat_bits(quad));

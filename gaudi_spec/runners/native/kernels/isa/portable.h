@@ -34,7 +34,8 @@ INLINE void store_f16(void *to, vf x) {
 }
 
 INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
-INLINE vf dot_total(vu sums) { return to_float(((vi)(sums << 16) >> 16) + ((vi)sums >> 16)); }
+INLINE vf dot_factors(const int8_t *bytes) { return to_float((vi){bytes[0], bytes[1], bytes[2], bytes[3]}); }
+INLINE vf dot_total(vu sums, vf factors) { return to_float(((vi)(sums << 16) >> 16) + ((vi)sums >> 16)) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     halves w = (halves)weights, a = (halves)splat_bits(quad);

@@ -1,0 +1,107 @@
+"""Quantized weights, kept on disk so that a model is packed only once.
+
+A file is the packed bytes and then a trailer. It holds no sizes or offsets, which all come from the plan, so nothing
+in it can send the kernels astray; a checksum catches wrong numbers.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import logging
+import mmap
+import os
+import re
+import shutil
+import struct
+import time
+from contextlib import suppress
+
+import numpy as np
+
+from gaudi_spec.checkpoint import Checkpoint
+from gaudi_spec.files import atomic_file, cache_dir
+from gaudi_spec.progress import progress_bar
+from gaudi_spec.runners.native.arena import prefer_huge_pages
+from gaudi_spec.runners.native.build import SOURCE
+from gaudi_spec.runners.native.library import Library
+from gaudi_spec.runners.native.packing import Layout
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_MAGIC = b"gaudi-spec packed"
+_TRAILER = struct.Struct(f"<{len(_MAGIC)}sI32sQ")  # the magic, the version, the key and the checksum
+_PACKING_SOURCES = ("layout.h", "pack.h", "quantize.h")
+_SEGMENT = 64 << 20  # Python sees Ctrl-C between segments
+_ABANDONED_SECONDS = 3600
+
+
+class Store:
+    """The file of one checkpoint at one precision. When the checkpoint changes, the new packing takes its place."""
+
+    def __init__(self, checkpoint: Checkpoint, quantize: str, layout: Layout, library: Library, threads: int) -> None:
+        self._nbytes, self._library, self._threads = layout.nbytes, library, threads
+        label = re.sub(r"[^\w.]+", "-", checkpoint.name, flags=re.ASCII).strip("-.")[-60:]
+        place = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:16]
+        self.path = cache_dir() / "weights" / f"{label}-{quantize}-{place}.packed"
+        code = [SOURCE.with_name(name).read_bytes() for name in _PACKING_SOURCES]
+        self._key = hashlib.sha256(repr((_identity(checkpoint), layout.offsets, code)).encode()).digest()
+
+    def read(self) -> np.ndarray | None:
+        """The weights, mapped, or None if they have to be packed."""
+        try:
+            with self.path.open("rb") as file:
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):  # missing, unreadable or empty
+            return None
+        if len(memory) == self._nbytes + _TRAILER.size:
+            prefer_huge_pages(memory)
+            magic, version, key, checksum = _TRAILER.unpack(memory[self._nbytes :])
+            packed = np.frombuffer(memory, np.uint8, self._nbytes)
+            if (magic, version, key) == (_MAGIC, VERSION, self._key) and checksum == self._checksum(packed):
+                return packed
+        logger.info("%s is out of date or damaged. Packing the weights again.", self.path)
+        return None
+
+    def write(self, packed: np.ndarray) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._remove_abandoned()
+            if shutil.disk_usage(self.path.parent).free < 1.1 * packed.nbytes:  # never take a disk's last bytes
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with atomic_file(self.path) as file:
+                for segment in progress_bar(_segments(packed), description="Saving the packed weights"):
+                    file.write(segment.data)
+                    os.fsync(file.fileno())  # one long wait at the end could not be interrupted
+                file.write(_TRAILER.pack(_MAGIC, VERSION, self._key, self._checksum(packed)))
+        except OSError as error:
+            logger.warning(
+                "Cannot keep the packed weights in %s (%s), so they will be packed again next time. "
+                "Make room, or set GAUDI_SPEC_CACHE to another folder.",
+                self.path.parent,
+                error.strerror or error,
+            )
+
+    def _checksum(self, packed: np.ndarray) -> int:
+        sums = [self._library.scan(segment, self._threads) for segment in _segments(packed)]
+        return sum((2 * index + 1) * value for index, value in enumerate(sums)) % 2**64
+
+    def _remove_abandoned(self) -> None:
+        """A process that was killed while writing leaves a large file behind."""
+        for partial in self.path.parent.glob(".*.packed.*.partial"):
+            with suppress(OSError):
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    partial.unlink()
+
+
+def _identity(checkpoint: Checkpoint) -> list[tuple[object, ...]]:
+    """A Hub snapshot is named after its commit. Any write to a local file moves its change time."""
+    files = [(file.name, file.stat()) for file in checkpoint.weight_files]
+    if checkpoint.from_hub:
+        return [(checkpoint.path.name, name, status.st_size) for name, status in files]
+    return [(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) for name, status in files]
+
+
+def _segments(packed: np.ndarray) -> list[np.ndarray]:
+    return [packed[start : start + _SEGMENT] for start in range(0, packed.nbytes, _SEGMENT)]
