@@ -20,9 +20,22 @@ _MUST_BE_OFF = {
     "replace_with_kernel_inject": "DeepSpeed's kernels have a cache of their own, which cannot take back a draft",
     "enable_cuda_graph": "the runner captures its own graphs, with --use_hpu_graphs",
 }
+# These have a layer each for queries, keys and values, and take the number of heads from its size.
+_UNEVEN_FAMILIES = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
 # Sharded, these give the logits that they give whole.
-TESTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "opt", "phi3")
-_UNSHARDABLE_FAMILIES = ("gpt2", "olmo2")
+TESTED_FAMILIES = (*_UNEVEN_FAMILIES, "falcon", "gpt_neox", "gptj", "opt", "phi", "starcoder2")
+_UNSHARDABLE_FAMILIES = ("gpt2", "gpt_bigcode", "olmo2", "phi3")
 
 
 @dataclass(frozen=True)
@@ -89,6 +102,11 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
         heads is None or ranks <= heads,
         f"The model cannot be split over {ranks} ranks: each needs a key-value head, and it has {heads}. "
         f"Use at most {heads}.",
+    )
+    require(
+        heads is None or heads % ranks == 0 or family in _UNEVEN_FAMILIES,
+        f"The model cannot be split over {ranks} ranks: {family} needs its {heads} key-value heads shared evenly. "
+        f"Use a number that divides {heads}.",
     )
     if family not in TESTED_FAMILIES:
         log.warning("Sharding is untested for %s models. Compare a short answer with that of one process.", family)

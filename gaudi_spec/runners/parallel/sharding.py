@@ -7,7 +7,8 @@ uninitialised any layer whose class is not on its list, such as gemma's norms (0
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +103,7 @@ class Sharder:
     def _split(self, module: nn.Module, policy: dict[type, tuple[str, ...]]) -> None:
         import deepspeed
 
-        with self.group.in_step():
+        with self.group.in_step(), _without_routers(module):
             deepspeed.init_inference(
                 module,
                 dtype=self._dtype,
@@ -115,6 +116,17 @@ class Sharder:
     @property
     def _dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.sharding.bf16 else torch.float32
+
+
+@contextmanager
+def _without_routers(module: nn.Module) -> Iterator[None]:
+    """Every rank must choose among all experts, but DeepSpeed 0.16 splits qwen3_moe's router like any other layer."""
+    routers = {part: part.gate for part in module.modules() if {"gate", "experts"} <= part._modules.keys()}
+    for part in routers:
+        part.gate = nn.Identity()
+    yield
+    for part, router in routers.items():
+        part.gate = router
 
 
 def _policy(model: Any) -> dict[type, tuple[str, ...]]:
