@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 COMMANDS = {
     "generate": ("gaudi_spec.cli.generate", "Decode prompts, a prompt file or a dataset"),
     "bench": ("gaudi_spec.cli.bench", "Measure plain and assisted decoding, and rank assistants"),
+    "serve": ("gaudi_spec.cli.serve", "Serve the model through an OpenAI-compatible API"),
+    "demo": ("gaudi_spec.cli.demo", "Show plain and assisted decoding side by side on a web page"),
 }
 
 FAILED, BAD_INPUT = 1, 2

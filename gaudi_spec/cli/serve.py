@@ -1,0 +1,92 @@
+"""`gaudi-spec serve`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+
+from gaudi_spec.cli import flags, hosting
+from gaudi_spec.cli.notes import not_needed
+from gaudi_spec.cli.parser import Parser, whole_number
+from gaudi_spec.errors import require
+from gaudi_spec.extras import require_extra
+from gaudi_spec.runners.parallel import launch
+from gaudi_spec.web.listener import is_loopback, listen, url_of
+from gaudi_spec.web.server.options import KEY_VARIABLE, ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_UNDER_LAUNCHER = 15  # rank 0 is ended 20 seconds after a SIGTERM, in case it waits for a dead rank
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s --model_name_or_path MODEL [--assistant_model MODEL] [flags]"
+    parser.epilog = f"With {KEY_VARIABLE} in the environment, clients must send its value as their API key."
+    group = parser.add_argument_group("server")
+    hosting.add_address_arguments(group, port=8000)
+    group.add_argument("--served_model_name", metavar="NAME", help="what clients call the model (default: MODEL)")
+    for name, bounds, default, summary in (
+        ("--batch_size", (1, 1024), ServerOptions.rows, "sequences decoded at once"),
+        ("--max_queue", (0, 1 << 16), ServerOptions.max_queue, "sequences that may wait for a row; more get 429"),
+        ("--max_body_bytes", (1,), ServerOptions.max_body_bytes, "a larger request gets 413"),
+    ):
+        summary += " (default: %(default)s)"
+        group.add_argument(name, type=whole_number(*bounds), default=default, metavar="N", help=summary)
+    group.add_argument(
+        "--drain_seconds",
+        type=whole_number(0),
+        metavar="N",
+        help="after SIGTERM, the time left to requests in hand "
+        f"(default: {ServerOptions.drain_seconds}, and {_DRAIN_UNDER_LAUNCHER} on several ranks)",
+    )
+    flags.add_model_arguments(parser)
+    flags.add_drafting_arguments(parser)
+    hosting.add_gaudi_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
+    options = read_options(args)
+    if not launch.is_leader():
+        return hosting.follow(args)
+    if args.num_assistant_tokens and args.assistant_model is None and not args.prompt_lookup:
+        logger.info("%s", not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens"))
+    with listen(args.host, args.port) as listener:
+        if not options.api_key and not is_loopback(listener.getsockname()[0]):
+            logger.warning("Anyone who can reach %s can use the model. Set %s to stop that.", args.host, KEY_VARIABLE)
+        with hosting.loaded(args) as engine:
+            from gaudi_spec.web.server.app import build_server
+
+            server = build_server(engine, options, listener)
+            shape = f"{options.rows} rows of {min(options.max_context, engine.prompts.max_context):,} tokens"
+            server.run(f"Serving {options.model_name} at {url_of(listener)}/v1, with {shape}.")
+    return 0
+
+
+def read_options(args: argparse.Namespace) -> ServerOptions:
+    sharded = launch.world_size() > 1
+    drain = args.drain_seconds
+    if drain is None:
+        drain = _DRAIN_UNDER_LAUNCHER if sharded else ServerOptions.drain_seconds
+    require(
+        not sharded or drain <= _DRAIN_UNDER_LAUNCHER,
+        f"On several ranks --drain_seconds is at most {_DRAIN_UNDER_LAUNCHER}, as they are ended soon after. Lower it.",
+    )
+    key = os.environ.get(KEY_VARIABLE)
+    if key is not None:
+        key = key.strip()  # a secret read from a file ends in a newline
+        require(
+            key and key.isascii() and key.isprintable(),
+            f"{KEY_VARIABLE} is empty or has characters that a header cannot carry. Use plain ASCII, or unset it.",
+        )
+    return ServerOptions(
+        model_name=args.served_model_name or args.model_name_or_path,
+        rows=args.batch_size,
+        max_context=args.max_context or ServerOptions.max_context,
+        max_queue=args.max_queue,
+        max_body_bytes=args.max_body_bytes,
+        drain_seconds=drain,
+        drafting=flags.decoding_settings(args),
+        api_key=key,
+    )

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server and the demo page. Each needs its extra."""

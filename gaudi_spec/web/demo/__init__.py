@@ -1,0 +1,1 @@
+"""A page that shows plain and assisted decoding side by side."""

@@ -1,0 +1,159 @@
+"""The controls, and what they do."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import gradio as gr
+from fastapi import FastAPI
+
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.errors import InputError
+from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.web.demo import views
+from gaudi_spec.web.demo.race import Race, Track
+from gaudi_spec.web.service import Service
+
+if TYPE_CHECKING:
+    from gaudi_spec.engine import Engine
+
+_REFRESH_SECONDS = 0.2  # the browser often runs on the cores that are being timed
+_EXAMPLES = {
+    "Write code": "Write a Python function that merges two sorted lists.",
+    "Edit code": (
+        "Add type hints to this function. Reply with the code only.\n\n"
+        "def count_words(lines, stop_words):\n    counts = {}\n    for line in lines:\n"
+        "        for word in line.lower().split():\n            if word not in stop_words:\n"
+        "                counts[word] = counts.get(word, 0) + 1\n    return counts"
+    ),
+    "Reason": "A train covers 180 km in 2.5 hours. How far does it go in 4 hours at that speed? Work step by step.",
+    "Explain": "Explain in one paragraph why the sky is blue.",
+    "Tell a story": "Write a short story about a lighthouse keeper who receives an unexpected letter.",
+}
+
+
+def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, listener: socket.socket) -> Service:
+    """`names` are the target's and the assistant's, for the heading."""
+    prompts = replace(engine.prompts, max_context=min(engine.prompts.max_context, max_context))
+    track = Track(engine, prompts.max_context)
+    models = [("Target", names[0], engine.target.description)]
+    if engine.assistant:
+        models.append(("Assistant", names[1] or "", engine.assistant.description))
+    # Fonts that come with Gradio, and no share link or analytics: nothing is loaded from, or sent to, another host.
+    theme = gr.themes.Default(
+        primary_hue="blue",
+        neutral_hue="slate",
+        font=[gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"],
+        font_mono=[gr.themes.LocalFont("IBM Plex Mono"), "ui-monospace", "monospace"],
+    ).set(body_text_color_subdued="*neutral_500")
+    app = gr.mount_gradio_app(
+        FastAPI(openapi_url=None),
+        _page(_Actions(prompts, track), prompts, models),
+        path="",
+        theme=theme,
+        css=views.STYLE,
+        footer_links=[],
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+        max_file_size=1,  # the page takes no uploads
+    )
+    return Service(app, track, listener, drain_seconds=0)
+
+
+class _Actions:
+    def __init__(self, prompts: PromptEncoder, track: Track) -> None:
+        self._prompts, self._track = prompts, track
+        self._races: dict[str | None, Race] = {}  # the one that each open page is watching
+
+    async def compare(
+        self,
+        visitor: gr.Request,
+        prompt: str,
+        length: int,
+        drafts: str,
+        temperature: float,
+        top_p: float,
+        seed: int | None,
+        chat: bool,
+        stop: str,
+    ) -> AsyncIterator[tuple[str, str, str]]:
+        try:
+            settings = Settings(
+                max_new_tokens=length,
+                do_sample=True,
+                temperature=temperature,
+                top_p=top_p,
+                seed=secrets.randbits(32) if seed is None else seed,  # the two runs must share it
+                stop=(stop.replace("\\n", "\n"),) if stop else (),
+                num_assistant_tokens=None if drafts == "auto" else int(drafts),
+                prompt_lookup=True,
+            )
+            race = Race(self._prompts.request(self._prompts.encode(prompt or "", chat=chat), settings))
+        except InputError as error:
+            yield views.refusal(str(error))
+            return
+        self._races[visitor.session_hash] = race
+        self._track.enter(race)
+        try:
+            while not (race.over.is_set() or self._track.stopped):
+                yield views.board(race)
+                await asyncio.sleep(_REFRESH_SECONDS)
+            race.over.set()
+            yield views.board(race)
+        finally:
+            race.cancelled = True
+            self._races.pop(visitor.session_hash, None)
+
+    async def cancel(self, visitor: gr.Request) -> None:
+        if race := self._races.get(visitor.session_hash):
+            race.cancelled = True
+
+
+def _page(actions: _Actions, prompts: PromptEncoder, models: list[tuple[str, str, str]]) -> gr.Blocks:
+    def view(html: str, name: str) -> gr.HTML:
+        return gr.HTML(html, elem_id=name, elem_classes="view", apply_default_css=False)
+
+    longest, chat_model = min(prompts.max_context - 1, 1024), bool(prompts.tokenizer.chat_template)
+    with gr.Blocks(title="gaudi-spec", analytics_enabled=False, fill_width=True) as page:
+        view(views.header(models), "header")
+        with gr.Row():
+            with gr.Column():
+                prompt = gr.Textbox(next(iter(_EXAMPLES.values())), label="Prompt", lines=3, max_lines=12)
+                gr.Examples([*_EXAMPLES.values()], prompt, example_labels=[*_EXAMPLES], api_visibility="private")
+                with gr.Row():
+                    compare = gr.Button("Compare", variant="primary", scale=3)
+                    cancel = gr.Button("Stop", min_width=80)
+            with gr.Column(), gr.Group():
+                with gr.Row():
+                    length = gr.Slider(1, longest, min(160, longest), step=1, label="Length")
+                    temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature")
+                    top_p = gr.Slider(0, 1, 1, step=0.01, label="Top-p")
+                with gr.Row():
+                    drafts = gr.Dropdown(["auto", *map(str, range(1, MAX_DRAFTS + 1))], label="Draft length")
+                    seed = gr.Number(27, label="Seed", precision=0, placeholder="random")
+                    stop = gr.Textbox(label="Stop text", placeholder="\\n is a new line", max_lines=1)
+                chat = gr.Checkbox(chat_model, label="Chat template", interactive=chat_model)
+        blank = views.board(None)
+        verdict = view(blank[0], "verdict")
+        with gr.Row():
+            lanes = [view(blank[1], "plain"), view(blank[2], "assisted")]
+
+        gr.on(
+            [compare.click, prompt.submit],
+            actions.compare,
+            [prompt, length, drafts, temperature, top_p, seed, chat, stop],
+            [verdict, *lanes],
+            show_progress="hidden",
+            concurrency_limit=16,  # the track runs them in turn
+            api_visibility="private",
+        )
+        cancel.click(actions.cancel, show_progress="hidden", api_visibility="private")
+        page.unload(actions.cancel)
+    return page.queue(max_size=16)

@@ -1,0 +1,70 @@
+"""What every HTTP request passes first: who may ask, and how much they may send."""
+
+from __future__ import annotations
+
+import hmac
+from urllib.parse import urlsplit
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gaudi_spec.web.listener import is_loopback
+from gaudi_spec.web.server.errors import ApiError, client_left
+from gaudi_spec.web.server.metrics import Metrics
+from gaudi_spec.web.server.options import KEY_VARIABLE
+
+
+class Gate:
+    """Checks the key, and counts responses."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None, local: bool, metrics: Metrics) -> None:
+        self._app, self._api_key, self._local, self._metrics = app, api_key, local, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            return await self._app(scope, receive, send)
+
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
+                self._metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        refusal = self._refusal(Request(scope))
+        return await (refusal.response() if refusal else self._app)(scope, receive, counting)
+
+    def _refusal(self, request: Request) -> ApiError | None:
+        if self._api_key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._api_key.encode()):
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                return ApiError(401, message, code="invalid_api_key")
+        elif self._local and not _names_loopback(request.headers.get("host", "localhost")):
+            # Or any web page could use the server, by pointing its own name at 127.0.0.1.
+            message = f"Without an API key this server answers only as localhost. To use a proxy, set {KEY_VARIABLE}."
+            return ApiError(403, message, code="foreign_host")
+        return None
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    # A web page cannot send this type to another site without asking it first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "Send the body with `Content-Type: application/json`.", code="unsupported_media_type")
+    too_large = ApiError(413, f"The body is over this server's limit of {limit:,} bytes.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise client_left() from None
+    return bytes(body)
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False
