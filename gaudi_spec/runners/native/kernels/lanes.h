@@ -24,9 +24,6 @@ INLINE vu splat_bits(uint32_t x) { return x + (vu){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vf absolute(vf x) { return (vf)((vi)x & 0x7fffffff); }
-INLINE vf at_least(vf x, vf bound) { return choose(x > bound, x, bound); } /* the bound, for a NaN */
-INLINE vf at_most(vf x, vf bound) { return choose(x < bound, x, bound); }
-INLINE vf clamp(vf x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
 INLINE int32_t join_halves(int low, int high) { return (int32_t)((uint16_t)low | (uint32_t)high << 16); }
 
 /* Adding this leaves the nearest integer in a float's low bits. */
@@ -60,18 +57,18 @@ INLINE void store_some(float *to, vf x, int count) {
 }
 
 INLINE vi lane_numbers(void) {
-    static const int32_t numbers[PANEL] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vi)load(numbers);
+    vi numbers = {0};
+    UNROLLED (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
 }
 
-INLINE float sum_lanes(vf x) {
-    float sum = 0;
-    UNROLLED (int i = 0; i < LANES; i++) sum += x[i];
-    return sum;
-}
-
-INLINE float max_lanes(vf x) {
-    float top = x[0];
-    UNROLLED (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
-    return top;
+/* Lane i takes the value of lane i ^ distance. */
+INLINE vf swap_lanes(vf x, int distance) {
+#ifdef __clang__
+    vf swapped = x;
+    UNROLLED (int i = 0; i < LANES; i++) swapped[i] = x[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ distance);
+#endif
 }

@@ -6,11 +6,12 @@
 
 #include "vector.h"
 
-/* In each plane. The first Zen has so few misses in flight that a longer distance slows it down. */
+/* How far ahead in each plane, and into which caches. The first Zen keeps few misses in flight, so a longer distance
+   slows it down, and it gains from weights passing by its small L2. */
 #ifdef __tune_znver1__
-#define PREFETCH_BYTES 512
+enum { PREFETCH_BYTES = 512, PREFETCH_LOCALITY = 0 };
 #else
-#define PREFETCH_BYTES 1024
+enum { PREFETCH_BYTES = 1024, PREFETCH_LOCALITY = 3 };
 #endif
 
 enum { LINE = 64 };
@@ -25,7 +26,9 @@ typedef struct {
     size_t ahead, lag; /* prefetch this far ahead in each plane, and `lag` less after each group */
 } Product;
 
-INLINE void prefetch(const void *base, size_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }
+INLINE void prefetch(const void *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, PREFETCH_LOCALITY);
+}
 
 INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
     size_t size = float_bytes(format);

@@ -12,8 +12,12 @@
 
 #include "plan.h"
 
-enum { MAX_THREADS = 1024, SPINS_PER_YIELD = 512, PIECES_WORTH_SHARING = 4 };
-#define SPIN_SECONDS 1e-3 /* outlasts Python's work between two steps */
+enum { MAX_THREADS = 1024, SPINS_PER_GLANCE = 64, PIECES_WORTH_SHARING = 4 };
+
+/* Seconds. A thread that yields a shared core loses it for milliseconds, so it first outwaits the usual gaps. */
+#define PIECE_WAIT 2e-4 /* for another thread's last piece */
+#define STEP_WAIT 5e-4  /* for Python's work between two steps */
+#define SLEEP_AFTER 2e-3
 
 typedef void Work(const void *context, int begin, int end);
 
@@ -49,6 +53,21 @@ INLINE void relax(void) {
 #endif
 }
 
+typedef struct {
+    unsigned spins;
+    double since;
+} Wait;
+
+/* One turn of a busy wait, which yields the core after `patience` seconds. Now and then it returns the time waited. */
+static double spin(Wait *wait, double patience) {
+    relax();
+    if (++wait->spins % SPINS_PER_GLANCE) return 0;
+    double now = seconds();
+    if (!wait->since) wait->since = now;
+    if (now - wait->since > patience) sched_yield();
+    return now - wait->since;
+}
+
 static void take_pieces(int thread) {
     int threads = pool.threads, finished = 0;
     for (int i = 0; i < threads; i++) {
@@ -81,19 +100,13 @@ static void wake(Seat *seat) {
 
 static void *serve(void *own) {
     int thread = (int)((Seat *)own - pool.seats);
-    double idle_since = 0;
-    for (unsigned seen = 0, spins = 1;; spins++) {
+    Wait wait = {0};
+    for (unsigned seen = 0;;) {
         unsigned jobs = pool.jobs;
         if (jobs != seen && thread < pool.threads) {
             take_pieces(thread);
-            idle_since = spins = 0;
-        } else if (spins % SPINS_PER_YIELD) {
-            relax();
-        } else if (!idle_since) {
-            idle_since = seconds();
-        } else if (seconds() - idle_since < SPIN_SECONDS) {
-            sched_yield();
-        } else {
+            wait = (Wait){0};
+        } else if (spin(&wait, STEP_WAIT) > SLEEP_AFTER) {
             sleep_until_news(own, jobs);
         }
         seen = jobs;
@@ -148,7 +161,7 @@ static void share(Work *work, const void *context, int items, int piece, int thr
     for (int i = 1; i < threads; i++)
         if (pool.seats[i].asleep) wake(&pool.seats[i]);
     take_pieces(0);
-    for (unsigned spins = 1; pool.unfinished; spins++) spins % SPINS_PER_YIELD ? relax() : (void)sched_yield();
+    for (Wait wait = {0}; pool.unfinished;) spin(&wait, PIECE_WAIT);
 }
 
 /* Share an operation's items, each of which costs about `cost` multiplications. */

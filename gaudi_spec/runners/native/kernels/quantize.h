@@ -15,41 +15,30 @@
 #define MAX_VALUE 127.0f /* for one value and for a pair */
 #define MAX_LENGTH 179.0f
 
-/* Four lanes on every instruction set: a lane is a place in the quad. */
-typedef float quad_f __attribute__((vector_size(16)));
-typedef int32_t quad_i __attribute__((vector_size(16)));
-
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 
-INLINE quad_f larger_size(quad_f top, quad_f x) {
-    quad_f size = (quad_f)((quad_i)x & 0x7fffffff);
-    UNROLLED (int i = 0; i < 4; i++) top[i] = larger(size[i], top[i]);
-    return top;
-}
+/* Lanes 0 and 2 get the sums over the quads' first and second pairs. */
+INLINE vf sum_pairs(vf x) { return sum_quads(x + swap_lanes(x, 1)); }
 
 INLINE void quantize_group(Format format, const float *from, Group *group) {
-    quad_f x[GROUP / 4], top = {0}, squares = {0};
-    memcpy(x, from, sizeof x);
-    UNROLLED (int i = 0; i < GROUP / 4; i++) {
-        top = larger_size(top, x[i]);
-        if (format == INT8) top = larger_size(top, x[i] + (quad_f){x[i][1], x[i][0], x[i][3], x[i][2]});
-        squares += x[i] * x[i];
+    vf top = {0}, squares = {0}, sums = {0};
+    UNROLLED (int at = 0; at < GROUP; at += LANES) {
+        vf x = load(from + at), size = absolute(x);
+        top = at_least(format == INT8 ? at_least(absolute(x + swap_lanes(x, 1)), size) : size, top);
+        squares = fused(x, x, squares);
     }
-    float scale = larger(larger(top[0], top[1]), larger(top[2], top[3])) * (1 / MAX_VALUE);
-    float even = squares[0] + squares[1], odd = squares[2] + squares[3];
-    if (format == INT8) scale = larger(scale, __builtin_sqrtf(larger(even, odd)) * (1 / MAX_LENGTH));
+    squares = sum_pairs(squares);
+    float scale = max_lanes(top) * (1 / MAX_VALUE);
+    if (format == INT8) scale = larger(scale, __builtin_sqrtf(larger(squares[0], squares[2])) * (1 / MAX_LENGTH));
     float inverse = scale > 1e-18f ? 1 / scale : 0; /* below that, the squares have underflowed */
-
-    quad_i rounded[GROUP / 4], sums = {0};
-    UNROLLED (int i = 0; i < GROUP / 4; i++) {
-        rounded[i] = (((quad_i)(x[i] * inverse + ROUNDER) & 0x1ff) ^ 0x100) - 0x100;
-        sums += rounded[i];
+    UNROLLED (int at = 0; at < GROUP; at += LANES) {
+        vf levels = nearest(clamp(load(from + at) * inverse, -MAX_VALUE, MAX_VALUE));
+        store_i8(group->values + at, __builtin_convertvector(levels, vi));
+        sums += levels;
     }
-    int32_t values[GROUP];
-    memcpy(values, rounded, sizeof values);
-    for (int i = 0; i < GROUP; i++) group->values[i] = (int8_t)values[i];
-    group->scale = scale + (even + odd) * 0; /* a NaN or an infinity stays visible */
-    group->offset = dot_offset(sums[0] + sums[1], sums[2] + sums[3], zero_point(format));
+    sums = sum_pairs(sums);
+    group->scale = scale + (squares[0] + squares[2]) * 0; /* a NaN or an infinity stays visible */
+    group->offset = dot_offset((int)sums[0], (int)sums[2], zero_point(format));
 }
 
 /* The result is [tiles][groups][tokens of the tile]. An input's buffer is padded with zeros to whole groups. */

@@ -2,7 +2,8 @@
 
    A header in isa/ defines LANES, TILE (how many tokens' sums fit the registers) and
      fused(a, b, c)               a * b + c
-     load_f16, store_f16, load_bf16
+     at_least(x, bound), at_most  the bound, if either is a NaN
+     load_f16, store_f16, load_bf16, store_i8
      dot_add(sums, weights, quad) adds, in each lane, four unsigned weight bytes times the quad's four signed bytes
      dot_offset(even, odd, zero)  the sums to start from, given the totals of the quads' first and second pairs
      dot_factors(bytes)           LANES int8 factors, in the form that dot_total takes
@@ -23,6 +24,27 @@
 #endif
 
 #define F16_MAX 65504.0f
+
+INLINE vf clamp(vf x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+
+/* Every quad of lanes gets the sum of all the quads. */
+INLINE vf sum_quads(vf x) {
+    if (LANES > 8) x += swap_lanes(x, 8 % LANES);
+    return LANES > 4 ? x + swap_lanes(x, 4 % LANES) : x;
+}
+
+INLINE float sum_lanes(vf x) {
+    x = sum_quads(x);
+    x += swap_lanes(x, 2);
+    return x[0] + x[1];
+}
+
+INLINE float max_lanes(vf x) {
+    if (LANES > 8) x = at_least(x, swap_lanes(x, 8 % LANES));
+    if (LANES > 4) x = at_least(x, swap_lanes(x, 4 % LANES));
+    x = at_least(x, swap_lanes(x, 2));
+    return at_least(x, swap_lanes(x, 1))[0];
+}
 
 INLINE vf load_as(Format format, const void *from) {
     return format == F32 ? load(from) : format == F16 ? load_f16(from) : load_bf16(from);

@@ -5,9 +5,16 @@ enum { LANES = 8, TILE = 6 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf at_least(vf x, vf bound) { return _mm256_max_ps(x, bound); }
+INLINE vf at_most(vf x, vf bound) { return _mm256_min_ps(x, bound); }
 INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_f16(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+
+INLINE void store_i8(void *to, vi x) {
+    __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(halves, halves));
+}
 
 #ifdef WITH_VNNI
 INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }

@@ -5,6 +5,9 @@ enum { LANES = 16, TILE = 8 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf at_least(vf x, vf bound) { return _mm512_max_ps(x, bound); }
+INLINE vf at_most(vf x, vf bound) { return _mm512_min_ps(x, bound); }
+INLINE void store_i8(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_f16(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }

@@ -5,9 +5,17 @@ enum { LANES = 4, TILE = 4 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vf at_least(vf x, vf bound) { return choose(x > bound, x, bound); }
+INLINE vf at_most(vf x, vf bound) { return choose(x < bound, x, bound); }
 INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE void store_f16(void *to, vf x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x))); }
 INLINE vf load_bf16(const void *from) { return (vf)vshll_n_u16(vld1_u16(from), 16); }
+
+INLINE void store_i8(void *to, vi x) {
+    int16x4_t halves = vmovn_s32((int32x4_t)x);
+    int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
+    memcpy(to, &bytes, LANES);
+}
 
 /* sdot takes signed weights. Flipping their top bits subtracts 128, which the offset gives back. */
 INLINE int32_t dot_offset(int even, int odd, int zero) { return (128 - zero) * (even + odd); }

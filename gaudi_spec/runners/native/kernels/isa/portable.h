@@ -7,6 +7,12 @@ typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 typedef int16_t signed_halves __attribute__((vector_size(4 * LANES)));
 
 INLINE vf fused(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf at_least(vf x, vf bound) { return choose(x > bound, x, bound); }
+INLINE vf at_most(vf x, vf bound) { return choose(x < bound, x, bound); }
+
+INLINE void store_i8(int8_t *to, vi x) {
+    for (int i = 0; i < LANES; i++) to[i] = (int8_t)x[i];
+}
 
 INLINE vu load_narrow(const void *from) {
     narrow bits;
