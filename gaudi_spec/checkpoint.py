@@ -17,6 +17,7 @@ from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
 from gaudi_spec.options import LoadOptions
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+OPENVINO_FILES = ("openvino_model.xml", "openvino_model.bin")  # the graph and its weights
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Checkpoint:
     config: Any  # a transformers config, as published
     weight_files: tuple[Path, ...] = ()  # filled by `fetch_weights`
     from_hub: bool = False
+    exported_for: str | None = None  # the only runner that can read it; None for a transformers checkpoint
 
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
@@ -53,7 +55,9 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
         causal and not getattr(config, "is_encoder_decoder", False),
         f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only model.",
     )
-    return Checkpoint(name, path, config, from_hub=from_hub)
+    original = any((path / f"{file}{index}").is_file() for file in _WEIGHT_FILES for index in ("", ".index.json"))
+    exported = (path / OPENVINO_FILES[0]).is_file() and (options.runner == "openvino" or not original)
+    return Checkpoint(name, path, config, from_hub=from_hub, exported_for="openvino" if exported else None)
 
 
 def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
@@ -64,6 +68,9 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
             return True
         return checkpoint.from_hub and hub.fetch_file(checkpoint.name, checkpoint.path, filename, options.token)
 
+    if checkpoint.exported_for:  # its runner checks the files
+        require(fetch(OPENVINO_FILES[1]), f"{checkpoint.name} lacks {OPENVINO_FILES[1]}. Export or copy it again.")
+        return replace(checkpoint, weight_files=tuple(checkpoint.path / name for name in OPENVINO_FILES))
     layouts = [_shards(checkpoint, name) for name in _WEIGHT_FILES]
     cached = [names for names in layouts if all((checkpoint.path / name).is_file() for name in names)]
     for names in cached or layouts:

@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub_errors
 
 from gaudi_spec.errors import GaudiSpecError, InputError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "openvino_model.xml"]
 
 
 def fetch_description(name: str, revision: str | None, token: str | None) -> Path:

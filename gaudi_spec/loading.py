@@ -46,6 +46,8 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
 
     target = checkpoints.open_checkpoint(model, options, revision=options.revision)
     prompts = _prompt_encoder(target, options)
+    if target.exported_for:
+        _check_export(target, options)
     if launch.world_size() > 1:
         return _prepare_ranks(target, assistant, prompts, options)
     selection = _select_for_target(target, options, drafts)
@@ -151,9 +153,23 @@ def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEnc
     return _PreparedRanks(target, Selection("torch", "as it can be sharded"), prompts, options, helper)
 
 
+def _check_export(target: Checkpoint, options: LoadOptions) -> None:
+    conflicts = {
+        f"the {options.runner} runner": options.runner not in ("auto", target.exported_for),
+        "--peft_model": options.peft_model,
+        "sharding over several ranks": launch.world_size() > 1,
+    }
+    for what, asked in conflicts.items():
+        require(
+            not asked, f"{target.name} was exported for {target.exported_for}, and {what} needs the original model."
+        )
+
+
 def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -> Selection:
     from gaudi_spec.gaudi.quant_config import measuring
 
+    if target.exported_for:
+        return choose.select_for_export(target, options, options.quantize)
     stock = None
     if options.runner == "stock":
         stock = "as asked"
@@ -183,6 +199,9 @@ def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> Pr
         checkpoint = open_checkpoint(name, options)
         tokenizer = load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
+    if checkpoint.exported_for:
+        selection = choose.select_for_export(checkpoint, options, options.assistant_quantize or "none")
+        return PreparedAssistant(checkpoint, selection, tokenizer, options)
     try:
         return PreparedAssistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
     except UnsupportedError as error:

@@ -1,12 +1,13 @@
 """How a model is loaded and executed. This module imports nothing heavy."""
 
+import re
 from dataclasses import dataclass, field
 
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.options import GaudiOptions
 
 DEVICES = ("auto", "cpu", "hpu")
-RUNNERS = ("auto", "native", "torch", "stock")
+RUNNERS = ("auto", "native", "torch", "openvino", "stock")
 PRECISIONS = ("none", "int8", "int4")
 MAX_THREADS = 1024
 
@@ -30,6 +31,7 @@ class LoadOptions:
     attn_implementation: str | None = None
     torch_compile: bool = False
     deepspeed_config: str | None = None
+    openvino_device: str | None = None  # None: the CPU. Giving one chooses the OpenVINO runner
     gaudi: GaudiOptions = field(default_factory=GaudiOptions)
 
     def __post_init__(self) -> None:
@@ -48,3 +50,10 @@ class LoadOptions:
             self.max_context is None or (isinstance(self.max_context, int) and self.max_context >= 2),
             f"max_context must be a whole number of at least 2, not {self.max_context!r}.",
         )
+        if self.openvino_device is not None:
+            require(
+                re.fullmatch(r"CPU|AUTO|[GN]PU(\.\d+)?", str(self.openvino_device).upper()),
+                f"openvino_device must be CPU, GPU, GPU.N, NPU or AUTO, not {self.openvino_device!r}.",
+            )
+            require(self.runner in ("auto", "openvino"), f"openvino_device does not go with runner {self.runner}.")
+            object.__setattr__(self, "runner", "openvino")

@@ -15,8 +15,11 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(config, items):
     """Each environment runs its own share of the tests."""
     second = any(importlib.metadata.distributions(name="optimum-habana"))
+    exporter = any(importlib.metadata.distributions(name="optimum-intel"))
 
     def belongs(item):
+        if item.get_closest_marker("openvino_env"):
+            return exporter
         return bool(item.get_closest_marker("both_envs")) or second == bool(item.get_closest_marker("gaudi_env"))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])

@@ -30,6 +30,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add("--assistant_quantize", choices=PRECISIONS, help="the assistant's weights (default: the fastest)")
     add("--bf16", action="store_true", help="compute in bfloat16 on the torch and stock runners")
     add("--runner", choices=RUNNERS, default="auto", help="what executes the models (default: auto)")
+    add("--openvino_device", metavar="NAME", help="run on OpenVINO's CPU (its default), GPU, NPU or AUTO")
     add("--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: the usable physical cores")
     add("--max_context", type=whole_number(2), metavar="N", help="the capacity of the KV cache, in tokens a row")
     add("--use_hpu_graphs", action="store_true", help="on a Gaudi, replay captured graphs")

@@ -40,6 +40,8 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
         # --runner binds the target. An assistant cannot change the answer, so it may go elsewhere.
         others = [name for name in candidates if assistant and name != options.runner]
         candidates, reason = [options.runner, *others], "as asked"
+    if assistant and options.runner == "openvino" and (options.openvino_device or "CPU").upper() == "CPU":
+        candidates, reason = ["native", "openvino", "torch"], "the fastest on this device"
     refusals = []
     for name in candidates:
         package = import_module(f"gaudi_spec.runners.{name}")
@@ -60,10 +62,20 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
     raise UnsupportedError(message)
 
 
+def select_for_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -> Selection:
+    """An exported model has one runner, and nothing to fall back on."""
+    selection = Selection(str(checkpoint.exported_for), "as it was exported for it", quantize)
+    try:
+        selection.package.check(checkpoint.config, options, quantize)
+    except UnsupportedError as error:
+        raise InputError(f"{checkpoint.name} cannot be used: {error}. Give the model that was exported.") from None
+    return selection
+
+
 def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, assistant: bool = False) -> Runner:
     """The selected runner, or the torch runner if only the tensors show that the native one cannot serve."""
     try:
-        if selection.runner == "native" and options.peft_model and not assistant:
+        if selection.runner != "torch" and options.peft_model and not assistant:
             from gaudi_spec.runners.torch.weights import read_model
 
             runner = selection.package.from_model(read_model(checkpoint, options), options, selection.quantize)
