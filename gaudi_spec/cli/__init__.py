@@ -29,6 +29,7 @@ COMMANDS = {
     "bench": ("gaudi_spec.cli.bench", "Measure plain and assisted decoding, and rank assistants"),
     "serve": ("gaudi_spec.cli.serve", "Serve the model through an OpenAI-compatible API"),
     "demo": ("gaudi_spec.cli.demo", "Show plain and assisted decoding side by side on a web page"),
+    "doctor": ("gaudi_spec.cli.doctor", "Check this machine, and on a Gaudi try the card"),
 }
 
 FAILED, BAD_INPUT = 1, 2

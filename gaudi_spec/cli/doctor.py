@@ -1,0 +1,152 @@
+"""Check this machine, and say what to do about each problem. On a Gaudi, also try the card and write a report."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import platform
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gaudi_spec import __version__
+from gaudi_spec.cli.parser import whole_number
+from gaudi_spec.errors import GaudiSpecError, first_line, require
+from gaudi_spec.files import write_text
+from gaudi_spec.gaudi import detect
+from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.memory import available_memory, physical_cores
+from gaudi_spec.options import DEVICES, LoadOptions
+
+_PAIR = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_REQUIRED = {"torch": (2, 6), "transformers": (4, 55)}
+_OPTIONAL = ("optimum-habana", "habana-torch-plugin", "neural-compressor-pt", "deepspeed", "accelerate", "peft")
+# Only these reach the report: others may hold secrets.
+_VARIABLES = re.compile(r"PT_HPU_\w+|HABANA_VISIBLE_\w+|QUANT_CONFIG|GAUDI_SPEC_(ISA|ANY_VERSION)")
+
+
+class Finding(NamedTuple):
+    topic: str
+    text: str
+    problem: bool = False
+
+    def __str__(self) -> str:
+        return f"{'PROBLEM' if self.problem else 'ok':8}{self.topic:22}{self.text}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", "-d", choices=DEVICES, default="auto", help="hpu insists on a Gaudi; cpu leaves it alone")
+    add("--model_name_or_path", metavar="MODEL", help=f"the target to try on a Gaudi (default: {_PAIR[0]})")
+    add("--assistant_model", metavar="MODEL", help=f"its assistant (default, for the default target: {_PAIR[1]})")
+    add("--max_new_tokens", type=whole_number(2), default=64, metavar="N", help="in the trial (default: %(default)s)")
+    add("--torch_compile", action="store_true", help="try torch.compile instead of HPU graphs")
+    add("--report", metavar="FILE", help="where to write the report (default, on a Gaudi: gaudi-spec-report.txt)")
+
+
+def run(args: argparse.Namespace) -> int:
+    on_gaudi = args.device == "hpu" or (args.device == "auto" and detect.card_count() > 0)
+    wants_trial = args.model_name_or_path or args.assistant_model or args.torch_compile
+    require(on_gaudi or not wants_trial, "The doctor tries models only on a Gaudi. On a CPU, use gaudi-spec bench.")
+    report = args.report or ("gaudi-spec-report.txt" if on_gaudi else None)
+    findings: list[Finding] = []
+    for finding in _examine(args, on_gaudi):
+        findings.append(finding)
+        print(finding, flush=True)
+        if report:  # after each line, since the bridge can end the process without an exception
+            write_text(Path(report), "".join(f"{line}\n" for line in findings))
+    problems = sum(finding.problem for finding in findings)
+    print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'}." + (f" Report: {report}" if report else ""))
+    return int(problems > 0)
+
+
+def _examine(args: argparse.Namespace, on_gaudi: bool) -> Iterator[Finding]:
+    yield Finding("gaudi-spec", __version__)
+    yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
+    yield from _packages()
+    yield Finding("CPU", f"{physical_cores()} usable cores, {available_memory() / 1e9:.1f} GB of memory available")
+    if on_gaudi:  # before anything imports torch
+        yield from _gaudi(args)
+    else:
+        yield Finding("Gaudi", "not examined" if detect.card_count() else "none found, so the CPU decodes")
+    yield from _kernels(needed=not on_gaudi)
+    for name in sorted(filter(_VARIABLES.fullmatch, os.environ)):
+        yield Finding("Environment", f"{name}={os.environ[name]}")
+
+
+def _packages() -> Iterator[Finding]:
+    for name, oldest in _REQUIRED.items():
+        version = detect.installed(name)
+        if version and tuple(map(int, detect.release(version).split("."))) >= oldest:
+            yield Finding(name, version)
+        else:
+            needed = ".".join(map(str, oldest))
+            yield Finding(name, f"{version or 'missing'}; {needed} is needed. Run: pip install -r requirements.txt", True)
+    yield from (Finding(name, version) for name in _OPTIONAL if (version := detect.installed(name)))
+
+
+def _kernels(needed: bool) -> Iterator[Finding]:
+    try:
+        from gaudi_spec.runners.native.build import find_compiler, load_library
+
+        compiler = find_compiler()
+        yield Finding("C compiler", " ".join(compiler.command))
+        yield Finding("Instruction sets", ", ".join(compiler.instruction_sets))
+        if needed:
+            yield Finding("Native kernels", f"{load_library().instructions}: built, and passed their self-test")
+    except GaudiSpecError as error:
+        yield Finding("Native kernels", f"{error} Until then a CPU takes the slower torch runner.", needed)
+    except Exception as error:  # a broken torch can raise anything as it is imported
+        yield Finding("Native kernels", f"Cannot import them: {first_line(error)} Install torch again.", True)
+
+
+def _gaudi(args: argparse.Namespace) -> Iterator[Finding]:
+    cards = detect.hl_smi("module_id", "name", "driver_version", "memory.used", "memory.total")
+    for module, name, driver, used, total in cards:
+        yield Finding(f"Gaudi {module}", f"{name}, driver {driver}, {used} of {total} MiB in use")
+    software = detect.software_version()
+    if software and (others := {detect.release(card[2]) for card in cards} - {detect.release(software)}):
+        remedy = "Use the container image of the driver's release, or upgrade the driver."
+        yield Finding("Driver", f"{min(others)} does not match the software, {software}. {remedy}", True)
+    if problem := detect.hpu_problem() or detect.optimum_problem():
+        yield Finding("Gaudi", problem, True)
+    else:
+        yield from _trial(args)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.findings: list[Finding] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "SELF-CHECK" in (message := record.getMessage()):
+            self.findings.append(Finding("Self-check", f"{message} Please file this report.", True))
+
+
+def _trial(args: argparse.Namespace) -> Iterator[Finding]:
+    model = args.model_name_or_path or _PAIR[0]
+    assistant = args.assistant_model or (None if args.model_name_or_path else _PAIR[1])
+    yield Finding("Trial", f"{model} with {assistant or 'prompt lookup'}; compiling takes some minutes")
+    warnings, logger = _Warnings(), logging.getLogger("gaudi_spec")
+    logger.addHandler(warnings)
+    try:
+        gaudi = GaudiOptions(use_hpu_graphs=not args.torch_compile)
+        options = LoadOptions(device="hpu", bf16=True, torch_compile=args.torch_compile, gaudi=gaudi)
+        detect.prepare_environment(options)
+        from gaudi_spec.gaudi.trial import trial
+
+        for topic, text in trial(model, assistant, options, args.max_new_tokens):
+            while warnings.findings:
+                yield warnings.findings.pop(0)
+            yield Finding(topic, text)
+    except GaudiSpecError as error:
+        warnings.findings.append(Finding("Trial", str(error), True))
+    except Exception:  # the very thing that a report is for
+        warnings.findings.append(Finding("Trial", f"crashed. Please file this report.\n{traceback.format_exc()}", True))
+    finally:
+        logger.removeHandler(warnings)
+    yield from warnings.findings
