@@ -1,0 +1,158 @@
+import socket
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gaudi_spec.cli import main
+from tests.web.rig import Api, serving
+
+pytest.importorskip("fastapi")
+openai = pytest.importorskip("openai")
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+VALID = {
+    TEXT: {"prompt": "a", "max_tokens": 2},
+    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+}
+UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "code"),
+    [
+        (TEXT, {"frequency_penalty": 0.5}, "frequency_penalty", UNSUPPORTED),
+        (TEXT, {"logit_bias": {"5": 1}}, "logit_bias", UNSUPPORTED),
+        (TEXT, {"echo": True}, "echo", UNSUPPORTED),
+        (TEXT, {"best_of": 2}, "best_of", UNSUPPORTED),
+        (TEXT, {"temprature": 1}, "temprature", UNSUPPORTED),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools", UNSUPPORTED),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", UNSUPPORTED),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "name": "b"}]}, "messages[0].name", UNSUPPORTED),
+        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", INVALID),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", INVALID),
+        (CHAT, {"messages": []}, "messages", INVALID),
+        (CHAT, {"messages": None}, "messages", "missing_required_parameter"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", None),
+        (CHAT, {"max_completion_tokens": 3}, "max_tokens", None),
+        (TEXT, {"min_tokens": 3}, "min_tokens", None),
+        (TEXT, {"n": 1000}, "n", None),
+        (TEXT, {"prompt": ""}, "prompt", INVALID),
+        (TEXT, {"prompt": [320]}, "prompt", INVALID),
+        (TEXT, {"prompt": [-1]}, "prompt", INVALID),
+        (TEXT, {"prompt": ["a", 1]}, "prompt", INVALID),
+        (TEXT, {"prompt": [1] * 256}, "prompt", "context_length_exceeded"),
+        (TEXT, {"temperature": "1"}, "temperature", INVALID),
+        (TEXT, {"temperature": -1}, "temperature", INVALID),
+        (TEXT, {"max_tokens": 0}, "max_tokens", INVALID),
+        (TEXT, {"seed": 2**64}, "seed", INVALID),
+        (TEXT, {"stop": ""}, "stop[0]", INVALID),
+        (TEXT, {"logprobs": 21}, "logprobs", INVALID),
+    ],
+)
+def test_a_bad_parameter_is_named(api, path, fields, param, code):
+    status, body = api.ask(path, VALID[path] | fields)
+    error = body["error"]
+    assert (status, error["type"], error["param"], error["code"]) == (400, "invalid_request_error", param, code)
+    assert "--" not in error["message"]
+
+
+def test_parameters_that_ask_for_nothing_are_taken(api):
+    idle = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "tools": [], "audio": None, "user": "me"}
+    assert api.chat(max_tokens=5, **idle).choices == api.chat(max_tokens=5).choices
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe{}", b'{"top_p": NaN}', b'{"prompt": "\\ud800"}', b"[" * 9999]
+)
+def test_a_body_that_is_not_a_json_object_is_refused(api, body):
+    status, answer = api.ask(TEXT, body)
+    assert (status, answer["error"]["code"]) == (400, "invalid_json")
+
+
+def test_a_byte_order_mark_is_taken(api):
+    assert api.ask(TEXT, '{"prompt": "é"}'.encode("utf-8-sig"))[0] == 200
+
+
+_SCALARS = st.sampled_from([None, True, 0, 1, -1, 3, 2**31 - 1, 2**70, 1e-40, 0.5, 1e300, "", "a", "text", "user"])
+_KEYS = st.sampled_from(["role", "content", "type", "text", "include_usage"])
+_VALUES = st.recursive(
+    _SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner), max_leaves=4
+)
+_NAMES = (
+    "prompt messages model n stream stream_options temperature top_p top_k min_p seed stop logprobs top_logprobs "
+    "max_tokens min_tokens repetition_penalty num_assistant_tokens"
+)
+
+
+@settings(max_examples=150)
+@given(path=st.sampled_from([TEXT, CHAT]), fields=st.dictionaries(st.sampled_from(_NAMES.split()), _VALUES, max_size=2))
+def test_no_body_makes_the_server_fail(api, path, fields):
+    assert api.ask(path, VALID[path] | fields)[0] in (200, 400, 404)
+    assert api.metric('sequences_total{outcome="error"}') == 0
+
+
+def test_wrong_models_paths_methods_and_types_get_openais_errors(api):
+    with pytest.raises(openai.NotFoundError, match="only the model 'tiny'") as refusal:
+        api.chat(model="org/other")
+    assert refusal.value.code == "model_not_found"
+    answers = [api.ask("/v1/embeddings", {}), api.ask(TEXT), api.ask(TEXT, VALID[TEXT], content_type="text/plain")]
+    assert [status for status, _ in answers] == [404, 405, 415]
+    assert all(body["error"].keys() == {"message", "type", "param", "code"} for _, body in answers)
+
+
+def test_a_large_body_is_refused_whether_or_not_it_states_its_length(toy):
+    with serving(toy, max_body_bytes=200) as api:
+        assert api.ask(TEXT, b'{"prompt": "a"}'.ljust(200))[0] == 200
+        assert api.ask(TEXT, b'{"prompt": "a"}'.ljust(201))[0] == 413
+        assert api.ask(TEXT, iter([b" " * 150] * 2))[0] == 413
+        assert api.ask(TEXT, b"", content_length=str(10**12))[0] == 413  # without waiting for it
+
+
+def test_a_key_guards_everything_but_health(toy):
+    with serving(toy, api_key="open-sesame") as api:
+        assert api.text().choices
+        with pytest.raises(openai.AuthenticationError) as refusal:
+            Api(api.url, "open-sesam").text()
+        assert "sesam" not in str(refusal.value)
+        for authorization in (None, "open-sesame", "Bearer ", "Bearer é"):
+            paths = ("/v1/models", "/metrics", "/health")
+            assert [api.ask(path, authorization=authorization)[0] for path in paths] == [401, 401, 200]
+        assert api.metric('responses_total{status="401"}') == 5
+        assert api.ask("/v1/models", host="proxy.invalid")[0] == 200
+
+
+def test_without_a_key_only_local_names_are_answered(api):
+    hosts = ("localhost:80", "[::1]:80", "127.0.0.1", "page.invalid", "[")
+    assert [api.ask("/v1/models", host=host)[0] for host in hosts] == [200, 200, 200, 403, 403]
+
+
+def test_a_model_without_a_chat_template_points_to_completions(toy):
+    toy.prompts.tokenizer.chat_template = None
+    with serving(toy) as api, pytest.raises(openai.BadRequestError, match="Use /v1/completions"):
+        api.chat()
+
+
+@pytest.mark.parametrize(("name", "module"), [("serve", "fastapi"), ("demo", "gradio")])
+def test_a_missing_extra_is_named_with_its_command(monkeypatch, capsys, name, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main([name, "--model", "absent"]) == 1
+    assert f'pip install ".[{name}]"' in capsys.readouterr().err
+
+
+def test_a_busy_port_is_found_before_the_model_is_looked_for(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert main(["serve", "--model", "./absent", "--port", str(busy.getsockname()[1])]) == 1
+    assert "Try another --port" in capsys.readouterr().err
+
+
+def test_an_empty_key_does_not_leave_the_server_open(monkeypatch, capsys):
+    monkeypatch.setenv("GAUDI_SPEC_API_KEY", " ")
+    assert main(["serve", "--model", "./absent", "--port", "0"]) == 2
+    assert "GAUDI_SPEC_API_KEY is empty" in capsys.readouterr().err
+
+
+def test_the_stock_runner_is_refused(tiny_target, capsys):
+    assert main(["serve", "--model", tiny_target, "--runner", "stock", "--port", "0"]) == 2
+    assert "only whole batches" in capsys.readouterr().err
