@@ -9,6 +9,10 @@ class InputError(GaudiSpecError, ValueError):
     """A prompt, a setting or a file that cannot be used as given."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt that leaves no room for an answer."""
+
+
 class UnsupportedError(GaudiSpecError):
     """A runner cannot execute this model, or not on this machine. Another runner may."""
 

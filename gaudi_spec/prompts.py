@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import InputError, PromptTooLongError, first_line, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,8 @@ class PromptEncoder:
     ) -> Request:
         """An answer that would outgrow the context is cut there, and finishes with the reason "length"."""
         ids = self.encode(prompt)
-        require(len(ids) < self.max_context, self._too_long(f"{len(ids):,} tokens"))
+        if len(ids) >= self.max_context:
+            raise self._too_long(f"{len(ids):,} tokens")
         ends = self.eos_token_ids if settings.eos_token_ids is None else settings.eos_token_ids
         for token in (min(ids), max(ids), *(token for word in settings.bad_words_ids for token in word)):
             require(
@@ -84,9 +85,8 @@ class PromptEncoder:
             raise InputError(f"The model's chat template refuses these messages: {first_line(error)}") from None
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        require(
-            len(text) <= _CHARACTERS_A_TOKEN * max(self.max_context, 4096), self._too_long(f"{len(text):,} characters")
-        )
+        if len(text) > _CHARACTERS_A_TOKEN * max(self.max_context, 4096):
+            raise self._too_long(f"{len(text):,} characters")
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -95,8 +95,8 @@ class PromptEncoder:
         require(ids, "The prompt is empty once it is tokenized. Give some text.")
         return ids
 
-    def _too_long(self, length: str) -> str:
-        return (
+    def _too_long(self, length: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"The prompt has {length}, which leaves no room for an answer in a context of {self.max_context:,} tokens. "
             "Shorten it, or cut it with --max_input_tokens."
         )

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Lint, types and all the tests. It installs what it needs into three environments, since their packages conflict:
+#   .venv            transformers 5
+#   .venv-gaudi      transformers 4.55 with optimum-habana and DeepSpeed
+#   .venv-openvino   optimum-intel
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export DS_ACCELERATOR=cpu DS_BUILD_OPS=0 PIP_NO_COMPILE=0
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
+export GAUDI_SPEC_CACHE=$logs/cache # the kernels are then compiled once for all three
+
+# Run two functions at once, one for each of two cores, and fail if either does.
+side_by_side() {
+    local status=0
+    ("$2") >"$logs/$2" 2>&1 &
+    local second=$!
+    ("$1") 2>&1 &
+    wait $! || status=1
+    wait "$second" || status=1
+    cat "$logs/$2"
+    return "$status"
+}
+
+install_main() {
+    scripts/setup.sh .venv -e ".[dev,bench,serve,demo]"
+}
+
+install_gaudi() {
+    scripts/setup.sh .venv-gaudi -r requirements.txt -r tests/requirements-gaudi.txt
+}
+
+test_main() {
+    .venv/bin/ruff check .
+    .venv/bin/ruff format --check .
+    .venv/bin/lint-imports
+    .venv/bin/python -m pytest -q --durations=5
+}
+
+test_others() {
+    .venv/bin/mypy
+    .venv-gaudi/bin/python -m pytest -q --durations=5 -p no:cacheprovider
+    tests/runners/openvino/make_env.sh
+    .venv-openvino/bin/python -m pytest -q --durations=5 -p no:cacheprovider tests/runners/openvino
+}
+
+side_by_side install_main install_gaudi
+side_by_side test_main test_others
