@@ -1,6 +1,6 @@
 """The speed at which this machine reads memory, which bounds plain decoding."""
 
-import time
+from time import perf_counter
 
 from gaudi_spec.memory import available_memory, physical_cores
 from gaudi_spec.runners.native.abi import SCAN_BLOCK
@@ -18,7 +18,7 @@ def read_bandwidth(threads: int | None = None) -> float:
     data.fill(1)  # untouched pages are all the same page of zeros
     best = 0.0
     for streams, ahead in 2 * _LOOPS:
-        start = time.perf_counter()
+        start = perf_counter()
         library.scan(data, threads, streams, ahead)
-        best = max(best, data.nbytes / (time.perf_counter() - start))
+        best = max(best, data.nbytes / (perf_counter() - start))
     return best

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import logging
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -61,11 +60,11 @@ def load_library() -> Library:
 def find_compiler() -> Compiler:
     if os.name != "posix" or sys.byteorder != "little" or sys.maxsize < 1 << 32:
         raise UnsupportedError("The native runner needs Linux or macOS on a 64-bit, little-endian processor.")
-    chosen = shlex.split(os.environ.get("CC", ""))
+    chosen = os.environ.get("CC", "").split()
     for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if (path := shutil.which(name)) and (compiler := _probe((path, *arguments))):
             return compiler
-    problem = f"CC={shlex.join(chosen)} is not one that works" if chosen else "none was found"
+    problem = f"CC={' '.join(chosen)} is not one that works" if chosen else "none was found"
     raise UnsupportedError(f"The native runner needs a C compiler, and {problem}. Install gcc or clang.")
 
 

@@ -17,6 +17,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(("gelu", "gelu_python"), Activation.GELU),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), Activation.GELU_TANH),
 }
+_MAX_LAYERS = 1024
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
@@ -30,6 +31,7 @@ def describe(config: Any) -> Architecture:
     _refuse(any(getattr(c, "quantization_config", None) for c in (config, text)), "checkpoints already quantized")
     _refuse(getattr(text, "use_bidirectional_attention", False), "bidirectional attention")
     _refuse(not getattr(text, "is_causal", True), "bidirectional attention")
+    _refuse(text.num_hidden_layers > _MAX_LAYERS, f"more than {_MAX_LAYERS} layers")
     try:
         return FAMILIES[config.model_type](text)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

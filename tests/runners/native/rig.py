@@ -2,11 +2,14 @@
 
 import copy
 
+import numpy as np
 import torch
 
+from gaudi_spec.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners import native
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.native.abi import Format
 from tests.support.tiny import tiny_model
 
 
@@ -25,6 +28,7 @@ def scaling(kind, **rest):
     return {"rope_scaling": {"rope_type": kind, **rest}}
 
 
+DTYPES = dict.fromkeys(Format, torch.float32) | {Format.F16: torch.float16, Format.BF16: torch.bfloat16}
 ORIGINAL = {"original_max_position_embeddings": 64}
 ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = scaling("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
@@ -70,6 +74,13 @@ def start(model, quantize="none", *, threads=1, rows=1, capacity=200):
     return runner
 
 
+def load(name, quantize="none", *, threads=1):
+    options = LoadOptions(threads=threads)
+    runner = native.load(fetch_weights(open_checkpoint(str(name), options), options), options, quantize)
+    runner.reserve(1, 200)
+    return runner
+
+
 def text(length, seed=0):
     return torch.randint(257, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
@@ -87,3 +98,21 @@ def reference(model, ids):
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def lossless_inputs(tokens, inputs):
+    """Whole numbers that quantize to themselves: each group's largest is 127, and the bounds leave it there."""
+    x = np.random.default_rng(tokens).integers(-30, 31, (tokens, inputs)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, -5
+    return x
+
+
+def hard_cases():
+    """Vectors that, against each other and their negatives, come nearest to overflowing a 16-bit sum."""
+    places = np.arange(32)
+    rows = [places < count for count in (1, 2, 3, 4, 6, 8, 16, 32)] + [places % 4 < 2, places % 2]
+    rows += [(-1.0) ** places, (-1.0) ** places * (places < 2), (-1.0) ** (places // 2), places, places % 4 == 0]
+    rows += list(np.random.default_rng(0).standard_normal((15, 32)))
+    rows = np.array(rows, np.float32)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    return np.concatenate([rows, -rows])

@@ -64,7 +64,9 @@ typedef struct {
 
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
+#ifndef UNROLLED /* builds for sanitizers do without, and compile much sooner */
 #define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }

@@ -1,0 +1,93 @@
+"""Records calls of the kernels, and their results, for driver.c to repeat."""
+
+import ctypes
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PANEL, Format, Kind, Packing, round_up
+from gaudi_spec.runners.native.arena import address
+from gaudi_spec.runners.native.build import load_library
+from gaudi_spec.runners.native.packing import Layout
+from gaudi_spec.runners.native.self_test import multiply
+from gaudi_spec.runners.native.tensors import FORMATS
+from tests.runners.native.rig import DTYPES, build, hard_cases, lossless_inputs, start, text
+
+
+class Call(NamedTuple):
+    label: str
+    message: bytes
+    result: bytes
+    tolerance: float  # relative; 0 for the same bytes
+
+
+class Recorder:
+    """Takes a library's place."""
+
+    def __init__(self):
+        self.library, self.calls = load_library(), []
+        self.label, self.tolerance, self.arrays = "", 0.0, None
+
+    def pack(self, matrix, format, packed, threads):
+        outputs, inputs = matrix.shape
+        panels = round_up(outputs, PANEL) // PANEL
+        own = FORMATS[matrix.dtype]
+        job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs, 0, panels)
+        message = _arrays([_span(packed), (matrix.data_ptr(), matrix.nbytes)]) + struct.pack("<Q", 0) + bytes(job)
+        yield from self.library.pack(matrix, format, packed, threads)
+        self.calls.append(Call(f"packing {self.label}", message, packed.tobytes(), 0))
+
+    def replay(self, ops, work):
+        last = ops[-1]
+        result = (last.out, 4 * last.out_stride * (work.wanted if last.wanted_only else work.count))
+        arrays = [result, (work.tokens, 16 * work.count), *(self.arrays or _product_arrays(last, work))]
+        message = _arrays(arrays) + struct.pack("<Q", len(ops)) + bytes(ops) + bytes(work)
+        self.library.replay(ops, work)
+        self.calls.append(Call(self.label, message, ctypes.string_at(*result), self.tolerance))
+
+
+def record_calls():
+    recorder = Recorder()
+    for format in Format:
+        recorder.label, recorder.tolerance = f"a product in {format.name}", 1e-5
+        matrix = torch.randn(37, 96, generator=torch.Generator().manual_seed(0)).to(DTYPES[format])
+        for count in (*range(1, 10), 64):
+            multiply(recorder, matrix, format, lossless_inputs(count, 96))
+        for odd in (matrix[:, :45].contiguous(), matrix.T, matrix[:1, :1].clone()):
+            list(recorder.pack(odd, format, np.zeros(format.matrix_bytes(*odd.shape), np.uint8), 1))
+        recorder.tolerance = 0.01  # an activation on the edge between two levels may round either way
+        multiply(recorder, torch.from_numpy(hard_cases()).to(DTYPES[format]), format, hard_cases())
+
+    names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
+    for index, name in enumerate(names):
+        for quantize in ("none", ("int8", "int4")[index % 2]):
+            recorder.label, recorder.tolerance = f"{name}, {quantize}", 1e-4 if quantize == "none" else 0.05
+            runner = start(build(name), quantize, threads=3, rows=2, capacity=128)
+            offsets = Layout(runner._plan).offsets
+            weights = [(address(runner._packed) + offset, weight.nbytes) for weight, offset in offsets.items()]
+            runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._memory)]
+            last_id, long = runner.vocab_size - 1, bool(runner.rope_switch)
+            runner.step([Window(1, 0, text(64), 0, long)])
+            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long)])
+            runner.step([Window(1, 127, [last_id], 1, long)])
+    return recorder.calls
+
+
+def _product_arrays(op, work):
+    assert op.kind == Kind.MATMUL
+    return [
+        (op.source, 4 * work.count * op.inputs),
+        (op.weights, Format(op.format).matrix_bytes(op.outputs, op.inputs)),
+        (work.groups, work.count * op.inputs // GROUP * GROUP_BYTES),
+    ]
+
+
+def _span(array):
+    return address(array), array.nbytes
+
+
+def _arrays(spans):
+    return struct.pack("<Q", len(spans)) + b"".join(struct.pack("<QQ", *s) + ctypes.string_at(*s) for s in spans)

@@ -1,0 +1,63 @@
+"""A token's logits depend on the tokens before it and on nothing else, bit for bit."""
+
+import random
+
+import pytest
+import torch
+
+from gaudi_spec.runners.base import Window
+from tests.runners.native.rig import build, read, start, text
+
+PRECISIONS = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "none")]
+PRECISIONS += [(torch.float32, "int8"), (torch.float32, "int4")]
+
+
+@pytest.mark.parametrize(("dtype", "quantize"), PRECISIONS)
+@pytest.mark.parametrize("name", ["smollm2", "dynamic", "mistral", "gemma-3", "gpt2"])
+def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, quantize):
+    model, dice = build(name).to(dtype), random.Random(name + quantize)
+    texts = [text(length, seed) for seed, length in enumerate((200, 137, 65))]
+    alone = start(model, quantize)
+    expected = [read(alone, ids, 1) for ids in texts]
+
+    runner = start(model, quantize, threads=dice.choice([2, 3, 5]), rows=3, capacity=256)
+    slots, compared = [0, 0, 0], 0
+    while rows := [row for row in range(3) if slots[row] < len(texts[row])]:
+        windows, kept = [], []
+        for row in dice.sample(rows, dice.randint(1, len(rows))):
+            right = texts[row][slots[row] :][: dice.choice([1, 2, 3, 5, 7, 9, 16, 55])]
+            tokens = right + text(dice.choice([0, 0, 1, 9]), seed=slots[row])  # drafts to be rejected
+            windows.append(Window(row, slots[row], tokens, dice.randint(0, min(len(tokens), 16))))
+            kept.append(len(right))
+        pieces = runner.step(windows).split([window.wanted for window in windows])
+        for (row, at, tokens, wanted, _), count, logits in zip(windows, kept, pieces, strict=True):
+            right = expected[row][at + len(tokens) - wanted : at + count]
+            assert torch.equal(logits[: len(right)], right)
+            slots[row], compared = at + count, compared + len(right)
+    assert compared > 20
+
+
+def test_long_rope_follows_each_window_alone():
+    model, short, long = build("phi-4-mini"), text(10), text(70)
+    runner = start(model, rows=2)
+    expected = torch.cat([read(runner, short), read(runner, long)[:10]])
+    assert runner.rope_switch == 64
+    assert torch.equal(runner.step([Window(0, 0, short, 10), Window(1, 0, long[:10], 10, long=True)]), expected)
+    assert not torch.equal(expected[:10], expected[10:])
+
+
+def test_overflow_in_a_rejected_draft_does_not_reach_the_text():
+    model, ids = build("llama-3"), text(20)
+    model.model.embed_tokens.weight[300] = torch.nan
+    runner = start(model)
+    expected = read(runner, ids)
+    assert torch.equal(runner.step([Window(0, 0, [*ids[:5], 300, 300], 7)])[:5], expected[:5])
+    assert torch.equal(read(runner, ids, 1, begin=5), expected[5:])
+
+
+def test_logits_belong_to_the_caller():
+    runner = start(build("smollm2"))
+    logits = runner.step([Window(0, 0, [1, 2], 2)])
+    before = logits.clone()
+    runner.step([Window(0, 0, [3, 4], 2)])
+    assert torch.equal(logits, before)

@@ -1,0 +1,121 @@
+import errno
+import os
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gaudi_spec.runners.native import loading, store
+from tests.runners.native.rig import build, load, read, start, text
+
+IDS = text(12)
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """A checkpoint, an empty store, and a count of packings."""
+    model = build("smollm2")
+    model.save_pretrained(tmp_path / "model")
+    rig = SimpleNamespace(folder=tmp_path / "model", store=tmp_path / "cache" / "weights", packings=0)
+    rig.logits = read(start(model, "int8"), IDS)
+    pack = loading.pack
+
+    def counted(*arguments):
+        rig.packings += 1
+        return pack(*arguments)
+
+    monkeypatch.setattr(loading, "pack", counted)
+    monkeypatch.setattr(store, "cache_dir", lambda: tmp_path / "cache")
+    return rig
+
+
+def loads_right(saved):
+    return torch.equal(read(load(saved.folder, "int8"), IDS), saved.logits)
+
+
+def test_each_precision_is_packed_once(saved):
+    for _ in range(2):
+        assert loads_right(saved)
+        load(saved.folder, "int4")
+    assert saved.packings == len(list(saved.store.iterdir())) == 2
+
+
+def test_changed_checkpoint_replaces_its_file_even_with_the_same_size_and_date(saved):
+    load(saved.folder, "int8")
+    file, other = saved.folder / "model.safetensors", build("smollm2", seed=5)
+    before = file.stat()
+    other.save_pretrained(saved.folder)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file.stat().st_size == before.st_size
+    assert torch.equal(read(load(saved.folder, "int8"), IDS), read(start(other, "int8"), IDS))
+    assert len(list(saved.store.iterdir())) == 1
+
+
+def test_file_of_another_version_is_packed_again(saved, monkeypatch):
+    load(saved.folder, "int8")
+    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
+    assert loads_right(saved)
+    assert saved.packings == 2
+
+
+def test_any_damage_is_noticed_and_mended(saved):
+    load(saved.folder, "int8")
+    (file,), dice = saved.store.iterdir(), random.Random(0)
+    whole = file.read_bytes()
+
+    def flip(at):
+        return whole[:at] + bytes([whole[at] ^ 1 << dice.randrange(8)]) + whole[at + 1 :]
+
+    damaged = [b"", whole + b"\0", bytes(len(whole)), dice.randbytes(len(whole))]
+    damaged += [whole[64:128] + whole[:64] + whole[128:], bytes(4096) + whole[4096:]]
+    damaged += [whole[: dice.randrange(len(whole))] for _ in range(5)]
+    damaged += [flip(dice.randrange(len(whole))) for _ in range(25)]
+    damaged += [flip(len(whole) - back) for back in range(1, 64, 4)]
+    for content in damaged:
+        file.unlink()
+        file.write_bytes(content)
+        assert loads_right(saved)
+        assert file.read_bytes() == whole
+    assert saved.packings == 1 + len(damaged)
+
+
+def test_writers_at_once_leave_one_whole_file(saved):
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(loads_right, [saved] * 4))
+    packings = saved.packings
+    assert loads_right(saved)
+    assert saved.packings == packings
+    assert len(list(saved.store.iterdir())) == 1
+
+
+def test_runner_outlives_the_clearing_of_the_store(saved):
+    load(saved.folder, "int8")
+    mapped = load(saved.folder, "int8")
+    shutil.rmtree(saved.store)
+    assert torch.equal(read(mapped, IDS), saved.logits)
+
+
+@pytest.mark.parametrize("when", ["before", "while writing"])
+def test_full_disk_is_a_warning(saved, monkeypatch, caplog, when):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if when == "before":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    else:
+        monkeypatch.setattr(os, "fsync", full)
+    assert loads_right(saved)
+    assert "No space left" in caplog.text
+    assert not list(saved.store.iterdir())
+
+
+def test_file_left_by_a_killed_writer_is_removed_once_it_is_old(saved):
+    saved.store.mkdir(parents=True)
+    old, fresh = (saved.store / f".model.packed.{name}.partial" for name in ("old", "fresh"))
+    old.touch(), fresh.touch()
+    os.utime(old, (0, 0))
+    load(saved.folder, "int8")
+    assert fresh.exists() and not old.exists()
