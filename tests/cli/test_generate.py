@@ -10,6 +10,8 @@ import transformers
 from gaudi_spec.cli import prompt_run
 from gaudi_spec.engine import Engine
 from gaudi_spec.mixin import AssistedGenerationMixin
+from gaudi_spec.runners.parallel import launch
+from gaudi_spec.workloads import book
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 PROMPTS = ["The quick brown fox", "A cheap drafter guesses several tokens", "Rejected\nslots"]
@@ -256,3 +258,29 @@ def test_device_statistics_and_energy_are_shown(generate, monkeypatch):
     run = generate("--prompt", "a", "--n_iterations", 2)
     shown = {"Number of HPU graphs": "7", "Max memory allocated": "2.00 GB", "Energy a token": "0.500 J"}
     assert stats(run).items() >= shown.items() and run.results["joules_per_token"] == 0.5
+
+
+def test_book_source_gives_a_prompt_of_the_asked_length(generate, tokenizer, tmp_path, monkeypatch):
+    source = tmp_path / "book.txt"
+    source.write_text("The quick brown fox\n" * 100)
+    monkeypatch.setattr(book, "BOOK_URL", source.as_uri())
+    monkeypatch.setattr(book, "cache_dir", lambda: tmp_path)
+    ids = tokenizer.encode("The quick brown fox " * 100)[:50]
+    results = generate("--book_source", "--max_input_tokens", 50).results
+    assert results["token_ids"] == [greedy_reference(tiny_model(), ids, 12)]
+
+
+def test_profiling_flags_leave_a_trace(generate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert generate("--runner", "torch", "--profiling_warmup_steps", 1, "--profiling_steps", 2).code == 0
+    (trace,) = tmp_path.glob("hpu_profile/generate/*.json")
+    assert "aten::" in trace.read_text()
+
+
+def test_other_ranks_only_follow(generate, monkeypatch):
+    followed = []
+    monkeypatch.setattr(launch, "is_leader", lambda: False)
+    monkeypatch.setattr(Engine, "follow", lambda engine: followed.append(engine), raising=False)
+    run = generate("--use_kv_cache", "--prompt_file", "not-on-this-machine.txt")
+    assert (run.code, run.out, len(followed), run.folder.exists()) == (0, "", 1, False)
+    assert "Not needed" not in run.err and "Not needed" in generate("--use_kv_cache", "--verbose_workers").err
