@@ -12,7 +12,6 @@ need_deepspeed() {
 
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 storage=${GAUDI_SPEC_STORAGE:-$HOME/gaudi-spec-data}
-export PATH="$project/.venv/bin:$PATH"
 
 if [[ -z ${PT_HPU_RECIPE_CACHE_CONFIG+set} ]]; then
     recipes=$storage/recipes/node${NODE_RANK:-0}

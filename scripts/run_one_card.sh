@@ -5,4 +5,4 @@ set -euo pipefail
 # shellcheck source=scripts/launch_common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/launch_common.sh"
 
-exec python3 "${program[@]}" "$@"
+exec "${PYTHON:-python3}" "${program[@]}" "$@"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Inside a Gaudi container: install the project if need be, then run the command given, or else the doctor.
+# Inside a Gaudi container: install the project, then run the command given, or else the doctor.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
@@ -9,6 +9,5 @@ export PIP_CACHE_DIR=${PIP_CACHE_DIR:-$storage/pip}
 
 mkdir -p "$storage"
 flock "$storage/setup.lock" scripts/setup_gaudi.sh >&2 # the nodes of a job share these folders
-export PATH="$PWD/.venv/bin:$PATH"
 (($#)) || set -- python3 -m gaudi_spec doctor
 exec "$@"

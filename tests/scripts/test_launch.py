@@ -38,8 +38,8 @@ PROGRAMS = {
     "bin/docker": DOCKER,
     "bin/srun": '#!/bin/sh\nshift\nSLURM_NODEID=1 HABANA_VISIBLE_DEVICES=0,1 exec "$@"\n',
     "bin/scontrol": "#!/bin/sh\necho first\necho second\n",
-    "my project/.venv/bin/python3": RECORDER,
-    "my project/.venv/bin/deepspeed": RECORDER,
+    "bin/python3": RECORDER,
+    "bin/deepspeed": RECORDER,
     "my project/scripts/setup_gaudi.sh": RECORDER,
 }
 

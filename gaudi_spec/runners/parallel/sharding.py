@@ -6,7 +6,9 @@ uninitialised any layer whose class is not on its list, such as gemma's norms (0
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,6 +55,7 @@ class Sharder:
             holder = nn.ModuleDict({"block": block})
             holder.config = model.config
             self._split(holder, {type(block): policy[type(block)]})
+            _return_freed_memory()
         self._fill(model, names)
         head = model.get_output_embeddings()
         if head is not None and head.weight is model.get_input_embeddings().weight:
@@ -127,6 +130,12 @@ def _without_routers(module: nn.Module) -> Iterator[None]:
     yield
     for part, router in routers.items():
         part.gate = router
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the gaps that whole tensors leave between the shards, which added a fifth to a rank's memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _policy(model: Any) -> dict[type, tuple[str, ...]]:
