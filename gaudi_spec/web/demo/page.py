@@ -45,13 +45,13 @@ def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, 
     models = [("Target", names[0], engine.target.description)]
     if engine.assistant:
         models.append(("Assistant", names[1] or "", engine.assistant.description))
-    # Fonts that come with Gradio, and no share link or analytics: nothing is loaded from, or sent to, another host.
+    # The fonts are the system's or come with Gradio: the page loads nothing from another host.
     theme = gr.themes.Default(
         primary_hue="blue",
         neutral_hue="slate",
-        font=[gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"],
+        font=[gr.themes.Font("Inter"), "system-ui", "sans-serif"],
         font_mono=[gr.themes.LocalFont("IBM Plex Mono"), "ui-monospace", "monospace"],
-    ).set(body_text_color_subdued="*neutral_500")
+    ).set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400")
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
         _page(_Actions(prompts, track), prompts, models),
@@ -125,16 +125,16 @@ def _page(actions: _Actions, prompts: PromptEncoder, models: list[tuple[str, str
         view(views.header(models), "header")
         with gr.Row():
             with gr.Column():
-                prompt = gr.Textbox(next(iter(_EXAMPLES.values())), label="Prompt", lines=3, max_lines=12)
+                prompt = gr.Textbox(next(iter(_EXAMPLES.values())), label="Prompt", lines=2, max_lines=12)
                 gr.Examples([*_EXAMPLES.values()], prompt, example_labels=[*_EXAMPLES], api_visibility="private")
                 with gr.Row():
                     compare = gr.Button("Compare", variant="primary", scale=3)
                     cancel = gr.Button("Stop", min_width=80)
             with gr.Column(), gr.Group():
                 with gr.Row():
-                    length = gr.Slider(1, longest, min(160, longest), step=1, label="Length")
-                    temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature")
-                    top_p = gr.Slider(0, 1, 1, step=0.01, label="Top-p")
+                    length = gr.Slider(1, longest, min(160, longest), step=1, label="Length", buttons=[])
+                    temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", buttons=[])
+                    top_p = gr.Slider(0, 1, 1, step=0.01, label="Top-p", buttons=[])
                 with gr.Row():
                     drafts = gr.Dropdown(["auto", *map(str, range(1, MAX_DRAFTS + 1))], label="Draft length")
                     seed = gr.Number(27, label="Seed", precision=0, placeholder="random")
