@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections import deque
 from statistics import median_low
 
-_SAMPLES = 7
+_SAMPLES = 11
 _PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
+_DOUBTED_AFTER = 8  # rounds
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 
 
@@ -84,6 +85,12 @@ class Costs:
             self._curve[size] = per_position * size
         for size in reversed(self._curve):
             self._curve[size] = ceiling = min(ceiling, self._curve[size])
+        # A size that sticks out above its neighbours is passed over, and so is never timed again to correct it.
+        sizes = list(self._curve)
+        for low, size, high in zip(sizes, sizes[1:], sizes[2:], strict=False):
+            if self._round - self._last_seen[size] > _DOUBTED_AFTER:
+                line = (self._curve[low] * (high - size) + self._curve[high] * (size - low)) / (high - low)
+                self._curve[size] = min(self._curve[size], line)
 
     def _guess(self, size: int) -> float:
         """Hopeful, so that a size which might pay is tried; but no position comes cheaper than in a wider step."""

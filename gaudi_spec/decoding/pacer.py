@@ -166,7 +166,8 @@ class Pacer:
     def _prefers_lookup(self, row: Row, match: Draft, offer: Offer) -> bool:
         if _is_fixed(row):  # by no record, so that a run can be repeated
             return bool(match.tokens) and match.evidence[0] >= _SURE_MATCH
-        acceptance = self._assistant_records[row.settings.greedy].acceptance
+        # Text that repeats itself is easy for the assistant too: it misses about half as often there.
+        acceptance = (1 + self._assistant_records[row.settings.greedy].acceptance) / 2
         return sum(offer.survival[:3]) > acceptance + acceptance**2 + acceptance**3
 
     def _looks_up(self, row: Row) -> bool:
