@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.native.abi import MAX_HEAD, Activation
@@ -10,6 +10,7 @@ from gaudi_spec.runners.native.rope import Rope
 
 MAX_WIDTH = 1 << 17  # packing keeps a number for each group of inputs on the stack
 MAX_VOCABULARY = 1 << 24
+MAX_HEADS = 1024
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,21 @@ class Architecture:
     logit_cap: float = 0.0
 
     def __post_init__(self) -> None:
-        sizes = {field.name: getattr(self, field.name) for field in fields(self)[:8]} | {"layers": len(self.layers)}
+        names = (
+            "vocab_size",
+            "max_context",
+            "hidden",
+            "embedding_size",
+            "intermediate",
+            "heads",
+            "kv_heads",
+            "head_size",
+        )
+        sizes = {name: getattr(self, name) for name in names} | {"layers": len(self.layers)}
         for name, size in sizes.items():
             _need(isinstance(size, int) and 0 < size < 1 << 30, f"the config's size for {name} is {size!r}")
         _need(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
+        _need(self.heads <= MAX_HEADS, f"it has more than {MAX_HEADS} heads")
         _need(self.head_size <= MAX_HEAD, f"its heads have {self.head_size} channels, and the limit is {MAX_HEAD}")
         widest = max(self.hidden, self.embedding_size, self.intermediate, self.qkv_size)
         _need(widest <= MAX_WIDTH, f"it has a layer {widest} wide, and the limit is {MAX_WIDTH}")

@@ -12,7 +12,7 @@
 
 #include "plan.h"
 
-enum { MAX_THREADS = 1024, SPINS_PER_GLANCE = 64, PIECES_WORTH_SHARING = 4 };
+enum { MAX_THREADS = 1024, SPINS_PER_GLANCE = 64, PIECES_WORTH_SHARING = 4, STACK_BYTES = 4 << 20 };
 
 /* Seconds. A thread that yields a shared core loses it for milliseconds, so it first outwaits the usual gaps. */
 #define PIECE_WAIT 2e-4 /* for another thread's last piece */
@@ -125,6 +125,10 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL
 /* Returns how many threads there are to use, which is fewer if the system refuses more. */
 static int hire(int threads) {
     if (pool.workers + 1 >= threads) return threads;
+    pthread_attr_t settings;
+    pthread_attr_init(&settings);
+    pthread_attr_setstacksize(&settings, STACK_BYTES); /* some systems' default is too small for packing */
+    pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for Python's threads */
@@ -133,11 +137,11 @@ static int hire(int threads) {
         pthread_t worker;
         seat->asleep = 0;
         pthread_cond_init(&seat->alarm, NULL);
-        if (pthread_create(&worker, NULL, serve, seat)) break;
-        pthread_detach(worker);
+        if (pthread_create(&worker, &settings, serve, seat)) break;
         pool.workers++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&settings);
     return pool.workers + 1;
 }
 

@@ -4,3 +4,23 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
+
+/* What SIMDe 0.7 lacks or misnames. Conversions to 512 bits are those to 256, twice. */
+#define LOWER(x) _mm256_castsi256_si128(x)
+#define UPPER(x) _mm256_extracti128_si256(x, 1)
+#define JOIN(lower, upper) simde_mm512_inserti64x4(simde_mm512_castsi256_si512(lower), upper, 1)
+#define HALF_TO_F16(x, half, mode) _mm256_cvtps_ph((__m256)simde_mm512_extracti64x4_epi64((__m512i)(x), half), mode)
+
+#undef _mm256_dpbusd_avx_epi32
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_madd_epi16
+
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_cvtepi8_epi32(x) JOIN(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_unpackhi_epi64(x, x)))
+#define _mm512_cvtepu16_epi32(x) JOIN(_mm256_cvtepu16_epi32(LOWER(x)), _mm256_cvtepu16_epi32(UPPER(x)))
+#define _mm512_cvtph_ps(x) (__m512) JOIN((__m256i)_mm256_cvtph_ps(LOWER(x)), (__m256i)_mm256_cvtph_ps(UPPER(x)))
+#define _mm512_cvtps_ph(x, mode) _mm256_set_m128i(HALF_TO_F16(x, 1, mode), HALF_TO_F16(x, 0, mode))
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
