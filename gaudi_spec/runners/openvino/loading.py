@@ -1,4 +1,4 @@
-"""From a checkpoint, an export or a loaded model to a runner. openvino is imported only once it is known to be there."""
+"""From a checkpoint, an export or a loaded model to a runner. This module does not import openvino itself."""
 
 from __future__ import annotations
 

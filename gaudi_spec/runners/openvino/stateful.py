@@ -19,6 +19,7 @@ from gaudi_spec.runners.openvino.graph import Graph
 
 class StatefulRunner(Runner):
     name = "openvino"
+    chunk = 128
 
     def __init__(self, graph: Graph, placement: Placement, max_context: int) -> None:
         self.description = f"{graph.precision}, {placement}, a cache for each row"
