@@ -84,7 +84,9 @@ def _packages() -> Iterator[Finding]:
             yield Finding(name, version)
         else:
             needed = ".".join(map(str, oldest))
-            yield Finding(name, f"{version or 'missing'}; {needed} is needed. Run: pip install -r requirements.txt", True)
+            yield Finding(
+                name, f"{version or 'missing'}; {needed} is needed. Run: pip install -r requirements.txt", True
+            )
     yield from (Finding(name, version) for name in _OPTIONAL if (version := detect.installed(name)))
 
 

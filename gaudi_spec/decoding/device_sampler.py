@@ -1,11 +1,13 @@
 """Chooses tokens on the runner's device, in fixed shapes, with one small read-back.
 
 It makes the choices of `host_sampler`, for all positions at once. N is the number of positions, padding
-included, and V the vocabulary.
+included, and V the vocabulary. An HPU compiles each new sequence of operations, so whatever varies from round to
+round (rows, depths, token ids) travels in tensors, never in slices or shapes.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from gaudi_spec.decoding.row import Choice, Row
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
 from gaudi_spec.runners.base import MAX_DRAFTS
 
-_SEEN, _BANNED = 1, 2
+HOST_NOISE: set[str] = set()  # kinds of device whose integer arithmetic failed the self-check
 
 
 class _Position(NamedTuple):
@@ -25,10 +27,21 @@ class _Position(NamedTuple):
     drafts: Sequence[int]  # those between the committed text and this position
 
 
+@dataclass(frozen=True)
+class _Line:
+    """A draft's distribution, as a line of a table that stays on the device."""
+
+    table: Tensor  # [steps * N, V]
+    index: int
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self.table[self.index].cpu().numpy()
+
+
 def choose(logits: Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
     """For each row, the target's token at each position of its window."""
     places = [(row, draft, at) for row, draft in zip(rows, drafts, strict=True) for at in range(len(draft.tokens) + 1)]
-    scores = _penalize(logits, [_Position(row, draft.tokens[:at]) for row, draft, at in places])
+    scores = _Penalties(logits, [_Position(row, draft.tokens[:at]) for row, draft, at in places]).apply(logits)
     if all(row.settings.greedy for row in rows):
         tokens = scores.argmax(-1)
     else:
@@ -48,48 +61,81 @@ class Chain:
         self.feed: Tensor | None = None  # [N]
         self._rows = rows
         self._translated = translated  # the ids are not the target's, so its noise and penalties do not apply
-        self._steps: list[Tensor] = []  # [2, N]: tokens, which float32 holds exactly, and confidences
+        self._depth = 0
+        self._record = torch.empty(0)  # [MAX_DRAFTS, 2, N]: tokens, which float32 holds exactly, and confidences
         self._drawn_from: list[Tensor] = []  # [N, V]
 
     def extend(self, logits: Tensor) -> None:
-        if not self._translated:  # the host has not seen the drafts, so these penalties cover the committed text
-            logits = _penalize(logits, [_Position(row, ()) for row in self._rows])
+        if not self._depth:
+            self._record = logits.new_zeros((MAX_DRAFTS, 2, len(logits)))
+            # The host has not seen the drafts, so these penalties cover the committed text.
+            self._penalties = _Penalties(logits, [] if self._translated else [_Position(row, ()) for row in self._rows])
+        logits = self._penalties.apply(logits)
         if self._translated or all(row.settings.greedy for row in self._rows):
             confidence, self.feed = logits.softmax(-1).max(-1)
         else:
             q = _distribution(logits, self._rows)
-            race = q / _noise(logits, [row.draft_key(len(self._steps)) for row in self._rows])
+            race = q / _noise(logits, [row.draft_key(self._depth) for row in self._rows])
             best, self.feed = race.max(-1)
             confidence = best / race.sum(-1)
             if any(row.uses_rejection for row in self._rows):
                 self._drawn_from.append(q)
-        self._steps.append(torch.stack([self.feed.float(), confidence]))
+        depth = torch.tensor([self._depth]).to(logits.device)
+        self._record.index_copy_(0, depth, torch.stack([self.feed.float(), confidence]).unsqueeze(0))
+        self._depth += 1
 
     def drafts(self) -> list[Draft]:
-        padding = self._steps[-1:] * (MAX_DRAFTS - len(self._steps))
-        steps = torch.stack(self._steps + padding).cpu()[: len(self._steps)]
-        tokens, confidences = steps[:, 0].T.long().tolist(), steps[:, 1].T.tolist()
+        table = torch.cat(self._drawn_from) if self._drawn_from else torch.empty(0)
+        steps = self._record.cpu().numpy()[: self._depth]
+        tokens, confidences = steps[:, 0].T.astype(int).tolist(), steps[:, 1].T.tolist()
+        firsts = range(0, len(table), steps.shape[2])
         return [
-            Draft("assistant", tokens[at], confidences[at], [q[at] for q in self._drawn_from if row.uses_rejection])
+            Draft(
+                "assistant", tokens[at], confidences[at], [_Line(table, i + at) for i in firsts if row.uses_rejection]
+            )
             for at, row in enumerate(self._rows)
         ]
 
 
-def _penalize(logits: Tensor, positions: Sequence[_Position]) -> Tensor:
-    bans = [row.banned(drafts) for row, drafts in positions]
-    if not any(bans) and all(row.seen is None for row, _ in positions):
-        return logits
-    width = logits.shape[1]
-    marks = np.zeros(logits.shape, np.int8)  # a mask, since a list of ids would change shape as the text grows
-    for mark, (row, drafts), banned in zip(marks, positions, bans, strict=False):
-        if row.seen is not None:
-            mark[:] = row.seen[:width]
-            mark[list(drafts)] = _SEEN
-        mark[[token for token in banned if token < width]] = _BANNED
-    mask = torch.from_numpy(marks).to(logits.device)
-    (penalty,) = _columns(logits, [(row.settings.repetition_penalty,) for row, _ in positions])
-    penalized = torch.where(logits < 0, logits * penalty, logits / penalty)
-    return torch.where(mask == _SEEN, penalized, logits).masked_fill(mask == _BANNED, -torch.inf)
+class _Penalties:
+    """The tokens that each position has seen or may not choose. They travel as bits: a list would change shape."""
+
+    def __init__(self, logits: Tensor, positions: Sequence[_Position]) -> None:
+        self._seen = self._banned = None  # bool [N, V]
+        count, width = logits.shape
+        if any(row.seen is not None for row, _ in positions):
+            bits = np.zeros((count, -(-width // 8)), np.uint8)
+            rows = {row for row, _ in positions}
+            packed = {row: np.packbits(row.seen[:width], bitorder="little") for row in rows if row.seen is not None}
+            for line, (row, drafts) in zip(bits, positions, strict=False):
+                if row in packed:
+                    line[:] = packed[row]
+                    _set_bits(line, drafts)
+            self._seen = _unpack(bits, logits)
+            (self._factor,) = _columns(logits, [(row.settings.repetition_penalty,) for row, _ in positions])
+        bans = [row.banned(drafts) for row, drafts in positions]
+        if any(bans):
+            bits = np.zeros((count, -(-width // 8)), np.uint8)
+            for line, banned in zip(bits, bans, strict=False):
+                _set_bits(line, [token for token in banned if token < width])
+            self._banned = _unpack(bits, logits)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self._seen is not None:
+            penalized = torch.where(logits < 0, logits * self._factor, logits / self._factor)
+            logits = torch.where(self._seen, penalized, logits)
+        return logits if self._banned is None else logits.masked_fill(self._banned, -torch.inf)
+
+
+def _set_bits(line: np.ndarray, tokens: Sequence[int]) -> None:
+    for token in tokens:
+        line[token >> 3] |= 1 << (token & 7)
+
+
+def _unpack(bits: np.ndarray, logits: Tensor) -> Tensor:
+    weights = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(logits.device)
+    marks = (torch.from_numpy(bits).to(logits.device).unsqueeze(-1) & weights) != 0
+    return marks.reshape(len(bits), -1)[:, : logits.shape[1]]
 
 
 def _distribution(scores: Tensor, rows: Sequence[Row]) -> Tensor:
@@ -119,10 +165,7 @@ def _distribution(scores: Tensor, rows: Sequence[Row]) -> Tensor:
 def _after_rejection(p: Tensor, places: Sequence[tuple[Row, Draft, int]]) -> Tensor:
     """What to draw from under the rejection rule: the draft alone if it is accepted, else what p has over q."""
     sources = [draft.drawn_from[at] if at < len(draft.drawn_from) else None for _, draft, at in places]
-    nothing = p.new_zeros(len(next(q for q in sources if q is not None)))  # q = 0 leaves p as it is
-    sources += [None] * (len(p) - len(sources))
-    q = torch.stack([nothing if q is None else torch.as_tensor(q).to(p.device) for q in sources])
-    q = torch.nn.functional.pad(q, (0, p.shape[1] - q.shape[1]))
+    q = _gather(sources, p)
     tests = [
         (draft.tokens[at] if at < len(draft.drawn_from) else -1, row.noise.coin(len(row.ids) + at))
         for row, draft, at in places
@@ -132,6 +175,21 @@ def _after_rejection(p: Tensor, places: Sequence[tuple[Row, Draft, int]]) -> Ten
     accepted = coin * (q * drafted).sum(-1, keepdim=True) < (p * drafted).sum(-1, keepdim=True)
     residual = (p - q).clamp(min=0)
     return torch.where(accepted, drafted, torch.where(residual.sum(-1, keepdim=True) > 0, residual, p))
+
+
+def _gather(sources: Sequence[Any], p: Tensor) -> Tensor:
+    """The drafts' distributions, shaped like p. Where there is none, q = 0 leaves p as it is."""
+    first = next(source for source in sources if source is not None)
+    if isinstance(first, _Line):
+        lines = [0 if source is None else source.index for source in sources]
+        picks = torch.tensor(lines + [0] * (len(p) - len(lines))).to(p.device)
+        (present,) = _columns(p, [(source is not None,) for source in sources])
+        q = first.table.index_select(0, picks) * present
+    else:  # the assistant samples on the host
+        padded = [*sources, *[None] * (len(p) - len(sources))]
+        arrays = [np.zeros(len(first)) if source is None else np.asarray(source) for source in padded]
+        q = torch.from_numpy(np.stack(arrays, dtype=np.float32)).to(p.device)
+    return torch.nn.functional.pad(q, (0, p.shape[1] - q.shape[1])) if q.shape != p.shape else q
 
 
 def _read_back(tokens: Tensor, logits: Tensor, rows: Sequence[Row]) -> list[Choice]:
@@ -150,6 +208,10 @@ def _read_back(tokens: Tensor, logits: Tensor, rows: Sequence[Row]) -> list[Choi
 
 
 def _noise(logits: Tensor, keys: Sequence[tuple[int, int]]) -> Tensor:
+    if logits.device.type in HOST_NOISE:
+        words = np.array([*keys, *keys[-1:] * (len(logits) - len(keys))], np.int32)
+        draws = exponentials(np.arange(logits.shape[1], dtype=np.int32), words[:, :1], words[:, 1:])
+        return torch.from_numpy(draws).to(logits.device)
     return exponentials(_ids(logits), *_columns(logits, keys, torch.int32))
 
 

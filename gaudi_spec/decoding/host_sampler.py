@@ -93,7 +93,7 @@ def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:
     key = row.noise.key(len(row.ids))
     if depth >= len(draft.drawn_from):  # the coupled rule, which for a one-hot draft is the rejection rule too
         return int(ids[(p / _noise(ids, key)).argmax()])
-    q = torch.as_tensor(draft.drawn_from[depth]).cpu().numpy()
+    q = np.asarray(draft.drawn_from[depth])
     q = np.pad(q, (0, len(scores) - len(q)))
     noise = _spread(ids, _noise(ids, key), len(scores), fill=1)
     return accept_or_resample(_spread(ids, p, len(scores)), q, draft.tokens[depth], row.noise.coin(len(row.ids)), noise)

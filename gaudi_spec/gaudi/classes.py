@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers.models.auto.configuration_auto import model_type_to_module_name
@@ -51,10 +52,11 @@ def is_optimized(model: Any) -> bool:
 def optimized_class_serves(config: Any) -> bool:
     """Whether optimum-habana's class for this model is right on a window of drafts, once patched."""
     text = config.get_text_config()
-    ignores_window = text.model_type.startswith("qwen") and support.SLIDING in support.attention_windows(text)
-    return (
-        config.model_type in _OPTIMIZED_FAMILIES and support.rope_type(text) in _OPTIMIZED_ROPES and not ignores_window
-    )
+    if text.model_type.startswith("qwen") and support.SLIDING in support.attention_windows(text):
+        return False  # it ignores the window
+    if getattr(text, "new_decoder_architecture", False) and text.num_kv_heads not in (8, text.num_attention_heads):
+        return False  # falcon repeats any other number of KV heads twice over
+    return config.model_type in _OPTIMIZED_FAMILIES and support.rope_type(text) in _OPTIMIZED_ROPES
 
 
 @cache
@@ -66,10 +68,17 @@ def unpatched_class(model_type: str) -> Any:
     if found is None:
         raise UnsupportedError(f"transformers has no class of its own for {model_type}")
     spec: Any = importlib.util.spec_from_file_location(f"{name}_unpatched", found.origin)
-    if spec.name not in sys.modules:
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
-    return getattr(sys.modules[spec.name], MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # optimum-habana's configs have no docstrings, which `auto_docstring` cannot bear.
+    with mock.patch("transformers.utils.auto_docstring", lambda target=None, **_: target or (lambda later: later)):
+        spec.loader.exec_module(module)
+    return getattr(module, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+
+
+def is_unpatched(model: Any) -> bool:
+    """Whether optimum-habana's patches miss the model: its class is from `unpatched_class`, or from remote code."""
+    modules = [kind.__module__ for kind in type(model).__mro__]
+    return any(name.endswith("_unpatched") or name.startswith("transformers_modules") for name in modules)
 
 
 def rehouse(model: Any, model_class: Any, attention: str) -> Any:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from gaudi_spec.errors import GaudiSpecError
@@ -20,6 +21,11 @@ from gaudi_spec.runners.parallel import launch
 SOFTWARE = "1.24"  # the release that optimum-habana 1.21 was validated on
 IMAGE = "vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0"
 OVERRIDE = "GAUDI_SPEC_ANY_VERSION"
+_LOADER_PACKAGES = {
+    "load_quantized_model_with_autogptq": ("auto_gptq", "AutoGPTQ"),
+    "load_quantized_model_with_autoawq": ("awq", "AutoAWQ"),
+    "quantize_with_bnb": ("bitsandbytes", "bitsandbytes"),
+}
 _HABANA_VENDOR = "0x1da3"
 _ACCELERATORS = Path("/sys/class/accel")
 
@@ -82,7 +88,7 @@ def optimum_problem() -> str | None:
         if version is None or (release(version) != wanted and not os.environ.get(OVERRIDE)):
             return (
                 f"A Gaudi needs {package} {wanted}, but {version or 'none'} is installed. "
-                "Run scripts/setup_gaudi.sh, or pip install 'gaudi-spec[gaudi]'."
+                'In the project\'s folder, run scripts/setup_gaudi.sh, or pip install ".[gaudi]".'
             )
     return None
 
@@ -115,6 +121,9 @@ def prepare_environment(options: LoadOptions) -> str:
     if problem := optimum_problem():
         raise GaudiSpecError(problem)
     gaudi = options.gaudi
+    module, package = _LOADER_PACKAGES.get(gaudi.loader or "", (None, None))
+    if module and find_spec(module) is None:
+        raise GaudiSpecError(f"--{gaudi.loader} needs {package}. docs/gaudi.md says how to install it.")
     settings = {}
     if "habana_frameworks.torch" not in sys.modules:  # after that, the mode is fixed
         settings["PT_HPU_LAZY_MODE"] = "0" if options.torch_compile else "1"

@@ -51,8 +51,8 @@ class HpuLauncher(Launcher):
         free = memory["Limit"] - memory["InUse"]
         if nbytes > free:
             raise GaudiSpecError(
-                f"Too little memory on the Gaudi for the cache: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB free. "
-                "Lower --batch_size or --max_context, or use FP8 or more cards."
+                f"Too little memory on the Gaudi for the cache: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB "
+                "free. Lower --batch_size or --max_context, or use FP8 or more cards."
             )
 
     def _call(self, shape: Shape, inputs: tuple[Any, ...]) -> Tensor:

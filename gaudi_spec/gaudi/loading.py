@@ -10,7 +10,7 @@ from typing import Any
 
 from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
-from gaudi_spec.gaudi.classes import is_optimized, optimized_class_serves, rehouse, unpatched_class
+from gaudi_spec.gaudi.classes import is_optimized, is_unpatched, optimized_class_serves, rehouse, unpatched_class
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.optimized_step import OptimizedStep
@@ -122,9 +122,7 @@ class _Ladder:
         return None
 
     def _move_to_unpatched_class(self, read_again: Callable[[], Any] | None) -> None:
-        kinds = {type(module).__module__ for module in self.model.modules()}
-        is_remote = any(kind.startswith("transformers_modules") for kind in kinds)
-        if is_remote or any(kind.endswith("_unpatched") for kind in kinds):
+        if is_unpatched(self.model):
             return
         if read_again:
             self.model = None

@@ -50,13 +50,18 @@ class OptimizedStep(Step):
         for name in {type(module).__module__ for module in self.model.modules()}:
             _let_masks_through(sys.modules[name])
 
-    def _call_model(self, tokens: Tensor, positions: Tensor, masks: dict[str, Tensor]) -> Tensor:
+    def attention_mask(self, positions: Tensor, span: int) -> dict[str, Tensor]:
+        """Always a dict, by which the patched mask builder knows ours from its other callers'."""
+        mask = super().attention_mask(positions, span)
+        return mask if isinstance(mask, dict) else dict.fromkeys(self.windows, mask)
+
+    def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
         layers = [self.cache.layer(index) for index in range(self.layer_count)]
         past = tuple((_Past(keys, self.capacity), _Past(values, self.capacity)) for keys, values in layers)
         return self.model(
             input_ids=tokens,
             position_ids=positions,
-            attention_mask=masks,
+            attention_mask=mask,
             past_key_values=past,
             use_cache=True,
             token_idx=positions,  # its presence says that the cache is static; the cursor has the slots

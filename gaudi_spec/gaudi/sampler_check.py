@@ -13,7 +13,7 @@ from gaudi_spec.decoding import device_sampler, host_sampler
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.request import Request
-from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.row import Choice, Row
 from gaudi_spec.decoding.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,12 @@ def sampler_is_sound() -> bool:
     except RuntimeError:
         log.debug("The sampler's check raised:", exc_info=True)
         return False
-    return [*map(list, on_card)] == [*map(list, host_sampler.choose(logits, rows, drafts))]
+    for row, ours, theirs in zip(rows, on_card, host_sampler.choose(logits, rows, drafts), strict=True):
+        for guess in (*drafts[0].tokens, 0):
+            if next(ours) != next(theirs):
+                return False
+            row.commit(Choice(guess), "lookup")  # the host chooses each token only once the one before is committed
+    return True
 
 
 def noise_is_sound() -> bool:

@@ -33,7 +33,7 @@ FAMILIES = {
     "phi3": ("phi3", {"sliding_window": 11}),
     "phi3-longrope": ("phi3", {"original_max_position_embeddings": 40, "rope_scaling": _LONGROPE}),
     "falcon": ("falcon", {}),
-    "falcon-40b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-40b": ("falcon", {"new_decoder_architecture": True, "num_attention_heads": 16, "num_kv_heads": 8}),
     "gpt2": ("gpt2", {"max_position_embeddings": 100}),
     "gpt_bigcode": ("gpt_bigcode", {"max_position_embeddings": 100, "num_key_value_heads": 1}),
     "gptj": ("gptj", {"rotary_dim": 4, "max_position_embeddings": 100}),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from gaudi_spec.checkpoint import Checkpoint
@@ -47,6 +48,11 @@ def from_model(
 
 def _on_cpu(model: Any, options: LoadOptions, assistant: bool, group: Group | None) -> TorchRunner:
     family = model.config.model_type
+    if "optimum.habana.transformers.modeling_utils" in sys.modules and not group:
+        from gaudi_spec.gaudi import classes
+
+        if not classes.is_unpatched(model):  # optimum-habana's classes and patches are for an HPU
+            model = classes.rehouse(model, classes.unpatched_class(family), options.attn_implementation or "eager")
     trusted = family in TESTED_FAMILIES and type(model).__module__.startswith("transformers.")
     runner = problem = None
     try:

@@ -6,7 +6,6 @@ lets one row, or a draft, change the factors of another.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.torch.support import rope_parameters
+from gaudi_spec.runners.torch.twin import twin
 
 
 class SwitchedRope(nn.Module):
@@ -51,7 +51,8 @@ def settle_ropes(model: nn.Module) -> list[SwitchedRope]:
 
 def _settled(rope: Any, position: int) -> nn.Module:
     """A copy that keeps for good the factors of a text that ends at this position."""
-    rope = copy.deepcopy(rope)
+    rope = twin(rope)
+    rope.inv_freq = rope.inv_freq.clone()  # transformers 5 switches it in place
     device = rope.inv_freq.device
     if hasattr(rope, "_set_cos_sin_cache"):
         raise UnsupportedError("its class takes RoPE factors from the cache's size, not from the text's length")

@@ -29,13 +29,12 @@ class TorchRunner(Runner):
         self.model = model
         self.device: torch.device = model.device
         self.precision = _precision(model)
-        self.attn_implementation = step.model.config.get_text_config()._attn_implementation
         self.max_context = step.max_context
         self.rope_switch = step.ropes[0].switch if step.ropes else None
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in model.parameters())
         self.verdict: Any = None  # the self-check's, where one has run
         self.on_close: Callable[[], None] | None = None
-        self._module, self._assistant = step, assistant
+        self.module, self._assistant = step, assistant
         self._shapes = Shapes(1, 1)
         self._seen: set[Shape] = set()
         self._new_shapes = 0
@@ -58,7 +57,7 @@ class TorchRunner(Runner):
         return self._new_shapes + self._launcher.compilations()
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
-        return rows * slots_for(capacity) * self._module.cache.slot_bytes
+        return rows * slots_for(capacity) * self.module.cache.slot_bytes
 
     def size(self, widths: Sequence[int]) -> int:
         shape = self._shapes.fit(len(widths), max(widths), len(widths) if self._assistant else sum(widths), 0)
@@ -82,13 +81,13 @@ class TorchRunner(Runner):
     def release(self) -> None:
         """Give back the cache, and the graphs that hold it."""
         self._launcher.reset()
-        self._module.allocate(0, 0)
+        self.module.allocate(0, 0)
         self.rows = self.capacity = 0
 
     def _allocate(self, rows: int, capacity: int) -> None:
         self.release()
         self._launcher.require_memory(self.cache_bytes(rows, capacity))
-        self._module.allocate(rows, capacity)
+        self.module.allocate(rows, capacity)
         self._launcher.flush()
         self._shapes = (FixedShapes if self._launcher.fixed_shapes else Shapes)(rows, capacity, self._assistant)
         self._seen.clear()
@@ -152,7 +151,7 @@ class TorchRunner(Runner):
 
     def _padding_slots(self, count: int) -> range:
         """The row's last slots. They are all spare, except in warm-up, which pads a whole prompt."""
-        end = self._module.cache.cursor.slot_count
+        end = self.module.cache.cursor.slot_count
         return range(end - count, end)
 
 

@@ -48,8 +48,7 @@ def self_check(runner: TorchRunner) -> Verdict:
         return [draw.randrange(runner.vocab_size // 8, runner.vocab_size // 2) for _ in range(count)]
 
     texts = [noise(_LENGTH) for _ in _PROMPTS]
-    ids = torch.tensor(texts).to(runner.device)
-    expected = _reference(runner)(input_ids=ids, use_cache=False).logits.float().cpu()  # [rows, length, vocabulary]
+    expected = _uncached(runner, texts)
     errors = []
 
     def read(windows: list[Window], feed: Tensor | None = None) -> Tensor:
@@ -77,10 +76,15 @@ def self_check(runner: TorchRunner) -> Verdict:
     return Verdict(float(torch.tensor(errors).max()), _distance(*verified), TOLERANCES[runner.precision])
 
 
-def _reference(runner: TorchRunner) -> torch.nn.Module:
-    model = twin(runner.model).eval()
-    model.config.get_text_config()._attn_implementation = runner.attn_implementation
-    return model
+def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
+    """Logits on the host, [rows, length, vocabulary]."""
+    model, step = twin(runner.model).eval(), runner.module
+    model.config.get_text_config()._attn_implementation = step.model.config.get_text_config()._attn_implementation
+    inputs = {"input_ids": torch.tensor(texts).to(runner.device)}
+    if runner.device.type != "cpu":  # transformers builds its own mask with `vmap` and a `cumsum` of bools
+        positions = torch.arange(_LENGTH).repeat(len(texts), 1).to(runner.device)
+        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, _LENGTH)}
+    return model(**inputs, use_cache=False).logits.float().cpu()
 
 
 def _distance(got: Tensor, expected: Tensor) -> float:

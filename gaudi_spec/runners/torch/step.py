@@ -63,13 +63,16 @@ class Step(nn.Module):
             for rope in self.ropes:
                 rope.is_long = is_long
         positions = torch.where(slots < self.capacity, slots, torch.zeros_like(slots))  # padding reads slot 0
-        distances = positions[:, None, :, None] - torch.arange(span, device=slots.device)  # [batch, 1, width, span]
-        masks = {kind: self._mask(distances, window) for kind, window in self.windows.items()}
-        logits = self._call_model(tokens.reshape(slots.shape), positions, masks)
+        logits = self._call_model(tokens.reshape(slots.shape), positions, self.attention_mask(positions, span))
         return logits.reshape(picks.shape[0], -1).float()
 
-    def _call_model(self, tokens: Tensor, positions: Tensor, masks: dict[str, Tensor]) -> Tensor:
-        mask = masks if len(masks) > 1 else next(iter(masks.values()))
+    def attention_mask(self, positions: Tensor, span: int) -> Any:
+        """Additive, [batch, 1, width, span]; for a model with several kinds of layer, one for each."""
+        distances = positions[:, None, :, None] - torch.arange(span, device=positions.device)
+        masks = {kind: self._mask(distances, window) for kind, window in self.windows.items()}
+        return masks if len(masks) > 1 else next(iter(masks.values()))
+
+    def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
         cache = {self._cache_name: self.cache}
         return self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=True, **cache).logits
 

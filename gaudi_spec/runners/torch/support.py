@@ -42,9 +42,11 @@ def check(config: Any, options: LoadOptions, quantize: str) -> None:
 
 def _obstacle(config: Any, text: Any) -> str | None:
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if getattr(model_class, "_is_stateful", False):
+    # 4.55 marks such classes. 5.x lists their kinds of layer, or gives them a cache of their own.
+    takes_cache = getattr(model_class, "_supports_default_dynamic_cache", lambda: True)()
+    if getattr(model_class, "_is_stateful", False) or not takes_cache:
         return "keeps a recurrent state, which cannot be rolled back after a rejected draft"
-    if others := set(_declared(text, "layer_types") or ()) - {FULL, SLIDING}:
+    if others := set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}:
         return f"has {min(others)} layers, whose state cannot be rolled back after a rejected draft"
     if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
         return "takes its positions from the cache's length (ALiBi), which rows at different slots do not share"

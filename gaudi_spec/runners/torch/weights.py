@@ -11,6 +11,7 @@ import transformers
 
 from gaudi_spec.checkpoint import Checkpoint, open_weights
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
+from gaudi_spec.extras import require_extra
 from gaudi_spec.memory import physical_cores, require_memory
 from gaudi_spec.options import LoadOptions
 
@@ -48,6 +49,9 @@ def read_model(
 ) -> Any:
     """The model in evaluation mode, with the target's adapter merged. `keywords` go to `from_pretrained`."""
     keywords = {DTYPE_KEYWORD: model_dtype(options), "attn_implementation": options.attn_implementation, **keywords}
+    merging = options.peft_model and not assistant
+    if merging:
+        require_extra("peft", "--peft_model", "peft")
     trust = {"trust_remote_code": options.trust_remote_code}
     if model_class is transformers.AutoModelForCausalLM:
         keywords |= trust
@@ -60,7 +64,7 @@ def read_model(
             with init_empty_weights(include_buffers=False):  # RoPE's frequencies are in no checkpoint
                 return build_empty(model_class, config, **keywords)
         model = _from_pretrained(model_class, checkpoint, keywords)
-        return (_merge_adapter(model, options) if options.peft_model and not assistant else model).eval()
+        return (_merge_adapter(model, options) if merging else model).eval()
 
     return group.load(build) if group else build(False)
 
@@ -100,10 +104,8 @@ def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
 
 
 def _merge_adapter(model: Any, options: LoadOptions) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise GaudiSpecError("--peft_model needs the peft package: pip install 'gaudi-spec[peft]'") from None
+    import peft
+
     dtype = model.dtype
     try:
         adapted = peft.PeftModel.from_pretrained(model, options.peft_model, token=options.token, torch_device="cpu")

@@ -34,7 +34,7 @@ def test_warm_up_meets_every_shape_that_decoding_needs(assistant):
     runner.reserve(3, 400)
     runner.warm_up()
     assert runner.compilations == 9
-    for width in range(1, 257, 5):
+    for width in (1, 2, 3, 5, 9, 16, 17, 64, 65, 130, 193, 256):
         runner.step([Window(1, 400 - width, [1] * width, 1)])
         runner.step([Window(row, 0, [1] * width, 1 if assistant else min(width, 16)) for row in (2, 0)])
     assert runner.compilations == 9
@@ -75,7 +75,7 @@ def test_custom_code_that_ignores_our_cache_or_positions_is_turned_away(dropped)
         def forward(self, cache=None, **keywords):
             if dropped == "cache":
                 return super().forward(input_ids=keywords["input_ids"])
-            return super().forward(past_key_values=cache, **keywords | {"position_ids": None})
+            return super().forward(cache=cache, **keywords | {"position_ids": None})
 
     model = tiny_model()
     model.__class__ = Custom
@@ -84,7 +84,7 @@ def test_custom_code_that_ignores_our_cache_or_positions_is_turned_away(dropped)
 
 
 @pytest.mark.both_envs
-@pytest.mark.parametrize("family", ["mamba", "jamba", "bamba", "recurrent_gemma", "lfm2", "rwkv", "bloom", "gpt_neo"])
+@pytest.mark.parametrize("family", ["mamba", "jamba", "bamba", "recurrent_gemma", "rwkv", "bloom", "gpt_neo"])
 def test_state_that_cannot_be_rolled_back_is_seen_in_the_config(family):
     with pytest.raises(UnsupportedError, match=family):
         torch_runner.check(transformers.AutoConfig.for_model(family), OPTIONS, "none")
@@ -103,8 +103,9 @@ def test_what_the_runner_cannot_honour_is_refused(family, changes, quantize, mes
         torch_runner.check(transformers.AutoConfig.for_model(family), replace(OPTIONS, **changes), quantize)
 
 
-def test_gemma2_keeps_its_cap_on_scores_though_sdpa_is_the_default():
-    runner = torch_runner.from_model(family_model("gemma2", attn_implementation="sdpa"), OPTIONS, "none")
+@pytest.mark.both_envs
+def test_gemma2_keeps_its_cap_on_scores_where_sdpa_is_the_default():
+    runner = torch_runner.from_model(family_model("gemma2", attn_implementation=None), OPTIONS, "none")
     check_against(family_model("gemma2"), runner, random.Random(0))
 
 

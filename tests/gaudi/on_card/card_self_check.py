@@ -1,0 +1,107 @@
+"""The start-up check passes rounding, catches faults, and falls back one path at a time."""
+
+import pytest
+import torch
+import transformers
+from habana_frameworks import card
+
+import gaudi_spec
+from gaudi_spec.decoding import device_sampler, noise
+from gaudi_spec.gaudi import optimized_step, sampler_check
+from gaudi_spec.gaudi.classes import adapt_transformers
+from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners import torch as torch_runner
+from gaudi_spec.runners.torch.cache import Cursor
+from tests.gaudi.on_card.models import PROMPTS, load
+from tests.support.tiny import greedy_reference
+
+pytestmark = pytest.mark.gaudi_env
+
+
+def decodes_rightly(engine, reference):
+    answer = engine.generate(PROMPTS[0], max_new_tokens=8, ignore_eos=True, prompt_lookup=True)
+    return answer.token_ids == greedy_reference(reference, PROMPTS[0], 8)
+
+
+@pytest.fixture
+def one_slot_late(monkeypatch):
+    move = Cursor.move
+    monkeypatch.setattr(
+        Cursor, "move", lambda self, rows, slots, span: move(self, rows, (slots + 1) % self.slot_count, span)
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_healthy_bf16_passes(checkpoint, name, caplog):
+    runner = load(checkpoint(name)[0], bf16=True, attn_softmax_bf16=True).target
+    assert "FAILED" not in caplog.text
+    assert (runner.precision, runner.verdict.leak) == ("bfloat16", 0)
+
+
+def test_a_slot_off_by_one_fails_every_path_in_bf16_and_stock_decodes(checkpoint, one_slot_late, caplog):
+    engine = load(checkpoint("llama")[0], checkpoint("llama")[0], bf16=True, runner="auto")
+    assert caplog.text.count("SELF-CHECK FAILED") == 3
+    assert engine.target.name == "stock"
+    assert len(engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True).token_ids) == 4
+
+
+def test_a_fault_in_optimum_habanas_class_moves_to_transformers(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(optimized_step, "_write_at_slots", lambda past, states, *_: past.buffer.write(states.flip(2)))
+    folder, reference = checkpoint("llama-3")
+    engine = load(folder)
+    assert "SELF-CHECK FAILED" in caplog.text
+    assert engine.target.description == "float32, HPU graphs, transformers' class"
+    assert decodes_rightly(engine, reference)
+
+
+def test_graphs_that_replay_stale_inputs_are_given_up(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(card.Graph, "replay", lambda graph, inputs: graph.outputs)
+    folder, reference = checkpoint("llama")
+    engine = load(folder)
+    assert caplog.text.count("SELF-CHECK FAILED") == 2
+    assert engine.target.description == "float32, no graphs, transformers' class"
+    assert decodes_rightly(engine, reference)
+
+
+@pytest.fixture
+def unchecked_sampler(monkeypatch):
+    monkeypatch.setattr(device_sampler, "HOST_NOISE", set())
+    sampler_check.sampler_is_sound.cache_clear()
+    yield
+    sampler_check.sampler_is_sound.cache_clear()
+
+
+def test_integers_that_do_not_wrap_move_only_the_noise_to_the_host(checkpoint, unchecked_sampler, monkeypatch, caplog):
+    mix = noise._mix
+    monkeypatch.setattr(noise, "_mix", lambda word: mix(word.clamp(min=0) if torch.is_tensor(word) else word))
+    engine = load(checkpoint("llama")[0])
+    assert "sampling noise" in caplog.text
+    assert engine.target.asynchronous
+    settings = {"max_new_tokens": 6, "do_sample": True, "seed": 1}
+    on_host = gaudi_spec.load(checkpoint("llama")[0], device="cpu", runner="torch")
+    assert engine.generate(PROMPTS[0], **settings).token_ids == on_host.generate(PROMPTS[0], **settings).token_ids
+
+
+def test_a_wrong_sampler_sends_logits_to_the_host(checkpoint, unchecked_sampler, monkeypatch):
+    monkeypatch.setattr(device_sampler._Penalties, "apply", lambda self, logits: logits)
+    folder, reference = checkpoint("llama")
+    engine = load(folder)
+    assert not engine.target.asynchronous
+    assert decodes_rightly(engine, reference)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_users_graphed_model_is_shared_and_still_generates_as_before(checkpoint, name):
+    from habana_frameworks.torch.hpu import wrap_in_hpu_graph
+
+    adapt_transformers()
+    folder, reference = checkpoint(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = wrap_in_hpu_graph(model.to("hpu"))
+    runner = torch_runner.from_model(model, LoadOptions(gaudi=GaudiOptions(use_hpu_graphs=True)), "none")
+    assert "HPU graphs" in runner.description
+    assert {weight.data_ptr() for weight in runner.model.parameters()} == {w.data_ptr() for w in model.parameters()}
+    keywords = {"max_new_tokens": 6, "lazy_mode": True, "hpu_graphs": True, "ignore_eos": True, "pad_token_id": 0}
+    ids = model.generate(torch.tensor(PROMPTS[:1]).to("hpu"), **keywords)
+    assert ids[0, -6:].tolist() == greedy_reference(reference, PROMPTS[0], 6)

@@ -1,0 +1,36 @@
+import torch
+from torch.overrides import _pop_mode_temporarily
+
+import habana_frameworks
+from habana_frameworks import card
+
+from . import core, fp8, hpu
+
+__all__ = ["core", "fp8", "hpu"]
+_compile = torch.compile
+
+
+def _compile_for_card(function=None, *, backend="inductor", options=None, **keywords):
+    """`hpu_backend`: dynamo really traces and guards, and the traced graph runs as it is."""
+    if backend != "hpu_backend":
+        return _compile(function, backend=backend, options=options, **keywords)
+    if habana_frameworks.lazy:
+        raise card.DeviceError("hpu_backend needs PT_HPU_LAZY_MODE=0")
+    assert set(options or ()) <= {"force_static_compile", "keep_input_mutations"}
+
+    def count(graph, inputs):
+        card.counts["graphs"] += 1
+        return graph
+
+    compiled = _compile(function, backend=count, **keywords)
+
+    def call(*args, **kwargs):
+        with _pop_mode_temporarily():
+            return card.place(compiled(*args, **kwargs))
+
+    return call
+
+
+torch.compile = _compile_for_card
+torch._register_device_module("hpu", hpu)
+card.Card().__enter__()

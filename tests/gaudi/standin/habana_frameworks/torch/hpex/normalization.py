@@ -1,0 +1,5 @@
+class FusedRMSNorm:
+    @staticmethod
+    def apply(states, weight, eps):
+        wide = states.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(states.dtype)

@@ -1,0 +1,5 @@
+import torch
+
+
+def manual_seed_all(seed):
+    torch.default_generator.manual_seed(seed)
