@@ -7,11 +7,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-import psutil
 import pytest
 
 from gaudi_spec.web.listener import listen, url_of
@@ -112,9 +111,9 @@ def serving(engine, **options):
 
 
 @contextmanager
-def command(log, *arguments, launcher=(), **environment):
+def command(log, *arguments, **environment):
     """Yields the process and its address, once it has logged one."""
-    line = [sys.executable, *(launcher or ("-m", "gaudi_spec")), *map(str, arguments), "--port", "0"]
+    line = [sys.executable, "-m", "gaudi_spec", *map(str, arguments), "--port", "0"]
     with log.open("w") as stream:
         process = subprocess.Popen(line, cwd=ROOT, env=os.environ | environment, stdout=stream, stderr=stream)
     try:
@@ -122,10 +121,7 @@ def command(log, *arguments, launcher=(), **environment):
         assert process.poll() is None, log.read_text()
         yield process, re.search(r" at (http://127\.0\.0\.1:\d+)", log.read_text())[1]
     finally:
-        if process.poll() is None:
-            for own in (*psutil.Process(process.pid).children(recursive=True), process):
-                with suppress(psutil.NoSuchProcess):
-                    own.kill()
+        process.kill()
         process.wait()
 
 

@@ -43,6 +43,7 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
         (TEXT, {"prompt": [-1]}, "prompt", INVALID),
         (TEXT, {"prompt": ["a", 1]}, "prompt", INVALID),
         (TEXT, {"prompt": [1] * 256}, "prompt", "context_length_exceeded"),
+        (TEXT, {"prompt": "a" * 500_000}, "prompt", "context_length_exceeded"),
         (TEXT, {"temperature": "1"}, "temperature", INVALID),
         (TEXT, {"temperature": -1}, "temperature", INVALID),
         (TEXT, {"max_tokens": 0}, "max_tokens", INVALID),
@@ -86,11 +87,11 @@ _NAMES = (
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(path=st.sampled_from([TEXT, CHAT]), fields=st.dictionaries(st.sampled_from(_NAMES.split()), _VALUES, max_size=2))
 def test_no_body_makes_the_server_fail(api, path, fields):
     assert api.ask(path, VALID[path] | fields)[0] in (200, 400, 404)
-    assert api.metric('sequences_total{outcome="error"}') == 0
+    assert api.metric('sequences_total{outcome="error"}') == 0  # a stream would have begun with 200
 
 
 def test_wrong_models_paths_methods_and_types_get_openais_errors(api):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -52,6 +53,7 @@ def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, 
         font=[gr.themes.Font("Inter"), "system-ui", "sans-serif"],
         font_mono=[gr.themes.LocalFont("IBM Plex Mono"), "ui-monospace", "monospace"],
     ).set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400")
+    os.environ.setdefault("GRADIO_RUN_HISTORY", "False")  # newer releases would keep every prompt in the browser
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
         _page(_Actions(prompts, track), prompts, models),

@@ -16,8 +16,8 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gaudi_spec.decoding import request as decoding
-from gaudi_spec.errors import InputError
-from gaudi_spec.prompts import Prompt, PromptEncoder
+from gaudi_spec.errors import InputError, PromptTooLongError
+from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.answers import Answer, ChatAnswer, Json, TextAnswer
 from gaudi_spec.web.server.dispatcher import Dispatcher
@@ -102,20 +102,14 @@ class _Endpoints:
     def _sequences(self, body: Body) -> list[decoding.Request]:
         settings = body.settings(self._options.drafting)
         try:
-            checked = [self._prompts.request(self._encode(prompt, body), settings) for prompt in body.prompts]
+            checked = [self._prompts.request(prompt, settings) for prompt in body.prompts]
+        except PromptTooLongError:  # its message names a flag of the command line
+            message = f"The prompt leaves no room for an answer in a context of {self._prompts.max_context:,} tokens."
+            raise ApiError(400, message, code="context_length_exceeded", param=body.prompt_field) from None
         except InputError as error:
             raise ApiError(400, str(error), code="invalid_value", param=body.prompt_field) from None
         samples: dict[tuple[int, ...], count[int]] = defaultdict(count)  # a prompt given twice is sampled twice
         return [replace(one, sample=next(samples[one.prompt_ids])) for one in checked for _ in range(body.n)]
-
-    def _encode(self, prompt: Prompt, body: Body) -> list[int]:
-        ids, most = self._prompts.encode(prompt), self._prompts.max_context
-        if len(ids) >= most:
-            message = (
-                f"The prompt has {len(ids):,} tokens, which leaves no room for an answer in a context of {most:,}."
-            )
-            raise ApiError(400, message, code="context_length_exceeded", param=body.prompt_field)
-        return ids
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._options.model_name):

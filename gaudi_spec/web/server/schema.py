@@ -57,7 +57,7 @@ class Body(_Object):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: _Share = 1.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=_MOST_STOPS)] = []
+    stop: Annotated[list[_Stop], Field(max_length=_MOST_STOPS, fail_fast=True)] = []
     user: str = ""  # a label for the provider's own records, of which we keep none
     # Beyond OpenAI's; the first five have vLLM's names.
     top_k: Annotated[int, Field(ge=-1, le=_INT32)] = 0
@@ -171,7 +171,7 @@ class ChatBody(Body):
     }
     prompt_field = "messages"
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
