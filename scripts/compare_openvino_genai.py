@@ -3,7 +3,8 @@
 python scripts/compare_openvino_genai.py --model EXPORT --assistant_model MODEL --genai_assistant EXPORT BENCH_FLAGS...
 python scripts/compare_openvino_genai.py --model EXPORT --rollback 256
 
-Needs openvino-genai, and folders written by optimum-cli, which adds the tokenizer in the form that GenAI reads.
+Needs openvino-genai with the release of openvino that it was built for, and folders written by optimum-cli, which adds
+the tokenizer in the form that GenAI reads.
 """
 
 import argparse
@@ -52,7 +53,7 @@ def genai_contenders(args: argparse.Namespace) -> list[Any]:
         began = time.perf_counter()
         result = pipeline.generate(ov.Tensor(np.array([request.prompt_ids], np.int64)), config)
         seconds, first = time.perf_counter() - began, result.perf_metrics.get_ttft().mean / 1000
-        # Its first round reads both prompts and may accept drafts too. All that goes untimed, in its favour.
+        # Its assistant reads the prompt before the first token, untimed. Ours reads it on the clock.
         rounds = len(result.perf_metrics.raw_metrics.m_batch_sizes) - 1
         return Run([list(result.tokens[0])], first, seconds - first, rounds=rounds)
 

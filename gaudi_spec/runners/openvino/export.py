@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
 import json
 import logging
 import os
@@ -12,12 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.extras import require_extra
 from gaudi_spec.files import cache_dir
 from gaudi_spec.memory import require_memory
 from gaudi_spec.options import LoadOptions
@@ -34,7 +35,7 @@ def cached_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -
     label = re.sub(r"[^A-Za-z0-9._-]+", "-", source.name)
     folder = cache_dir() / "openvino" / _FORMAT / f"{label[:60]}-{quantize}-{_fingerprint(checkpoint)}"
     if folder.is_dir():
-        _log.debug("Using the export in %s.", folder)
+        _log.info("Using the export in %s.", folder)
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +53,8 @@ def cached_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -
 
 def export(checkpoint: Checkpoint, options: LoadOptions, quantize: str, output: Path) -> None:
     """Run the exporter, which fills the folder `output`."""
-    _require_package("nncf" if checkpoint.exported_for else "optimum-intel", checkpoint)
+    tools = ["nncf"] if checkpoint.exported_for else ["nncf", "optimum.intel" if find_spec("optimum") else "optimum"]
+    require_extra("openvino", f"Exporting {checkpoint.name} for OpenVINO", *tools)
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
     require_memory(size, f"exporting {checkpoint.name}", "export it on a larger machine with optimum-cli")
     flags = {"--trust_remote_code": options.trust_remote_code, "--exported": checkpoint.exported_for}
@@ -108,14 +110,6 @@ def _export_atomically(checkpoint: Checkpoint, options: LoadOptions, quantize: s
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
         partial.rename(folder)
-
-
-def _require_package(package: str, checkpoint: Checkpoint) -> None:
-    if not any(importlib.metadata.distributions(name=package)):
-        raise GaudiSpecError(
-            f"Exporting {checkpoint.name} for OpenVINO needs {package}: pip install 'gaudi-spec[openvino]'. "
-            "Or give a folder that was exported elsewhere."
-        )
 
 
 def _wait(process: subprocess.Popen[bytes]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 import transformers
 
 from gaudi_spec.checkpoint import Checkpoint, fetch_weights
-from gaudi_spec.errors import GaudiSpecError, UnsupportedError, require
+from gaudi_spec.errors import UnsupportedError, require
+from gaudi_spec.extras import require_extra
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.openvino.export import cached_export, export
@@ -19,11 +19,7 @@ FASTEST_ASSISTANT = "int8"
 
 
 def check(config: Any, options: LoadOptions, quantize: str) -> None:
-    if not importlib.util.find_spec("openvino"):
-        raise GaudiSpecError(
-            "The OpenVINO runner needs its extra: pip install 'gaudi-spec[openvino]'. "
-            "For a model that is exported already, pip install openvino is enough."
-        )
+    require_extra("openvino", "The OpenVINO runner", "openvino")
     from gaudi_spec.runners.openvino.devices import resolve_device
 
     require(options.device != "hpu", "OpenVINO does not run on a Gaudi. Use --device cpu, or the original model.")

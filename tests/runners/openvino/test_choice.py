@@ -29,7 +29,7 @@ def looks_exported(tiny_target, tmp_path):
 def test_without_openvino_the_extra_is_named(looks_exported, tiny_target, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     for model, runner in ((looks_exported, "auto"), (tiny_target, "openvino")):
-        with pytest.raises(GaudiSpecError, match=r"pip install 'gaudi-spec\[openvino\]'"):
+        with pytest.raises(GaudiSpecError, match=r"pip install .*\[openvino\]"):
             prepare(model, None, LoadOptions(runner=runner))
 
 

@@ -50,7 +50,7 @@ def test_a_checkpoint_is_exported_once_and_quantized(tiny_target, cache, monkeyp
     check_against(tiny_model(), engine.target, random.Random(0), tolerance=0.25)
     (name,) = left_in(cache)
     monkeypatch.setattr(exports, "_EXPORTER", "gone.py")
-    monkeypatch.setattr(exports.importlib.metadata, "distributions", lambda name: [])
+    monkeypatch.setitem(sys.modules, "optimum", None)
     again = gaudi_spec.load(tiny_target, runner="openvino", quantize="int8", threads=1)
     by_folder = gaudi_spec.load(cache / name, threads=1)
     assert len({each.generate("The quick", max_new_tokens=8).text for each in (engine, again, by_folder)}) == 1
@@ -138,8 +138,8 @@ def test_the_exporter_ends_with_the_process_that_started_it(tiny_target, tmp_pat
 
 
 def test_a_missing_exporter_is_named(tiny_target, cache, monkeypatch):
-    monkeypatch.setattr(exports.importlib.metadata, "distributions", lambda name: [])
-    with pytest.raises(GaudiSpecError, match=r"needs optimum-intel: pip install 'gaudi-spec\[openvino\]'"):
+    monkeypatch.setitem(sys.modules, "optimum", None)
+    with pytest.raises(GaudiSpecError, match=r"needs optimum\. .* pip install .*\[openvino\]"):
         gaudi_spec.load(tiny_target, runner="openvino")
 
 
