@@ -18,6 +18,8 @@ if [ ! -e .venv-openvino/ready ]; then
             [ ! -e "$path" ] || ln -s "$path" "$own/"
         done
     done
+    # Only the few modules that are imported get compiled, on first use, even under PYTHONDONTWRITEBYTECODE.
+    echo "import sys; sys.dont_write_bytecode = False" >"$own/bytecode.pth"
     install=(.venv-openvino/bin/python -m pip install --quiet --no-compile)
     "${install[@]}" -r requirements.txt pytest hypothesis openvino nncf "optimum~=2.3.0" requests setuptools \
         "transformers<5.6" "huggingface_hub<1.22"
