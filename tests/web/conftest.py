@@ -31,3 +31,8 @@ def toy():
     engine = toy_pair(VOCAB_SIZE, tokenizer=tiny_tokenizer())
     engine.valve = Valve(engine.target)
     return engine
+
+
+def pytest_itemcollected(item):
+    """The client calls /v1/completions deprecated, and Gradio uses what pandas does."""
+    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning", "ignore:::gradio.queueing"))
