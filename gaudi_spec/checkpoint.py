@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from gaudi_spec import hub
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
+from gaudi_spec.files import user_path
 from gaudi_spec.options import LoadOptions
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
@@ -32,7 +33,7 @@ class Checkpoint:
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
     """Find a model by folder or Hub name, and read its config. No weights are downloaded."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
     require(not path.is_file(), f"{name} is a file. Give the folder that holds config.json and the weights.")
     from_hub = not path.is_dir()

@@ -104,6 +104,7 @@ class Engine:
                     loop.submit(request)
                 if not loop.busy:
                     return
+                self._require_open()
                 for token in loop.advance():
                     if token.finish_reason:
                         self.statistics.add(token.completion)
@@ -112,8 +113,7 @@ class Engine:
     @contextmanager
     def session(self, rows: int, capacity: int) -> Iterator[Loop]:
         """The loop itself, for callers whose requests come and go, as a server's do."""
-        if self._closed:
-            raise GaudiSpecError("This engine is closed. Load the model again.")
+        self._require_open()
         if not self._lock.acquire(blocking=False):
             raise GaudiSpecError(
                 "This engine is already decoding. Finish or close the other stream, pass the prompts as one list, "
@@ -140,8 +140,6 @@ class Engine:
 
     def advice(self) -> str | None:
         """Why the assistant did not pay in the latest run, or None if it did, or if it is too early to say."""
-        if self.assistant is None or self.statistics.rounds < 30:
-            return None
         return self._pacer.advice()
 
     def close(self) -> None:
@@ -156,6 +154,10 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise GaudiSpecError("This engine is closed. Load the model again.")
+
     def _request(
         self, prompt: Any, settings: Settings | None, chat: bool, system_prompt: str | None, changes: dict[str, Any]
     ) -> Request:
@@ -166,16 +168,25 @@ class Engine:
         """Grow the caches if they are too small. Growing empties them, so it is done by doubling."""
         target, largest = self.target, self.prompts.max_context
         capacity = min(max(capacity, 1), largest)
-        if capacity > target.capacity:
-            capacity = min(max(-(-capacity // _CAPACITY_STEP) * _CAPACITY_STEP, 2 * target.capacity), largest)
-        elif rows <= target.rows:
+        if rows <= target.rows and capacity <= target.capacity:
             rows, capacity = target.rows, target.capacity
         else:
-            capacity = target.capacity
-        for runner in filter(None, (target, self.assistant)):
-            shape = (rows, min(capacity, runner.max_context))
-            if (runner.rows, runner.capacity) != shape:
-                _reallocate(runner, *shape)
+            doubled = 2 * target.capacity if rows <= target.rows else 0
+            capacity = min(max(-(-capacity // _CAPACITY_STEP) * _CAPACITY_STEP, doubled), largest)
+        capacities = {target: capacity}
+        if self._drafter:
+            capacities[self._drafter.runner] = self._drafter.capacity(capacity)
+        stale = {
+            runner: slots for runner, slots in capacities.items() if (runner.rows, runner.capacity) != (rows, slots)
+        }
+        if stale:
+            growth = sum(_growth(runner, rows, slots) for runner, slots in stale.items())
+            require_memory(growth, f"a cache of {rows} x {capacity} tokens", "lower --batch_size or --max_context")
+        for runner in capacities:
+            if runner in stale:
+                runner.last_user = None
+                runner.reserve(rows, stale[runner])
+                runner.warm_up()
             if runner.last_user is not self._lock:
                 runner.last_user = self._lock  # stands for this engine, without keeping it alive
                 self._forget_caches()
@@ -186,13 +197,11 @@ class Engine:
             self._drafter.forget()
 
 
-def _reallocate(runner: Runner, rows: int, capacity: int) -> None:
-    if not runner.asynchronous:  # a device's memory is its runner's to check
-        growth = runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))
-        require_memory(growth, f"a cache of {rows} x {capacity} tokens", "lower --batch_size or --max_context")
-    runner.last_user = None
-    runner.reserve(rows, capacity)
-    runner.warm_up()
+def _growth(runner: Runner, rows: int, capacity: int) -> int:
+    """The host memory that a new cache adds. A device's memory is its runner's to check."""
+    if runner.asynchronous:
+        return 0
+    return runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))
 
 
 def _is_several(prompt: Any) -> bool:

@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def user_path(name: str | Path) -> Path:
+    """A path as a user typed it. `Path.expanduser` would raise for a ~name that is nobody's."""
+    return Path(os.path.expanduser(name))
+
+
 def cache_dir() -> Path:
     """The folder for all that can be rebuilt. It may not exist yet."""
     if chosen := os.environ.get("GAUDI_SPEC_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gaudi_spec"
 
 

@@ -10,7 +10,9 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.errors import UnsupportedError, require
+from gaudi_spec.errors import GaudiSpecError, UnsupportedError, require
+from gaudi_spec.extras import require_extra
+from gaudi_spec.files import user_path
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners import choose
@@ -48,6 +50,8 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     prompts = _prompt_encoder(target, options)
     if target.exported_for:
         _check_export(target, options)
+    if options.peft_model:
+        _check_adapter(options.peft_model, options)
     if launch.world_size() > 1:
         return _prepare_ranks(target, assistant, prompts, options)
     selection = _select_for_target(target, options, drafts)
@@ -193,6 +197,10 @@ def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> Pr
     from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint
 
     if name == "self":
+        require(
+            options.assistant_quantize or _takes_native(target, options),
+            "The assistant 'self' needs the native CPU runner, which cannot serve here. Name a small model.",
+        )
         checkpoint, tokenizer = target, None
         options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
     else:
@@ -206,6 +214,22 @@ def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> Pr
         return PreparedAssistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
     except UnsupportedError as error:
         raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
+
+
+def _takes_native(target: Checkpoint, options: LoadOptions) -> bool:
+    try:
+        select(target.config, replace(options, runner="native"))
+    except GaudiSpecError:
+        return False
+    return True
+
+
+def _check_adapter(name: str, options: LoadOptions) -> None:
+    from gaudi_spec.hub import fetch_description
+
+    require_extra("peft", "--peft_model", "peft")
+    folder = user_path(name) if user_path(name).is_dir() else fetch_description(name, None, options.token)
+    require((folder / "adapter_config.json").is_file(), f"{name} has no adapter_config.json. Give a PEFT adapter.")
 
 
 def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:

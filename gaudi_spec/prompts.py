@@ -31,9 +31,11 @@ class PromptEncoder:
 
     def encode(self, prompt: Prompt, *, chat: bool = False, system_prompt: str | None = None) -> list[int]:
         """Messages always go through the chat template; text does with `chat` or a system prompt."""
-        require(isinstance(prompt, Sequence), "A prompt is text, a list of chat messages or a list of token ids.")
+        usable = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
+        require(usable, "A prompt is text, a list of chat messages or a list of token ids.")
         require(len(prompt), "The prompt is empty. Give some text.")
         if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
+            require(system_prompt is None, "A system prompt cannot be added to token ids. Give text or messages.")
             return [int(token) for token in prompt]  # type: ignore[arg-type]
         require(self.tokenizer is not None, "This model came without a tokenizer. Give token ids.")
         if isinstance(prompt, str) and not chat and system_prompt is None:
@@ -57,7 +59,12 @@ class PromptEncoder:
         if len(ids) >= self.max_context:
             raise self._too_long(f"{len(ids):,} tokens")
         ends = self.eos_token_ids if settings.eos_token_ids is None else settings.eos_token_ids
-        for token in (min(ids), max(ids), *(token for word in settings.bad_words_ids for token in word)):
+        for token in (
+            min(ids),
+            max(ids),
+            *(settings.eos_token_ids or ()),
+            *(token for word in settings.bad_words_ids for token in word),
+        ):
             require(
                 token >= 0 and (self.vocab_size is None or token < self.vocab_size),
                 f"Token id {token} is outside the model's vocabulary. Use the tokenizer that belongs to the model.",

@@ -38,6 +38,7 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
     [
         ("", "empty"),
         (None, "A prompt is text"),
+        (b"Hi", "A prompt is text"),
         ("\ud800", "not valid Unicode"),
         ("x" * 300, "300 tokens"),
         ("x" * 10**7, "10,000,000 characters"),
@@ -45,7 +46,7 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
         ([-1], "outside the model's vocabulary"),
         ([{"content": "Hi"}], "role"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message):
     with pytest.raises(GaudiSpecError, match=message):
@@ -68,6 +69,10 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
         {"num_assistant_tokens": 16},
         {"acceptance": "lenient"},
         {"stop": [""]},
+        {"stop": 5},
+        {"do_sample": "false"},
+        {"eos_token_ids": "2"},
+        {"bad_words_ids": [["a"]]},
     ],
     ids=str,
 )

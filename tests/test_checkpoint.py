@@ -68,6 +68,13 @@ def test_an_adapter_is_merged_on_the_native_runner(tiny_target, tmp_path):
     assert tokens == greedy_reference(adapted, PROMPT, 8) != greedy_reference(tiny_model(), PROMPT, 8)
 
 
+def test_a_wrong_adapter_or_home_folder_is_refused(tiny_target):
+    with pytest.raises(GaudiSpecError, match="has no adapter_config"):
+        gaudi_spec.load(tiny_target, peft_model=tiny_target)
+    with pytest.raises(GaudiSpecError, match="neither a folder nor a Hub name"):
+        gaudi_spec.load("~nobody9/model")
+
+
 def index(folder, shard):
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard, "b": "z"}}))

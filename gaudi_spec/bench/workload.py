@@ -35,7 +35,9 @@ BUILT_IN = (
 def read_cases(path: str | None, column: str | None, per_category: int | None) -> list[Case]:
     """The first `per_category` prompts of each category, in the file's order. No file means the built-in set."""
     if path is None:
-        require(column is None, "--column_name picks a field of --prompt_file. Give the file too.")
+        require(
+            not (column or per_category), "--column_name and --per_category pick from --prompt_file. Give the file."
+        )
         return list(BUILT_IN)
     cases: list[Case] = []
     counts: Counter[str] = Counter()

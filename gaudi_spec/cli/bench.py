@@ -8,15 +8,15 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_spec.bench.workload import read_cases
-from gaudi_spec.cli import flags
+from gaudi_spec.cli import flags, hosting, notes
 from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.cli.report import check_output_dir
 from gaudi_spec.cli.terminal import harmless
 from gaudi_spec.errors import require
+from gaudi_spec.files import user_path
 from gaudi_spec.loading import prepare
 from gaudi_spec.runners.parallel import launch
 
@@ -43,6 +43,7 @@ def add_arguments(parser: Parser) -> None:
     add("--output_dir", metavar="FOLDER", help="write bench.md, bench.json and bench.png there")
     flags.add_decoding_arguments(parser)
     flags.add_drafting_arguments(parser)
+    hosting.add_gaudi_arguments(parser)
     parser.set_defaults(max_new_tokens=128, ignore_eos=False)
 
 
@@ -59,10 +60,17 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
         prepare(args.model_name_or_path, None, options).load().follow()
         return 0
     cases = read_cases(args.prompt_file, args.column_name, args.per_category)
-    folder = args.output_dir and Path(args.output_dir).expanduser()
+    folder = args.output_dir and user_path(args.output_dir)
     if folder:
         check_output_dir(folder)
+    require(
+        len(cases) >= args.batch_size,
+        f"--batch_size {args.batch_size} needs as many prompts, not {len(cases)}. Give a larger --prompt_file.",
+    )
     prepared = prepare(args.model_name_or_path, None, options)
+    unneeded = notes.unneeded_options(options, next(iter(assistants), None), prepared.options.device, prepared.runner)
+    for message in (*unneeded, *notes.unneeded_sampling(settings)):
+        logger.info("%s", message)
 
     from gaudi_spec.bench import machine, plan, race, report
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import logging
-from pathlib import Path
 
 from gaudi_spec.cli import flags, sources, upstream
 from gaudi_spec.cli.job import Job, Search
 from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.cli.report import check_output_dir
+from gaudi_spec.files import user_path
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.runners.parallel import launch
 
@@ -87,6 +87,6 @@ def read_job(args: argparse.Namespace, device: str) -> Job:
         n_iterations=args.n_iterations or max(iterations, len(lengths)),
         simulate_dyn_prompt=lengths,
         compare=args.compare,
-        output_dir=None if args.output_dir is None else Path(args.output_dir).expanduser(),
+        output_dir=None if args.output_dir is None else user_path(args.output_dir),
         resume=args.resume,
     )

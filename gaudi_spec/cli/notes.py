@@ -23,18 +23,20 @@ def unneeded_options(options: LoadOptions, assistant_model: str | None, device: 
         yield not_needed("there is no --assistant_model", "assistant_quantize")
 
 
+def unneeded_sampling(settings: Settings, spared: str | None = None) -> Iterator[str]:
+    given = _given(settings, "temperature", "top_p", "min_p", "acceptance", "top_k")
+    if settings.greedy and (names := [name for name in given if name != spared and getattr(settings, name) != 0]):
+        yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
+
+
 def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
     yield from unneeded_options(job.options, job.assistant_model, device, runner)
-    settings, defaults = job.settings, Settings()
-
-    def given(*names: str) -> list[str]:
-        return [name for name in names if getattr(settings, name) != getattr(defaults, name)]
-
-    sampling = given("temperature", "top_p", "min_p", "acceptance", *(() if job.search.penalty_alpha else ("top_k",)))
-    if settings.greedy and (names := [name for name in sampling if getattr(settings, name) != 0]):
-        yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
+    settings = job.settings
+    yield from unneeded_sampling(settings, spared="top_k" if job.search.penalty_alpha else None)
     if job.search.flag or runner == "stock":
-        names = ["assistant_model"] * bool(job.assistant_model) + given("prompt_lookup", "num_assistant_tokens")
+        names = ["assistant_model"] * bool(job.assistant_model) + _given(
+            settings, "prompt_lookup", "num_assistant_tokens"
+        )
         if names:
             yield not_needed(f"{job.search.flag or 'the stock runner'} decodes without drafts", *names)
     elif settings.num_assistant_tokens == 0 and job.assistant_model is not None:
@@ -52,3 +54,7 @@ def hint(job: Job, device: str, runner: str, chat_model: bool) -> str | None:
     if device == "cpu" and runner == "native" and job.options.quantize == "none":
         ideas.append("on a CPU, --quantize int8 is faster")
     return f"Hint: {'; '.join(ideas)}." if ideas else None
+
+
+def _given(settings: Settings, *names: str) -> list[str]:
+    return [name for name in names if getattr(settings, name) != getattr(Settings(), name)]

@@ -40,8 +40,9 @@ class Costs:
 
     def assistant_step(self, rows: int, plain: float) -> float:
         """One step of the assistant. `plain` is the target's for as many rows."""
-        samples = self._drafting.get(rows)
-        return median_low(samples) if samples else self._assistant_share * plain
+        if not self._drafting:
+            return self._assistant_share * plain
+        return median_low(self._drafting[min(self._drafting, key=lambda measured: abs(measured - rows))])
 
     def assistant_reading(self) -> float:
         """One token of the assistant's backlog."""
@@ -73,6 +74,8 @@ class Costs:
         measured = seconds / self.unit
         if backlog <= 2 * rows:
             self._drafting.setdefault(rows, deque(maxlen=_SAMPLES)).append(measured / steps)
+        elif backlog < 16 * rows and rows not in self._drafting:  # rough, but nearer than a guess
+            self._drafting[rows] = deque([measured / (steps + 0.3 * backlog / rows)], maxlen=_SAMPLES)
         elif backlog >= 16 * rows:
             self._reading.append(max(measured - steps * self.assistant_step(rows, plain), 0) / backlog)
 

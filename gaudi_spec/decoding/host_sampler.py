@@ -35,6 +35,8 @@ class Chain:
         for row, draft, scores in zip(self._rows, self._drafts, logits.numpy(), strict=True):
             if not self._translated:
                 scores = _penalize(scores, row, draft.tokens)
+            if not np.isfinite(scores.max()):  # a broken assistant must not stop the target
+                scores = np.zeros_like(scores)
             ids = None
             if not (self._translated or row.settings.greedy):
                 ids, odds = distribution(scores, row.settings)

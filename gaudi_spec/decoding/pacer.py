@@ -1,8 +1,10 @@
 """Chooses who drafts and how much, from measured time. Zero is a legal answer."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from gaudi_spec.decoding.advice import Verdict, advise
 from gaudi_spec.decoding.costs import Costs
 from gaudi_spec.decoding.draft import Assistant, Draft, Lookup
 from gaudi_spec.decoding.payoff import Cut, Offer, Payoff
@@ -11,7 +13,8 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner
 
 _PROBE_SHARE = 0.01  # of decoding time, spent on checking whether an idle assistant has become useful
-_HORIZON = 100  # an answer is expected to go on for this many tokens, which repay the assistant's backlog
+_HORIZON = 100  # a young answer is expected to go on for this many tokens, which repay the assistant's backlog
+_REST = 7  # rounds for which an assistant that was not worth asking is not even considered
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
 _MEMORY = 0.97
 
@@ -25,7 +28,6 @@ class Pacer:
         self._assistant = assistant
         self._clock = clock
         self._costs = Costs(assistant.runner.weight_bytes / target.weight_bytes if assistant else 0)
-        self._credit = 0.0  # seconds that probing may spend
         self._rows: Sequence[Row] = ()
         self._proposals: list[tuple[int, Draft]] = []  # all that was proposed this round, by place in `_rows`
         self._size = 0
@@ -38,9 +40,15 @@ class Pacer:
         self._lookup_records = {greedy: LookupRecord() for greedy in (False, True)}
         self._assistant_records = {greedy: AssistantRecord() for greedy in (False, True)}
         self._recent_tokens = self._recent_steps = 8.0  # for each row, and in plain steps
+        self._verdicts: Counter[Verdict] = Counter()
+        self._verdict: Verdict | None = None  # this round's
+        self._resting = 0
+        self._credit = 0.0  # seconds that probing may spend
 
     def draft(self, rows: Sequence[Row], rooms: Sequence[int]) -> list[Draft]:
         """The drafts to verify. `rooms` bounds their lengths."""
+        self._resting = max(self._resting - 1, 0) if rows == self._rows else 0
+        self._verdict = self._verdict if self._resting else None
         self._rows, self._began = rows, self._clock()
         # Drafts are judged against a plain step, so one is timed first, unless a fixed length rules it out.
         can_pace = self._costs.knows(self._plain_size()) or any(row.settings.num_assistant_tokens for row in rows)
@@ -52,7 +60,7 @@ class Pacer:
         self._proposals = list(enumerate(drafts))
         if any(limits):
             payoff = self._payoff()
-            if self._assistant:
+            if self._assistant and not self._resting:
                 self._ask_assistant(self._assistant, drafts, limits, payoff)
             lengths = payoff.best_cut(self._offers(drafts)).lengths
             drafts = [draft.head(length) for draft, length in zip(drafts, lengths, strict=True)]
@@ -70,7 +78,9 @@ class Pacer:
         for at, draft in self._proposals:
             self._record(self._rows[at], draft).learn(draft, committed[at])
         seconds = self._clock() - self._began
-        self._credit += _PROBE_SHARE * seconds
+        if self._verdict:
+            self._verdicts[self._verdict] += 1
+            self._credit += _PROBE_SHARE * seconds if self._verdict in ("backlog", "not worth it") else 0
         if self._costs.unit:
             # The cap keeps one stall, or one long backlog, from passing for the going rate.
             steps = min(seconds / self._costs.unit / self._plain(), 4)
@@ -79,37 +89,27 @@ class Pacer:
 
     def advice(self) -> str | None:
         """Why the assistant does not pay for the latest rows, if it does not."""
-        if not self._rows or all(row.settings.num_assistant_tokens == 0 for row in self._rows):
+        if not self._rows:
             return None
         rows, plain = len(self._rows), self._plain()
-        right = self._assistant_records[self._rows[0].settings.greedy].acceptance
-        step = self._costs.assistant_step(rows, plain) / plain
-        verify = {k: self._costs.step(self._target.size([k + 1] * rows)) / plain for k in (1, 2, 3, 5, 7)}
-        if max(sum(right**j for j in range(k + 1)) / (k * step + cost) for k, cost in verify.items()) > 1.1:
-            return None
-        if right < 0.45:
-            why = f"it guesses only {right:.0%} of the target's tokens. Try a small model of the target's own family"
-        elif step > verify[1] - 1:
-            why = f"each of its steps costs {step:.0%} of the target's. Try a smaller assistant"
-        else:
-            why = (
-                f"verifying one draft makes the target's step {verify[1] - 1:.0%} dearer, as the arithmetic units "
-                "are busy already. Drafts pay most on a large target and a small batch"
-            )
-        return f"The assistant is not paying: {why}."
+        return advise(
+            self._verdicts,
+            right=self._assistant_records[self._rows[0].settings.greedy].acceptance,
+            step=self._costs.assistant_step(rows, plain) / plain,
+            verify=lambda drafts: self._costs.step(self._target.size([drafts + 1] * rows)) / plain,
+        )
 
     def _ask_assistant(self, assistant: Assistant, drafts: list[Draft], limits: list[int], payoff: Payoff) -> None:
         """Put the assistant's drafts in the place of lookup's, for the rows where it is asked for or pays."""
         rows, offers = self._rows, self._offers(drafts)
-        rooms = {
-            at: room
-            for at, row in enumerate(rows)
-            if limits[at]
-            and not self._prefers_lookup(row, drafts[at], offers[at])
-            and (room := min(limits[at], assistant.room(row))) > 0
-        }
+        open_rows = [
+            at for at, row in enumerate(rows) if limits[at] and not self._prefers_lookup(row, drafts[at], offers[at])
+        ]
+        rooms = {at: room for at in open_rows if (room := min(limits[at], assistant.room(rows[at]))) > 0}
         if not rooms:
+            self._verdict = "no room" if open_rows else None
             return
+        step_cost = self._costs.assistant_step(len(rooms), self._plain())
         record = self._assistant_records[rows[next(iter(rooms))].settings.greedy]
         fixed = [room for at, room in rooms.items() if _is_fixed(rows[at])]
         steps = required = max(fixed, default=0)
@@ -120,7 +120,7 @@ class Pacer:
             for at, guess in zip(rooms, guesses, strict=True):
                 trial[at] = self._offer(rows[at], guess.head(rooms[at]))
             now = payoff.best_cut(trial)
-            return now, *payoff.drafting_on(trial, now, rooms, record)
+            return now, *payoff.drafting_on(trial, now, rooms, record, self._rate() * step_cost)
 
         def go_on(guesses: list[Draft]) -> bool:
             if len(guesses[0].tokens) < required:
@@ -130,20 +130,23 @@ class Pacer:
 
         backlog = sum(assistant.backlog(rows[at]) for at in rooms)
         reading = backlog * self._costs.assistant_reading()
-        probing = False
+        self._verdict = "drafted"
         if len(fixed) < len(rooms):
             _, worth, planned = outlook([Draft()] * len(rooms))
-            tokens_ahead = min(max(rows[at].remaining for at in rooms), _HORIZON)
-            rounds_ahead = max(tokens_ahead * (1 - record.acceptance), 1, tokens_ahead / 4)
-            if worth - self._rate() * reading / rounds_ahead > payoff.best_cut(offers).worth:
+            gain = worth - payoff.best_cut(offers).worth  # in each round from now on
+            tokens_ahead = max(_expected_tokens(rows[at]) for at in rooms)
+            if gain * max(tokens_ahead * max(1 - record.acceptance, 0.25), 1) > self._rate() * reading:
                 # Where confidence is dear to read back, the length is settled now.
                 steps = max(steps, planned if assistant.runner.asynchronous else max(rooms.values()))
             elif not steps:
-                price = reading + self._costs.assistant_step(len(rooms), self._plain())
-                probing = self._credit > price * self._costs.unit
-                steps = int(probing)
-        if not steps:
-            return
+                self._verdict = "backlog" if gain > 0.15 * len(rooms) else "not worth it"
+                price = (reading + step_cost) * self._costs.unit
+                self._credit = min(self._credit, 2 * price)
+                if self._credit <= price:
+                    outbid = any(offer.survival and offer.survival[0] > record.acceptance / 2 for offer in offers)
+                    self._resting = 0 if outbid else _REST + 1
+                    return
+        probing, steps = not steps, steps or 1
 
         compilations, began = assistant.runner.compilations, self._clock()
         guesses, steps = assistant.propose([rows[at] for at in rooms], steps, go_on)
@@ -186,10 +189,7 @@ class Pacer:
 
     def _payoff(self) -> Payoff:
         rate, size, cost = self._rate(), self._target.size, self._costs.step
-        return Payoff(
-            verify=lambda lengths: rate * cost(size([length + 1 for length in lengths])),
-            assistant_step=rate * self._costs.assistant_step(len(self._rows), self._plain()),
-        )
+        return Payoff(lambda lengths: rate * cost(size([length + 1 for length in lengths])))
 
     def _rate(self) -> float:
         """The going rate, in tokens for each unit of cost. Plain decoding is always on offer."""
@@ -204,6 +204,14 @@ class Pacer:
 
 def _is_fixed(row: Row) -> bool:
     return row.settings.num_assistant_tokens is not None
+
+
+def _expected_tokens(row: Row) -> int:
+    """How much longer the answer is likely to get: one that has gone on for long tends to go on."""
+    settings, done = row.settings, len(row.completion.token_ids)
+    if settings.ignore_eos and not settings.stop:
+        return row.remaining
+    return min(row.remaining, max(_HORIZON, done, settings.min_new_tokens - done))
 
 
 def _limit(row: Row, room: int, can_pace: bool) -> int:

@@ -29,7 +29,6 @@ class Cut(NamedTuple):
 @dataclass(frozen=True)
 class Payoff:
     verify: Callable[[Sequence[int]], float]  # the price, in tokens, of verifying drafts of these lengths
-    assistant_step: float  # and of one step of the assistant
 
     def best_cut(self, offers: Sequence[Offer]) -> Cut:
         """How much of each draft to verify. Costs come in steps, so every width is compared."""
@@ -47,7 +46,7 @@ class Payoff:
         return best
 
     def drafting_on(
-        self, offers: Sequence[Offer], now: Cut, rooms: dict[int, int], record: AssistantRecord
+        self, offers: Sequence[Offer], now: Cut, rooms: dict[int, int], record: AssistantRecord, step_price: float
     ) -> tuple[float, int]:
         """The worth of letting the assistant draft on for the rows in `rooms`, and the best number of steps."""
         lengths = [len(offer.survival) if at in rooms else now.lengths[at] for at, offer in enumerate(offers)]
@@ -63,7 +62,7 @@ class Payoff:
                 worth = sum(share * max(expected + reach * p - price, now.worth) for share, p in record.outcomes)
             else:
                 worth = expected + reach * record.acceptance - price
-            best = max(best, (worth - steps * self.assistant_step, steps))
+            best = max(best, (worth - steps * step_price, steps))
             expected += reach * record.acceptance
             alive = {at: p * record.acceptance for at, p in alive.items()}
         return best

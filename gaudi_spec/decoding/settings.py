@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from gaudi_spec.errors import require
 from gaudi_spec.runners.base import MAX_DRAFTS
@@ -55,15 +57,17 @@ class Settings:
             self.acceptance in ACCEPTANCE_RULES,
             f"acceptance must be {' or '.join(ACCEPTANCE_RULES)}, not {self.acceptance!r}.",
         )
+        for name in ("do_sample", "ignore_eos", "prompt_lookup"):
+            require(getattr(self, name) in (True, False, None), f"{name} must be True or False.")
         # Callers pass lists, a lone stop string or a lone id as readily as tuples.
-        stop: object = self.stop
-        object.__setattr__(self, "stop", (stop,) if isinstance(stop, str) else tuple(self.stop or ()))
-        object.__setattr__(self, "bad_words_ids", tuple(map(tuple, self.bad_words_ids or ())))
-        ends: object = self.eos_token_ids
-        if self.eos_token_ids is not None:
-            object.__setattr__(self, "eos_token_ids", (ends,) if isinstance(ends, int) else tuple(self.eos_token_ids))
+        object.__setattr__(self, "stop", _items(self.stop))
         require(all(isinstance(text, str) and text for text in self.stop), "Each stop must be a non-empty string.")
-        require(all(self.bad_words_ids), "Each bad word needs at least one token.")
+        object.__setattr__(
+            self, "bad_words_ids", tuple(_ids("bad_words_ids", word) for word in _items(self.bad_words_ids))
+        )
+        require(all(self.bad_words_ids), "Each of bad_words_ids needs at least one token.")
+        if self.eos_token_ids is not None:
+            object.__setattr__(self, "eos_token_ids", _ids("eos_token_ids", self.eos_token_ids))
 
     @property
     def greedy(self) -> bool:
@@ -83,3 +87,15 @@ class Settings:
         require(
             is_number and low <= value <= high and value != math.inf, f"{name} must be {noun} {bounds}, not {value!r}."
         )
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _ids(name: str, value: Any) -> tuple[int, ...]:
+    ids = _items(value.tolist() if hasattr(value, "tolist") else value)
+    require(all(isinstance(one, Integral) and int(one) >= 0 for one in ids), f"{name} takes token ids, not {value!r}.")
+    return tuple(map(int, ids))

@@ -29,6 +29,10 @@ class AssistantModel:
         self._texts: WeakKeyDictionary[Row, SameIds] = WeakKeyDictionary()
         self._cache: dict[int, _Cached] = {}
 
+    def capacity(self, target_capacity: int) -> int:
+        """The slots that a row of its cache needs. Another tokenizer may spend more tokens on the same text."""
+        return min(target_capacity * (3 if self._bridge([]).translates else 1), self.runner.max_context)
+
     def forget(self) -> None:
         """The runner's cache no longer holds anything."""
         self._cache.clear()

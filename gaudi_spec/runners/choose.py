@@ -75,10 +75,12 @@ def select_for_export(checkpoint: Checkpoint, options: LoadOptions, quantize: st
 def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, assistant: bool = False) -> Runner:
     """The selected runner, or the torch runner if only the tensors show that the native one cannot serve."""
     try:
-        if selection.runner != "torch" and options.peft_model and not assistant:
+        if selection.runner != "torch" and options.peft_model:
             from gaudi_spec.runners.torch.weights import read_model
 
-            runner = selection.package.from_model(read_model(checkpoint, options), options, selection.quantize)
+            runner = selection.package.from_model(
+                read_model(checkpoint, options), options, selection.quantize, assistant=assistant
+            )
         else:
             runner = selection.package.load(checkpoint, options, selection.quantize, assistant=assistant)
     except UnsupportedError as error:

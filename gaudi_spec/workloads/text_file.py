@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from gaudi_spec.errors import InputError, require
+from gaudi_spec.files import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def _source(path: str | Path) -> Iterator[IO[bytes]]:
             logger.info("Type one prompt a line, then Ctrl-D.")
         yield sys.stdin.buffer
     else:
-        file = Path(path).expanduser()
+        file = user_path(path)
         _check_size(file.stat().st_size, str(path))
         with file.open("rb") as stream:
             yield stream

@@ -80,7 +80,6 @@ def fit(assistant=True, asynchronous=False, **changes):
     target = ToyRunner(table(3, scale=0.7), memory=2, asynchronous=asynchronous, cost=lambda size: 1 + size / 9)
     helper = ToyRunner(table(3, noise=1.5, scale=0.7), memory=2, asynchronous=asynchronous, cost=lambda size: 0.02)
     engine = toy_engine(target, helper if assistant else None)
-    target.clock = helper.clock = engine._clock
     settings = Settings(**{"max_new_tokens": 4, "do_sample": True, "seed": 5, "prompt_lookup": not assistant} | changes)
     requests = [engine.prompts.request(PROMPT, settings, sample=sample) for sample in range(SAMPLES)]
     tokens = engine.run(requests, batch_size=1 if settings.num_assistant_tokens is None else 50)

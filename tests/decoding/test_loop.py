@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_spec import GaudiSpecError, Settings
-from tests.support.tiny import VOCAB_SIZE, tiny_tokenizer
+from tests.support.tiny import VOCAB_SIZE, sentencepiece_tokenizer, tiny_tokenizer
 from tests.support.toy import ToyRunner, table, toy_engine, toy_pair
 
 PROMPT = [3, 1, 4, 1, 5]
@@ -31,7 +31,7 @@ def test_a_seed_gives_one_text_at_any_draft_length(asynchronous):
     engine = toy_pair(asynchronous=asynchronous)
     settings = Settings(do_sample=True, temperature=0.8, top_p=0.95, seed=1, max_new_tokens=80)
     plain = toy_pair().generate(PROMPT, settings, **PLAIN).token_ids
-    for length in (1, 4, 15):
+    for length in (1, 4, 15, None):
         answer = engine.generate(PROMPT, settings, num_assistant_tokens=length)
         assert answer.token_ids == plain
         assert 0 < answer.accepted < answer.drafted
@@ -194,6 +194,40 @@ def test_a_second_call_during_a_stream_is_refused_and_harms_nothing():
     assert [token.id for token in (first, *stream)] == engine.generate(PROMPT, max_new_tokens=9).token_ids
 
 
+@both_samplers
+@pytest.mark.parametrize("rule", ["coupled", "rejection"])
+def test_an_assistant_that_gives_nan_does_not_stop_the_target(rule, asynchronous):
+    engine = toy_pair(asynchronous=asynchronous)
+    engine.assistant.logits = np.full_like(engine.assistant.logits, np.nan)
+    job = Settings(do_sample=True, top_k=1, max_new_tokens=12, acceptance=rule, **BLOCKS)
+    assert engine.generate(PROMPT, job).token_ids == engine.target.greedy(PROMPT, 12)
+
+
+def test_a_request_refused_for_memory_leaves_the_engine_usable(monkeypatch):
+    engine = toy_pair()
+    monkeypatch.setattr("gaudi_spec.memory.available_memory", lambda: 3000)
+    with pytest.raises(GaudiSpecError, match="Too little memory"):
+        engine.generate(PROMPT, max_new_tokens=2000)
+    assert engine.generate(PROMPT, max_new_tokens=3).token_ids == engine.target.greedy(PROMPT, 3)
+
+
+def test_a_stream_ends_with_a_message_when_its_engine_is_closed():
+    engine = toy_pair()
+    next(stream := engine.stream(PROMPT))
+    engine.close()
+    with pytest.raises(GaudiSpecError, match="closed"):
+        next(stream)
+
+
+def test_an_assistant_whose_tokenizer_needs_more_tokens_has_room_for_them():
+    tokenizer, pieces = tiny_tokenizer(), sentencepiece_tokenizer()
+    engine = toy_engine(ToyRunner(table(VOCAB_SIZE)), ToyRunner(table(len(pieces))), tokenizer, pieces)
+    prompt = "The quick brown fox jumps over the lazy dog. " * 4
+    engine.generate(prompt, max_new_tokens=12, **BLOCKS)
+    assert len(pieces.encode(prompt)) > engine.target.capacity
+    assert engine.assistant.steps
+
+
 jobs = st.lists(
     st.tuples(
         st.lists(st.integers(0, 11), min_size=1, max_size=60),
@@ -220,7 +254,8 @@ jobs = st.lists(
 @given(jobs, st.integers(1, 4), st.booleans(), st.booleans())
 def test_every_row_equals_its_prompt_decoded_alone_and_plainly(jobs, batch_size, on_device, assistant_on_device):
     target = ToyRunner(table(12), asynchronous=on_device)
-    engine = toy_engine(target, ToyRunner(table(12, noise=0.4), asynchronous=assistant_on_device), eos=(0,))
+    assistant = ToyRunner(table(12, noise=0.4), asynchronous=assistant_on_device, cost=lambda size: 0.05)
+    engine = toy_engine(target, assistant, eos=(0,))
     requests = [engine.prompts.request(*job) for job in jobs]
     answers = {token.request: token.completion for token in engine.run(requests, batch_size=batch_size)}
     for request, job in zip(requests, jobs, strict=True):

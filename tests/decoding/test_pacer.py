@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from gaudi_spec import Statistics
 from tests.support.toy import Clock, ToyRunner, table, toy_engine
 
 PROMPTS = [[seed + 1, *range(30)] for seed in range(6)]
@@ -86,8 +87,36 @@ def test_the_first_token_never_waits_for_the_assistant():
 
 def test_a_backlog_that_the_answer_cannot_repay_is_not_read():
     engine = pair(0)
-    engine.generate(list(range(200)) * 10, max_new_tokens=10, prompt_lookup=False)
+    engine.generate(list(range(200)) * 10, max_new_tokens=40, prompt_lookup=False)
     assert not engine.assistant.steps
+    assert "reading the prompt" in engine.advice()
+
+
+def test_a_long_answer_repays_a_long_backlog():
+    assert (
+        pair(0).generate(list(range(200)) * 10, max_new_tokens=400, ignore_eos=True, prompt_lookup=False).accepted > 350
+    )
+
+
+def test_a_text_past_the_assistants_context_is_reported():
+    engine = pair(0)
+    engine.assistant.max_context = 20
+    engine.generate(PROMPTS[0], max_new_tokens=40, prompt_lookup=False)
+    assert "longer than its context" in engine.advice()
+
+
+def test_a_slow_assistant_is_dropped_though_one_row_of_the_batch_cannot_draft():
+    engine = pair(0)
+    engine.assistant.cost, engine.assistant.max_context = lambda size: 1.5, 200
+    engine.generate([*PROMPTS[:3], list(range(200))], max_new_tokens=150, batch_size=4, prompt_lookup=False)
+    assert len(engine.assistant.steps) < 30
+
+
+def test_time_spent_without_the_assistant_buys_no_probes():
+    engine = pair(100, 0.08, steep)
+    engine.generate(PROMPTS * 4, num_assistant_tokens=0)
+    engine.statistics = Statistics()
+    assert speed(engine) > 0.97
 
 
 def test_lookup_takes_over_when_the_text_repeats():

@@ -69,10 +69,15 @@ class ToyRunner(Runner):
 
 def toy_engine(target, assistant=None, tokenizer=None, assistant_tokenizer=None, eos=()):
     prompts = PromptEncoder(tokenizer, target.max_context, eos)
-    return Engine(target, prompts, assistant, assistant_tokenizer, clock=target.clock or Clock())
+    if target.clock is None:  # so that the pacer sees the runners' costs
+        target.clock = Clock()
+        if assistant:
+            assistant.clock = target.clock
+    return Engine(target, prompts, assistant, assistant_tokenizer, clock=target.clock)
 
 
 def toy_pair(vocab_size=50, noise=0.4, tokenizer=None, eos=(), **runner):
     """An engine whose assistant is perfect at `noise=0`, partly right by default and useless at 100."""
     target = ToyRunner(table(vocab_size), **runner)
-    return toy_engine(target, ToyRunner(table(vocab_size, noise=noise), **runner), tokenizer, eos=eos)
+    assistant = ToyRunner(table(vocab_size, noise=noise), cost=lambda size: 0.05, **runner)
+    return toy_engine(target, assistant, tokenizer, eos=eos)
