@@ -41,7 +41,7 @@ def adapt(
     inner = _unwrap(model)
     require("generate" not in vars(inner), "This model has a generate of its own. Delete it first: del model.generate.")
     if not isinstance(inner, AssistedGenerationMixin):
-        inner.__class__ = _adapted(type(inner), habana.is_patched())
+        inner.__class__ = _adapted(inner.__class__, habana.is_patched())
     inner._gaudi_spec = LoadedSource(checked, tokenizer, assistant_model, assistant_tokenizer)
     return model
 

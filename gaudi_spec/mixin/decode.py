@@ -48,8 +48,9 @@ def _decode(engine: Engine, call: Call) -> Any:
         streamer.put(call.batch.ids)
     if profiler is not None:
         profiler.start()
+    tokens: Any = engine.run(list(rows), batch_size=min(call.batch_size, len(rows)))
     try:
-        with closing(engine.run(list(rows), batch_size=min(call.batch_size, len(rows)))) as tokens:
+        with closing(tokens):
             for token in tokens:
                 row = rows[token.request]
                 if on_token is not None:

@@ -133,8 +133,9 @@ class LoadedSource(Source):
 
 
 def require_causal(model: Any, argument: str) -> None:
+    is_model = isinstance(model, torch.nn.Module) and hasattr(model, "generate")
     require(
-        isinstance(model, torch.nn.Module) and hasattr(model, "generate") and not model.config.is_encoder_decoder,
+        is_model and not model.config.is_encoder_decoder,
         f"{argument} must be a causal language model from AutoModelForCausalLM, not {type(model).__name__}.",
     )
 

@@ -14,8 +14,6 @@ from gaudi_spec.errors import InputError
 from gaudi_spec.mixin import AssistedGenerationMixin, from_engine
 from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.both_envs
-
 PROMPT = [40, 41, 42, 43]
 
 
@@ -40,6 +38,7 @@ def test_runner_follows_the_model(family, runner):
     assert model.engine.statistics.accepted > 0
 
 
+@pytest.mark.both_envs
 def test_pipeline(model, reference, assistant, tokenizer):
     prompts = ["The quick brown fox", "Rejected slots"]
     arguments = {"max_new_tokens": 12, "do_sample": False, "batch_size": 2}
@@ -49,6 +48,7 @@ def test_pipeline(model, reference, assistant, tokenizer):
     assert model.engine.statistics.accepted > 0
 
 
+@pytest.mark.both_envs
 def test_save_pretrained_writes_an_ordinary_checkpoint(model, reference, assistant, tmp_path):
     gaudi_spec.adapt(model, assistant, runner="torch")
     expected = answer(model)
@@ -83,6 +83,20 @@ def test_forward_hooks_take_effect():
         with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output, scale=scale: scale * output):
             assert answer(model) == greedy_reference(model, PROMPT, 10) != before
     assert answer(model) == before
+
+
+def test_lora_adapter_can_be_switched_off_and_on():
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], lora_alpha=64, init_lora_weights=False)
+    model = gaudi_spec.adapt(peft.get_peft_model(tiny_model(), config).eval())
+    tuned = greedy_reference(model, PROMPT, 10)
+    assert answer(model) == tuned
+    with model.disable_adapter():
+        assert answer(model) == greedy_reference(tiny_model(), PROMPT, 10) != tuned
+    assert answer(model) == tuned
+    assert model.engine.target.name == "torch"
 
 
 def test_assistant_with_another_tokenizer(model, tokenizer):
@@ -159,6 +173,7 @@ def test_engine_model_takes_settings_and_reports_tokens(weightless, reference):
     assert not isinstance(weightless, torch.nn.Module)
 
 
+@pytest.mark.both_envs
 def test_engine_model_takes_transformers_arguments(weightless, reference, three):
     arguments = three | {"max_new_tokens": 8, "no_repeat_ngram_size": 2}
     assert torch.equal(weightless.generate(**arguments), reference.generate(**arguments))

@@ -60,13 +60,18 @@ def test_patched_criteria_stop_rows_and_static_shapes_keep_the_length(pair, inpu
     assert sequences[1, 4:7].tolist() == expected[1][:3]
 
 
-@pytest.mark.parametrize("arguments", [{"num_beams": 2}, {}], ids=["beams", "nothing drafts"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{"logits_processor": [lambda input_ids, scores: -scores]}, {}],
+    ids=["own processor", "nothing drafts"],
+)
 def test_optimum_habanas_generate_takes_the_rest_and_works_after_our_loop(pair, inputs, arguments):
     model, assistant = pair
     arguments = {**inputs, **arguments, "max_new_tokens": LENGTH, "lazy_mode": True, "ignore_eos": True}
     before = model.generate(**arguments).tolist()
     gaudi_spec.adapt(model).generate(**inputs, max_new_tokens=3, assistant_model=assistant)
     assert (
-        model.generate(**arguments, assistant_model=assistant if "num_beams" in arguments else None).tolist() == before
+        model.generate(**arguments, assistant_model=assistant if "logits_processor" in arguments else None).tolist()
+        == before
     )
     assert model.engine.statistics.requests == 2
