@@ -184,7 +184,7 @@ def _rotary(
         _refuse(kind not in (_FULL, _SLIDING), f"layers of type {kind}")
         window = config.sliding_window if kind == _SLIDING else 0
         layers[kind] = Layer(scale or head_size**-0.5, read_rope(config, head_size, kind, partial=partial), window)
-    usual = _common(config) | {
+    usual: dict[str, Any] = _common(config) | {
         "intermediate": config.intermediate_size,
         "kv_heads": getattr(config, "num_key_value_heads", None),
         "head_size": head_size,

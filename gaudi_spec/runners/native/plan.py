@@ -116,7 +116,12 @@ class _Recorder:
         if layer.rope:
             self.emit(Kind.ROPE, out=qkv, weights=layer.rope, heads=sum(counts), inputs=size, outputs=layer.rope.size)
 
-        shape = {"heads": model.heads, "kv_heads": model.kv_heads, "inputs": size, "format": self.cache_format}
+        shape: dict[str, Any] = {
+            "heads": model.heads,
+            "kv_heads": model.kv_heads,
+            "inputs": size,
+            "format": self.cache_format,
+        }
         self.emit(Kind.STORE, source=qkv, cache=index, **shape)
         self.wanted_only = index == len(model.layers) - 1  # the cache is complete: the rest serves only the logits
         mixed = Buffer("mixed", model.heads * size)
@@ -159,7 +164,7 @@ class _Recorder:
     def norm(self, name: str, x: Buffer, out: Buffer | None = None, **own: Any) -> Buffer:
         model, out = self.model, out or Buffer("normed", x.width)
         numbers = {"heads": 1, "inputs": x.width, "epsilon": model.epsilon, "centered": model.layer_norm} | own
-        shape = (numbers["inputs"],)
+        shape = (int(numbers["inputs"]),)
         gains = self.tensors.vector([Part(f"{name}.weight", shape)], plus=model.gain_offset)
         bias = self.tensors.vector([Part(f"{name}.bias", shape)]) if model.layer_norm else None
         self.emit(Kind.NORM, x, out, weights=gains, bias=bias, **numbers)

@@ -63,7 +63,7 @@ def _parameters(config: Any, layer_type: str) -> tuple[dict[str, Any], dict[str,
         return {"rope_theta": config.rope_local_base_freq}, {}
     original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
     return {
-        **(config.rope_scaling or {}),
+        **(getattr(config, "rope_scaling", None) or {}),
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1.0),
         "original_max_position_embeddings": original,

@@ -27,8 +27,10 @@ static void relocate(void *structure, int pointers, const Array *arrays, int cou
     for (char **pointer = structure; pointers--; pointer++) {
         uint64_t recorded = (uintptr_t)*pointer;
         *pointer = NULL;
-        for (int i = 0; i < count; i++)
-            if (recorded - arrays[i].recorded < arrays[i].size) *pointer = arrays[i].data + (recorded - arrays[i].recorded);
+        for (int i = 0; i < count; i++) {
+            uint64_t offset = recorded - arrays[i].recorded;
+            if (offset < arrays[i].size) *pointer = arrays[i].data + offset;
+        }
     }
 }
 

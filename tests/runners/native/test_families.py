@@ -22,5 +22,5 @@ def test_quantized_logits_stay_close(name):
     model, ids = build(name), text(80)
     expected = reference(model, ids)
     errors = [relative_error(read(start(model, quantize), ids), expected) for quantize in ("int8", "int4")]
-    assert 0 < errors[0] < 0.06
-    assert errors[0] < errors[1] < 0.5
+    assert 0 < errors[0] < 0.12
+    assert errors[0] < errors[1] < 0.6

@@ -16,7 +16,7 @@ enum { COLUMNS = PANEL / LANES }; /* vectors across a panel */
 #define IN_ORDER(sums)
 #endif
 
-/* Hides a pointer's value. gcc would otherwise keep a second copy of what it points to, on the stack. */
+/* Hides a pointer's value. The compiler would otherwise hold on to what it points to, and run out of registers. */
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
 
 INLINE vf splat(float x) { return x - (vf){0}; }

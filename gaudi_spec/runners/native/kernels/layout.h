@@ -4,7 +4,8 @@
    8 inputs, and each slice goes to a plane of its own: a core reads four streams from memory faster than one.
 
      matrix           [PLANES][panels][groups] slices
-     float slice      [8 inputs][PANEL]
+     f32, f16 slice   [8 inputs][PANEL]
+     bf16 slice       [4 pairs][PANEL][2 inputs], so that a shift or a mask makes floats of them
      int8 slice       [2 quads][PANEL][4 inputs], unsigned, with 128 for zero
      int4 slice       [PANEL][4 inputs], with 8 for zero; the second quad is in the bytes' upper halves
 
@@ -42,7 +43,12 @@ INLINE Panel find_panel(const void *matrix, Format format, int outputs, int inpu
     return panel;
 }
 
-/* A float panel in one piece, [inputs][PANEL]. */
+/* Where a weight is in a float slice, in elements. */
+INLINE int place_in_slice(Format format, int input, int channel) {
+    return format == BF16 ? (input / 2 * PANEL + channel) * 2 + input % 2 : input * PANEL + channel;
+}
+
+/* An f32 or f16 panel in one piece, [inputs][PANEL]. */
 INLINE Panel plain_panel(const void *data, Format format) {
     return (Panel){(char *)data, slice_bytes(format), PLANES * slice_bytes(format), NULL, NULL};
 }

@@ -15,20 +15,23 @@ typedef struct {
 
 typedef vf Block[COLUMNS][GROUP]; /* a group of a panel */
 
-INLINE void gather_sized(size_t size, const Packing *job, int panel, int at, char *to) {
-    size_t step = job->input_stride * size;
+INLINE void gather_as(Format order, const Packing *job, int panel, int at, char *to) {
+    size_t size = float_bytes(order), step = job->input_stride * size;
     int channels = min(PANEL, job->outputs - panel * PANEL), count = min(GROUP, job->inputs - at);
     if (channels < PANEL || count < GROUP) memset(to, 0, GROUP * PANEL * size);
-    for (int channel = 0; channel < channels; channel++, to += size) {
+    for (int channel = 0; channel < channels; channel++) {
         const char *from = job->source + (panel * PANEL + channel) * job->output_stride * size + at * step;
         prefetch(from, 4 * GROUP * step);
-        _Pragma("GCC unroll 8") for (int i = 0; i < count; i++) memcpy(to + i * PANEL * size, from + i * step, size);
+        _Pragma("GCC unroll 8") for (int i = 0; i < count; i++)
+            memcpy(to + place_in_slice(order, i, channel) * size, from + i * step, size);
     }
 }
 
-/* Copies the group at input `at` to [GROUP][PANEL], padded with zeros. */
+/* Copies the group at input `at`, padded with zeros, as four slices: bf16 ones, or plain [GROUP][PANEL]. */
 static void gather(const Packing *job, int panel, int at, char *to) {
-    job->source_format == F32 ? gather_sized(4, job, panel, at, to) : gather_sized(2, job, panel, at, to);
+    if (job->format == BF16) gather_as(BF16, job, panel, at, to);
+    else if (job->source_format == F32) gather_as(F32, job, panel, at, to);
+    else gather_as(F16, job, panel, at, to);
 }
 
 static void gather_floats(const Packing *job, int panel, int at, Block block) {
@@ -36,7 +39,8 @@ static void gather_floats(const Packing *job, int panel, int at, Block block) {
     gather(job, panel, at, gathered);
     size_t size = float_bytes(job->source_format);
     for (int c = 0; c < COLUMNS; c++)
-        for (int i = 0; i < GROUP; i++) block[c][i] = load_as(job->source_format, gathered + (i * PANEL + c * LANES) * size);
+        for (int i = 0; i < GROUP; i++)
+            block[c][i] = load_as(job->source_format, gathered + (i * PANEL + c * LANES) * size);
 }
 
 INLINE vf reciprocal(vf x) { return choose(absolute(x) < 1e-30f, splat(0), 1.0f / x); }

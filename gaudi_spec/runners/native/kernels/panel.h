@@ -30,6 +30,13 @@ INLINE void prefetch(const void *base, size_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, PREFETCH_LOCALITY);
 }
 
+/* A column of the weights for one of a pair of inputs. */
+INLINE vf load_column(Format format, const char *pair, int second, int column) {
+    if (format != BF16) return load_as(format, pair + (second * PANEL + column * LANES) * float_bytes(format));
+    vu both = (vu)load(pair + column * sizeof(vu));
+    return (vf)(second ? both & 0xffff0000 : both << 16);
+}
+
 INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
     size_t size = float_bytes(format);
     const float *x = product.x;
@@ -37,15 +44,18 @@ INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = load(sums[t] + c * LANES);
     for (unsigned at = 0; at < (unsigned)product.inputs; at += SLICE) {
-        const char *row = find_slice(&product.panel, at);
+        const char *pair = find_slice(&product.panel, at);
         UNROLLED (size_t line = 0; line < slice_bytes(format); line += LINE)
-            prefetch(row, product.ahead - at / GROUP * product.lag + line);
-        _Pragma("GCC unroll 2") for (int i = 0; i < SLICE; i++, row += PANEL * size, x++) {
-            vf weights[COLUMNS];
-            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_as(format, row + c * LANES * size);
-            UNROLLED (int t = 0; t < count; t++) {
-                vf input = splat(x[t * product.stride]);
-                UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+            prefetch(pair, product.ahead - at / GROUP * product.lag + line);
+        _Pragma("GCC unroll 1") for (const float *end = x + SLICE; x < end; x += 2, pair += 2 * PANEL * size) {
+            UNROLLED (int second = 0; second < 2; second++) {
+                vf weights[COLUMNS];
+                FORGET(pair); /* loading a bf16 pair twice frees two registers */
+                UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_column(format, pair, second, c);
+                UNROLLED (int t = 0; t < count; t++) {
+                    vf input = splat(x[t * product.stride + second]);
+                    UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+                }
             }
         }
     }

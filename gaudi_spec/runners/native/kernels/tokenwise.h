@@ -15,7 +15,7 @@ static vf unpack(const Op *op, int row, int at) {
         int place = (at + i) % SLICE, second = place / 4, within = 4 * channel + place % 4;
         if (op->format == INT8) lanes[i] = slice[second * 4 * PANEL + within] - zero_point(INT8);
         else if (op->format == INT4) lanes[i] = (slice[within] >> (second * 4) & 15) - zero_point(INT4);
-        else memcpy((char *)lanes + i * size, slice + (place * PANEL + channel) * size, size);
+        else memcpy((char *)lanes + i * size, slice + place_in_slice(op->format, place, channel) * size, size);
     }
     if (!panel.scales) return load_as(op->format, lanes);
     return load(lanes) * (panel.factors[at / GROUP * PANEL + channel] * panel.scales[channel]);
