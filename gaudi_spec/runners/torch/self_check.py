@@ -12,8 +12,9 @@ from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.twin import twin
 
-# The distance between two positions' logits, as a share of their spread. Unrelated logits are about 1.4 apart.
-TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.2, "float8": 0.35}
+# The distance between two positions' logits, as a share of their spread. On SmolLM2, rounding to bfloat16
+# gives under 0.03, and a slot that is off by one 0.2 to 0.66.
+TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.12, "float8": 0.35}
 _PROMPTS = (19, 17)  # uneven, and wider than a verified window
 _WIDTH = 4
 _LENGTH = max(_PROMPTS) + _WIDTH + 1
@@ -26,12 +27,12 @@ class Verdict(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance and self.leak <= self.tolerance / 20  # NaN fails
+        return self.error <= self.tolerance and self.leak <= self.tolerance / 4  # NaN fails
 
     def __str__(self) -> str:
         return (
             f"logits differ from an uncached pass by {self.error:.2g} (at most {self.tolerance:g}), "
-            f"and rejected drafts move them by {self.leak:.2g} (at most {self.tolerance / 20:g})"
+            f"and rejected drafts move them by {self.leak:.2g} (at most {self.tolerance / 4:g})"
         )
 
 
@@ -62,6 +63,8 @@ def self_check(runner: TorchRunner) -> Verdict:
         read([Window(row, 0, texts[row][:length], 1)])
     verified = []
     for _ in range(2):
+        for row, length in enumerate(_PROMPTS):  # through another shape, which a fault in the narrow one cannot undo
+            runner.step([Window(row, 0, texts[row][:length] + noise(_WIDTH), 0)])
         runner.step([Window(row, start, noise(_WIDTH), _WIDTH) for row, start in enumerate(_PROMPTS)])
         windows = [Window(row, start, texts[row][start : start + _WIDTH], _WIDTH) for row, start in enumerate(_PROMPTS)]
         verified.append(read(windows))

@@ -44,10 +44,12 @@ def test_what_stock_would_get_wrong_goes_to_the_torch_runner(checkpoint, generat
     assert generate("--model_name_or_path", checkpoint("llama")[0], "--repetition_penalty", 1.3)["runner"] == "torch"
 
 
-def test_stock_samples_by_seed_and_searches_beams(checkpoint, generate):
+def test_stock_samples_by_seed_and_searches_beams(checkpoint, generate, monkeypatch):
     common = ["--model_name_or_path", checkpoint("llama")[0], "--prompt", TEXTS[0], "--use_hpu_graphs"]
     samples = [generate(*common, "--do_sample", "--top_p", 0.9, "--seed", seed)["token_ids"] for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]
+    # optimum-habana's beam search adds a host tensor to one on the card, and relies on lazy mode to move it.
+    monkeypatch.setattr(card, "MAY_MIX", card.MAY_MIX | {"add"})
     beams = generate(*common, "--num_beams", 3, "--num_return_sequences", 2)["token_ids"]
     assert [len(beam) for beam in beams] == [12, 12]
     assert beams[0] != beams[1]

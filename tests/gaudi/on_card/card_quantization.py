@@ -106,7 +106,7 @@ def test_a_4_bit_loader_configures_the_target_alone(checkpoint, monkeypatch, fla
         return read(model_class, source, {name: value for name, value in keywords.items() if name != "device_map"})
 
     folder = checkpoint("llama")[0]
-    with pytest.raises(GaudiSpecError, match="(?i)gptq|awq|bitsandbytes"):  # its package is missing here
+    with pytest.raises(GaudiSpecError, match=r"(?i)gptq|awq|bitsandbytes"):  # its package is missing here
         load(folder, **{flag: True})
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0" if name == "bitsandbytes" else version(name))
     monkeypatch.setattr(detect, "find_spec", lambda name: True)

@@ -13,6 +13,7 @@ from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners import torch as torch_runner
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.cache import Cursor
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.shapes import FixedShapes
 from tests.support.slots import check_against, family_model, fixed_runner
@@ -148,6 +149,18 @@ def test_torch_compile_takes_the_step_as_one_graph_for_each_shape(monkeypatch):
     runner = torch_runner.from_model(tiny_model(num_hidden_layers=1), replace(OPTIONS, torch_compile=True), "none")
     assert self_check(runner).passed
     assert len(graphs) == runner.compilations == 3
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_windows_one_slot_off_fail_the_self_check_even_at_float8s_tolerance(monkeypatch, shift):
+    runner, move = fixed_runner(tiny_model()), Cursor.move
+    runner.precision = "float8"
+    assert self_check(runner).passed
+    monkeypatch.setattr(
+        Cursor, "move", lambda self, rows, slots, span: move(self, rows, slots + shift * (slots.shape[1] == 4), span)
+    )
+    verdict = self_check(runner)
+    assert not verdict._replace(error=0).passed
 
 
 @pytest.mark.real_model

@@ -20,7 +20,7 @@ _pending = []
 _capturing = []
 
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "__contains__"}
-_MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
+MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
 _NO_FLOAT8 = {"scatter", "scatter_", "gather", "where"}
 _DYNAMIC = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}
 
@@ -113,7 +113,7 @@ class Card(TorchFunctionMode):
         if name in _READS:
             _read_back(args[0])
         strays = [tensor for tensor, there in zip(inputs, here, strict=True) if not there and tensor.ndim]
-        if any(here) and strays and name not in _MAY_MIX:
+        if any(here) and strays and name not in MAY_MIX:
             raise DeviceError(f"{name} got tensors on both hpu and cpu")
         if _is_card(device):
             kwargs = kwargs | {"device": CPU}

@@ -1,0 +1,44 @@
+"""Everything that needs the stand-in runs in a process of its own, since optimum-habana patches a whole process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.gaudi.rig import ROOT, card_environment
+from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.gaudi_env
+
+
+def run(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=card_environment(**environment),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=1500,
+    )
+    assert done.returncode == 0, done.stdout[-12000:] + done.stderr[-4000:]
+    return done
+
+
+def test_the_suite_on_the_card_passes(pytestconfig):
+    chosen = ["-m", pytestconfig.getoption("markexpr")]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "python_files=card_*.py", "-W", "ignore", *chosen]
+    assert " passed" in run("-m", "pytest", *options, "tests/gaudi/on_card", PT_HPU_LAZY_MODE="1").stdout
+
+
+def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tiny_target, tiny_assistant, tmp_path):
+    text = "The quick brown fox"
+    flags = ["--use_hpu_graphs", "--use_kv_cache", "--warmup", 1, "--n_iterations", 1, "--max_new_tokens", 16]
+    pair = ["--model_name_or_path", tiny_target, "--assistant_model", tiny_assistant, "--num_assistant_tokens", 3]
+    done = run("run_generation.py", *pair, *flags, "--prompt", text, "--output_dir", tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["token_ids"] == [greedy_reference(tiny_model(), tiny_tokenizer().encode(text), 16)]
+    assert (results["runner"], results["speculation"]["accepted"] > 0) == ("torch", True)
+    assert done.stderr.count("HPU graphs, optimum-habana's class") == 2
+    for line in ("Number of HPU graphs", "Max memory allocated", "Graph compilation duration", "Energy"):
+        assert line in done.stdout
