@@ -62,6 +62,7 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
         require(isinstance(settings, Settings), "settings must be a gaudi_spec.Settings.")
         require(not rest, f"settings says how to decode, so leave out {', '.join(sorted(rest))}.")
         batch = Batch.read(inputs, mask, _pad(model.generation_config)).repeat(samples)
+        _check_in_step(batch, batch_size, listeners.streamer is not None)
         return Call(batch, settings, batch_size or len(batch), listeners, needs_loop)
 
     if rest.pop("synced_gpus", False) or is_deepspeed_zero3_enabled():
@@ -78,6 +79,7 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     ends, pad = config._eos_token_tensor, config._pad_token_tensor
     mask_pads = pad is not None and (ends is None or pad not in ends)
     batch = Batch.read(inputs, mask, _pad(config), mask_pads).repeat(config.num_return_sequences)
+    _check_in_step(batch, batch_size, listeners.streamer is not None or bool(criteria))
     if len(batch) > 1:
         check_row_wise(processors)
 
@@ -101,6 +103,14 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     rows = range(len(batch) if on_host else 0)
     chains = [RowProcessor(model, config, batch, row, processors, allowed_tokens) for row in rows]
     return Call(batch, settings, batch_size or len(batch), listeners, needs_loop, config, chains, criteria, tuning)
+
+
+def _check_in_step(batch: Batch, batch_size: int | None, needs_columns: bool) -> None:
+    require(
+        not needs_columns or batch_size is None or batch_size >= len(batch),
+        f"A streamer and stopping_criteria see all {len(batch)} rows together, but batch_size={batch_size} decodes "
+        "them in turn. Drop batch_size, or use on_token and stop_strings.",
+    )
 
 
 def _resolve_config(model: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -21,6 +21,7 @@ class Columns:
         self._batch = batch
         self._on_column = on_column
         self._ended = [False] * len(batch)
+        self._awaited = set(range(len(batch)))  # the rows that the next column still lacks
 
     def add(self, row: int, position: int, token: int, last: bool = False) -> bool:
         """Record a new token, unless it is known already, and return whether its row has ended."""
@@ -28,7 +29,9 @@ class Columns:
             if position == len(self.answers[row]):
                 self.answers[row].append(token)
             self._ended[row] = last and position + 1 == len(self.answers[row])
-            while self._next_is_whole():
+            if self._ended[row] or len(self.answers[row]) > self.count:
+                self._awaited.discard(row)
+            while not self._awaited and any(len(answer) > self.count for answer in self.answers):
                 self._show_next()
         return self._ended[row]
 
@@ -41,10 +44,6 @@ class Columns:
         """The prompts and the columns shown, [rows, width + count]."""
         return self._batch.extended(self.answers, self.count)
 
-    def _next_is_whole(self) -> bool:
-        reached = [len(answer) > self.count for answer in self.answers]
-        return any(reached) and all(has or ended for has, ended in zip(reached, self._ended, strict=True))
-
     def _show_next(self) -> None:
         self.count += 1
         stops = self._on_column(self)
@@ -52,3 +51,6 @@ class Columns:
             if stop:
                 del self.answers[row][self.count :]
                 self._ended[row] = True
+        self._awaited = {
+            row for row, ended in enumerate(self._ended) if not ended and len(self.answers[row]) <= self.count
+        }

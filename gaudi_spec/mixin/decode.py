@@ -72,6 +72,8 @@ def _decode(engine: Engine, call: Call) -> Any:
 
 def _requests(engine: Engine, call: Call, columns: Columns) -> list[Request]:
     def should_stop(row: int, prompt_length: int, ids: list[int]) -> bool:
+        if call.batch_size < len(call.batch):  # columns come too late, and the only criteria here go row by row
+            return bool(_stops(call, torch.tensor([ids])))
         return columns.add(row, len(ids) - prompt_length - 1, ids[-1])
 
     requests = []
@@ -112,10 +114,12 @@ class _Steps:
             listeners.iteration_times.append(self._time - before)
         if listeners.profiler is not None:
             listeners.profiler.step()
-        return self._stops(columns.sequences()) if call.criteria else None
+        in_step = call.criteria and call.batch_size >= len(call.batch)
+        return _stops(call, columns.sequences(), self.scores or None) if in_step else None
 
-    def _stops(self, sequences: torch.Tensor) -> torch.Tensor:
-        # optimum-habana's criteria answer row by row only when told that rows may end at an end-of-text token.
-        habana_arguments = {"token_idx": sequences.shape[1], "ignore_eos": False, "eos_token_id": self._call.batch.pad}
-        criteria = StoppingCriteriaList(self._call.criteria)
-        return criteria(sequences, self.scores or None, **(habana_arguments if habana.is_patched() else {})).bool()
+
+def _stops(call: Call, sequences: torch.Tensor, scores: Any = None) -> torch.Tensor:
+    # optimum-habana's criteria answer row by row only when told that rows may end at an end-of-text token.
+    habana_arguments = {"token_idx": sequences.shape[1], "ignore_eos": False, "eos_token_id": call.batch.pad}
+    criteria = StoppingCriteriaList(call.criteria)
+    return criteria(sequences, scores, **(habana_arguments if habana.is_patched() else {})).bool()

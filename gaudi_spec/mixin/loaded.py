@@ -12,6 +12,7 @@ import torch
 from gaudi_spec.engine import Engine
 from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.mixin import changes
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.source import Source
 from gaudi_spec.options import LoadOptions
@@ -22,9 +23,6 @@ from gaudi_spec.runners.parallel import launch
 from gaudi_spec.runners.parallel import loading as parallel
 from gaudi_spec.sharded import ShardedEngine
 
-_LIBRARIES = ("transformers", "optimum", "deepspeed", "neural_compressor", "gaudi_spec")
-_PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-
 
 @dataclass(frozen=True)
 class _Built:
@@ -32,7 +30,7 @@ class _Built:
 
     model: weakref.ref[Any]
     state: tuple[Any, ...]
-    runner: Runner
+    outcome: Runner | str  # or why there is none, since finding that out can take a self-check
 
 
 class LoadedSource(Source):
@@ -87,7 +85,7 @@ class LoadedSource(Source):
             self._engines = {old: engine for old, engine in self._engines.items() if old[1:] == key[1:]}
             self._engines[key] = (ShardedEngine if sharded else Engine)(target, prompts, drafter, assistant_tokenizer)
         engine = self._engines[key]
-        if _is_customized(model):
+        if changes.is_customized(model):
             engine.reset()  # a hook may have acted otherwise when the cached prefix was read
         return engine
 
@@ -100,22 +98,19 @@ class LoadedSource(Source):
             return None
 
     def _runner(self, role: str, model: Any, options: LoadOptions) -> Runner:
-        if _is_customized(model) and options.runner != "torch":
-            require(options.runner == "auto", f"The {role} has hooks or adapters, so it needs runner='torch'.")
-            options = replace(options, runner="torch")
         options = replace(options, device=model.device.type)
         built = self._built.get(role)
-        if built is None or built.model() is not model or built.state != _state(model, options):
+        if built is None or built.model() is not model or built.state != (options, changes.state(model)):
             if built is not None:
                 self._engines, self.engine = {}, None
-                self._built.pop(role).runner.close()
-                del built  # its memory is needed for the new one
-            if role == "target" and parallel.is_sharded(model):
-                runner: Runner = parallel.from_model(model, options)
-            else:
-                runner = choose.from_model(model, options, assistant=role == "assistant")
-            built = self._built[role] = _Built(weakref.ref(model), _state(model, options), runner)
-        return built.runner
+                if isinstance(built.outcome, Runner):
+                    built.outcome.close()
+                del built, self._built[role]  # its memory is needed for the new one
+            outcome = _build(role, model, options)
+            built = self._built[role] = _Built(weakref.ref(model), (options, changes.state(model)), outcome)
+        if isinstance(built.outcome, str):
+            raise UnsupportedError(built.outcome)
+        return built.outcome
 
     def _options_for(self, model: Any, call: Call) -> LoadOptions:
         tuning = {name: call.tuning[name] for name in self._honoured(model, call)}
@@ -140,31 +135,14 @@ def require_causal(model: Any, argument: str) -> None:
     )
 
 
-def _state(model: Any, options: LoadOptions) -> tuple[Any, ...]:
-    """Changes with the hooks, the adapters and the weights, unless those are written to through `.data`."""
-    # On an HPU, asking for an address can force a lazy tensor's evaluation.
-    weights = [
-        (id(weight), weight.device, weight.dtype, weight.is_cpu and weight.data_ptr(), _version(weight))
-        for weight in model.parameters()
-    ]
-    adapters = [repr(vars(part)[name]) for part in model.modules() for name in _PEFT_STATE if name in vars(part)]
-    return options, weights, adapters, _hooks(model)
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _is_customized(model: Any) -> bool:
-    """Whether the caller has changed the forward pass, in ways that the weights do not show."""
-    return bool(_hooks(model)) or hasattr(model, "peft_config")
-
-
-def _hooks(model: Any) -> list[int]:
-    """The numbers of the caller's forward hooks."""
-    return [
-        number
-        for part in model.modules()
-        for number, hook in (*part._forward_hooks.items(), *part._forward_pre_hooks.items())
-        if not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
-    ]
+def _build(role: str, model: Any, options: LoadOptions) -> Runner | str:
+    try:
+        if role == "target" and parallel.is_sharded(model):
+            return parallel.from_model(model, options)
+        # Only the torch runner executes the model's own modules. The others go by its config.
+        if options.device == "cpu" and options.runner != "torch" and not changes.is_as_configured(model):
+            require(options.runner == "auto", f"The {role}'s modules have been changed, so it needs runner='torch'.")
+            options = replace(options, runner="torch")
+        return choose.from_model(model, options, assistant=role == "assistant")
+    except UnsupportedError as error:
+        return str(error)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import gaudi_spec
-from gaudi_spec.errors import InputError
+from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.mixin import AssistedGenerationMixin, from_engine
 from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
 
@@ -83,6 +83,40 @@ def test_forward_hooks_take_effect():
         with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output, scale=scale: scale * output):
             assert answer(model) == greedy_reference(model, PROMPT, 10) != before
     assert answer(model) == before
+
+
+class Contrary(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        output.logits = -output.logits
+        return output
+
+
+@pytest.mark.parametrize("change", ["forward", "activation", "subclass"])
+def test_changed_modules_take_effect(change):
+    model = gaudi_spec.adapt(tiny_model())
+    before, mlp = answer(model), model.model.layers[0].mlp
+    if change == "forward":
+        mlp.forward = torch.neg
+    elif change == "activation":
+        mlp.act_fn = torch.nn.Tanh()
+    else:
+        model.__class__ = Contrary
+        gaudi_spec.adapt(model)
+    assert answer(model) == greedy_reference(model, PROMPT, 10) != before
+
+
+def test_a_refusal_is_remembered(model, monkeypatch):
+    attempts = []
+
+    def refuse(*arguments, **keywords):
+        attempts.append(arguments)
+        raise UnsupportedError("It failed the self-check.")
+
+    monkeypatch.setattr("gaudi_spec.runners.choose.from_model", refuse)
+    for _ in range(2):
+        assert model.generate(torch.tensor([PROMPT]), max_new_tokens=2).shape == (1, 6)
+    assert len(attempts) == 1
 
 
 def test_lora_adapter_can_be_switched_off_and_on():

@@ -161,6 +161,11 @@ def test_stop_string_inside_an_accepted_block(model, reference, tokenizer, three
     ours = model.generate(**three, **arguments, assistant_model=reference, num_assistant_tokens=15)
     assert torch.equal(ours, reference.generate(**three, **arguments))
     assert ours[0, -1] == 0
+    rows = []
+    assert torch.equal(
+        model.generate(**three, **arguments, batch_size=1, on_token=lambda row, _: rows.append(row)), ours
+    )
+    assert rows.count(0) == int(ours[0, -16:].count_nonzero())
 
 
 def test_max_time_stops(model, one):
@@ -296,6 +301,8 @@ def test_full_context_is_reported(model, caplog):
         ({"input_ids": torch.tensor([[4, 999]])}, "outside the model's vocabulary"),
         ({"assistant_model": "gpt2"}, "assistant_model must be a causal"),
         ({"batch_size": 0}, "batch_size"),
+        ({"input_ids": [[4], [5]], "batch_size": 1, "streamer": Recorder()}, "Drop batch_size"),
+        ({"input_ids": [[4], [5]], "batch_size": 1, "stopping_criteria": [Staggered()]}, "Drop batch_size"),
         ({"num_beams": 2, "seed": 1}, "seed: only the assisted loop"),
         ({"settings": Settings(), "top_k": 3}, "leave out top_k"),
     ],
