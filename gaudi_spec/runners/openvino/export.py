@@ -58,7 +58,8 @@ def export(checkpoint: Checkpoint, options: LoadOptions, quantize: str, output: 
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
     require_memory(size, f"exporting {checkpoint.name}", "export it on a larger machine with optimum-cli")
     flags = {"--trust_remote_code": options.trust_remote_code, "--exported": checkpoint.exported_for}
-    command = [sys.executable, _EXPORTER, checkpoint.path.resolve(), output, quantize, *filter(flags.get, flags)]
+    command = [sys.executable, *map(str, (_EXPORTER, checkpoint.path.resolve(), output, quantize))]
+    command += [flag for flag, given in flags.items() if given]
     with tempfile.TemporaryFile(dir=output.parent) as log:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as process:
             try:
