@@ -114,7 +114,7 @@ class Prepared:
                 raise
             _log.warning("%s Decoding goes on plainly, without drafts.", error)
             return self._load_stock(target, "as no other runner takes it")
-        return Engine(runner, self.prompts, helper and helper.load(), helper and helper.tokenizer)
+        return Engine(runner, self.prompts, helper.load() if helper else None, helper and helper.tokenizer)
 
     def _load_stock(self, target: Checkpoint, reason: str) -> Any:
         from gaudi_spec.runners import stock
@@ -136,7 +136,7 @@ class _PreparedRanks(Prepared):
         helper = group.jointly(lambda: helper and helper.fetch())
         runner = parallel.load(target, self.options)
         choose.announce(target.name, runner, self.selection, assistant=False)
-        drafter = group.jointly(lambda: helper and helper.load())
+        drafter = group.jointly(lambda: helper.load() if helper else None)
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
 
 

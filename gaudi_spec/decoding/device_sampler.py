@@ -209,7 +209,7 @@ def _read_back(tokens: Tensor, logits: Tensor, rows: Sequence[Row]) -> list[Choi
 
 def _noise(logits: Tensor, keys: Sequence[tuple[int, int]]) -> Tensor:
     if logits.device.type in HOST_NOISE:
-        words = np.array([*keys, *keys[-1:] * (len(logits) - len(keys))], np.int32)
+        words = np.array([*keys, *[keys[-1]] * (len(logits) - len(keys))], np.int32)
         draws = exponentials(np.arange(logits.shape[1], dtype=np.int32), words[:, :1], words[:, 1:])
         return torch.from_numpy(draws).to(logits.device)
     return exponentials(_ids(logits), *_columns(logits, keys, torch.int32))
@@ -221,5 +221,5 @@ def _ids(logits: Tensor) -> Tensor:
 
 def _columns(logits: Tensor, values: Sequence[tuple[float, ...]], dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """Upload a tuple for each position at once, padded like the logits, as columns [N, 1]."""
-    padded = [*values, *values[-1:] * (len(logits) - len(values))]
+    padded = [*values, *[values[-1]] * (len(logits) - len(values))]
     return list(torch.tensor(padded, dtype=dtype).to(logits.device).split(1, dim=1))

@@ -55,7 +55,8 @@ def exponentials(token_ids: Array, first: Array, second: Array) -> Array:
     bits = _mix(_mix(token_ids ^ first) + second) & 0x7FFFFFFF
     if isinstance(bits, np.ndarray):
         return -np.log1p(-np.minimum((bits.astype(np.float32) + 0.5) * 2**-31, _BELOW_ONE))
-    return -torch.log1p(-((bits.float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE))
+    uniform = ((bits.float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE)
+    return -torch.log1p(-uniform)  # type: ignore[return-value]
 
 
 def _mix(word: Array) -> Array:

@@ -103,6 +103,6 @@ def compile_for_hpu(module: nn.Module, gaudi: GaudiOptions, **keywords: Any) -> 
     regions = [module]
     if gaudi.regional_compile:
         regions = list(next((part for part in module.modules() if isinstance(part, nn.ModuleList)), regions))
-    settings = {"force_static_compile": gaudi.force_static_compile, "keep_input_mutations": True}
+    settings: dict[str, Any] = {"force_static_compile": gaudi.force_static_compile, "keep_input_mutations": True}
     for region in regions:
         region.forward = torch.compile(region.forward, backend="hpu_backend", options=settings, **keywords)

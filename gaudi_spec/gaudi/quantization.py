@@ -61,7 +61,7 @@ def read_target(checkpoint: Checkpoint, options: LoadOptions, group: Group | Non
 
 def _read_with_neural_compressor(checkpoint: Checkpoint, options: LoadOptions, attention: str) -> Any:
     load = _neural_compressor().load
-    keywords = {
+    keywords: dict[str, Any] = {
         DTYPE_KEYWORD: torch.bfloat16,
         "attn_implementation": attention,
         "trust_remote_code": options.trust_remote_code,

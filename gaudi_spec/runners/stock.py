@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -
         return StockEngine(load_library(checkpoint, options), prompts)
     use_threads(options)
     eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
-    model = read_model(checkpoint, options, **({"attn_implementation": "eager"} if eager else {}))
+    model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
     return from_model(model, options, prompts)
 
 

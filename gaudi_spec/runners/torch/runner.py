@@ -124,7 +124,8 @@ class TorchRunner(Runner):
         whole = batch == self._shapes.rows or not windows
         rows = list(range(batch)) if whole else sorted(window.row for window in windows)
         lanes = {row: lane for lane, row in enumerate(rows)}
-        tokens, slots, picks = [0] * (batch * width), [0] * (batch * width), []
+        tokens, slots = [0] * (batch * width), [0] * (batch * width)
+        picks: list[int] = []
         lengths, is_long = [0] * batch, [0] * batch
         for index, window in enumerate(windows):
             lane, length = lanes[window.row], len(window.tokens)
