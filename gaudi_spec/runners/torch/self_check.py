@@ -26,13 +26,18 @@ class Verdict(NamedTuple):
     tolerance: float
 
     @property
+    def leak_tolerance(self) -> float:
+        """Not zero, since experts that gather their tokens round differently beside other tokens."""
+        return min(self.tolerance / 4, 0.03)
+
+    @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance and self.leak <= self.tolerance / 4  # NaN fails
+        return self.error <= self.tolerance and self.leak <= self.leak_tolerance  # NaN fails
 
     def __str__(self) -> str:
         return (
             f"logits differ from an uncached pass by {self.error:.2g} (at most {self.tolerance:g}), "
-            f"and rejected drafts move them by {self.leak:.2g} (at most {self.tolerance / 4:g})"
+            f"and rejected drafts move them by {self.leak:.2g} (at most {self.leak_tolerance:g})"
         )
 
 
@@ -55,7 +60,7 @@ def self_check(runner: TorchRunner) -> Verdict:
     def read(windows: list[Window], feed: Tensor | None = None) -> Tensor:
         got = runner.step(windows, feed).cpu()[: sum(window.wanted for window in windows)]
         ends = [(window, window.start + len(window.tokens)) for window in windows]
-        errors.append(_distance(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])))
+        errors.append(_distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
         return got
 
     runner.reserve(len(texts), _LENGTH + _WIDTH)
@@ -76,7 +81,7 @@ def self_check(runner: TorchRunner) -> Verdict:
     else:
         read(singles)
     runner.release()
-    return Verdict(float(torch.tensor(errors).max()), _distance(*verified), TOLERANCES[runner.precision])
+    return Verdict(float(torch.stack(errors).max()), float(_distances(*verified).max()), TOLERANCES[runner.precision])
 
 
 def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
@@ -90,6 +95,6 @@ def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
     return model(**inputs, use_cache=False).logits.float().cpu()
 
 
-def _distance(got: Tensor, expected: Tensor) -> float:
+def _distances(got: Tensor, expected: Tensor) -> Tensor:
     got, expected = got - got.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
-    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).mean())
+    return (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
