@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from gaudi_spec.runners.base import MAX_DRAFTS
@@ -47,9 +48,14 @@ class FixedShapes(Shapes):
     """For a device that compiles or captures each shape: five widths for all rows, up to four for one prompt."""
 
     def fit(self, count: int, width: int, wanted: int, end: int) -> Shape:
-        fitting = [s for s in self.to_warm_up() if s.batch >= count and s.width >= width and s.picks >= wanted]
-        widest = Shape(self.rows, NARROW, self.rows * NARROW, slots_for(self.capacity))
-        return min(fitting, key=lambda shape: shape.batch * shape.width, default=widest)
+        for shape in self._cheapest_first:
+            if shape.batch >= count and shape.width >= width and shape.picks >= wanted:
+                return shape
+        return Shape(self.rows, NARROW, self.rows * NARROW, slots_for(self.capacity))  # an assistant asked to verify
+
+    @cached_property
+    def _cheapest_first(self) -> list[Shape]:
+        return sorted(self.to_warm_up(), key=lambda shape: shape.batch * shape.width)
 
     def to_warm_up(self) -> list[Shape]:
         rows, span = self.rows, slots_for(self.capacity)
