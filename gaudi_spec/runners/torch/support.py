@@ -44,7 +44,8 @@ def _obstacle(config: Any, text: Any) -> str | None:
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # 4.55 marks such classes. 5.x lists their kinds of layer, or gives them a cache of their own.
     takes_cache = getattr(model_class, "_supports_default_dynamic_cache", lambda: True)()
-    if getattr(model_class, "_is_stateful", False) or not takes_cache:
+    recurs = "recurrent" in getattr(text, "block_types", ())  # recurrent_gemma, which 4.55 leaves unmarked
+    if getattr(model_class, "_is_stateful", False) or recurs or not takes_cache:
         return "keeps a recurrent state, which cannot be rolled back after a rejected draft"
     if others := set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}:
         return f"has {min(others)} layers, whose state cannot be rolled back after a rejected draft"
