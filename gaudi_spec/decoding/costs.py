@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections import deque
 from statistics import median_low
 
+from gaudi_spec.runners.base import Runner
+
 _SAMPLES = 11
 _PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
 _DOUBTED_AFTER = 8  # rounds
@@ -17,9 +19,12 @@ class Costs:
     and that must not be confused by having measured them at different moments.
     """
 
-    def __init__(self, assistant_share: float) -> None:
+    def __init__(self, target: Runner, assistant: Runner | None) -> None:
         self.unit = 0.0  # seconds
-        self._assistant_share = assistant_share  # of a plain step, until it is measured
+        # Until they are measured: the assistant's step as a share of the target's, and a token of its backlog as
+        # a share of its step. An accelerator reads a whole chunk in about the time of two steps.
+        self._assistant_share = assistant.weight_bytes / target.weight_bytes if assistant else 0
+        self._reading_share = 2 / assistant.chunk if assistant and assistant.asynchronous else 0.35
         self._steps: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self._curve: dict[int, float] = {}
@@ -46,7 +51,9 @@ class Costs:
 
     def assistant_reading(self) -> float:
         """One token of the assistant's backlog."""
-        return median_low(self._reading) if self._reading else 0.3 * self.assistant_step(1, self.step(1))
+        return (
+            median_low(self._reading) if self._reading else self._reading_share * self.assistant_step(1, self.step(1))
+        )
 
     def record_step(self, size: int, seconds: float) -> None:
         seconds = max(seconds, 1e-9)
@@ -75,7 +82,7 @@ class Costs:
         if backlog <= 2 * rows:
             self._drafting.setdefault(rows, deque(maxlen=_SAMPLES)).append(measured / steps)
         elif backlog < 16 * rows and rows not in self._drafting:  # rough, but nearer than a guess
-            self._drafting[rows] = deque([measured / (steps + 0.3 * backlog / rows)], maxlen=_SAMPLES)
+            self._drafting[rows] = deque([measured / (steps + self._reading_share * backlog / rows)], maxlen=_SAMPLES)
         elif backlog >= 16 * rows:
             self._reading.append(max(measured - steps * self.assistant_step(rows, plain), 0) / backlog)
 

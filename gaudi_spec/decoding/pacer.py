@@ -14,6 +14,8 @@ from gaudi_spec.runners.base import Runner
 
 _PROBE_SHARE = 0.01  # of decoding time, spent on checking whether an idle assistant has become useful
 _HORIZON = 100  # a young answer is expected to go on for this many tokens, which repay the assistant's backlog
+_STAKE = 4  # plain steps that may go into the backlog at once, and be lost if the answer then ends
+_STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _REST = 7  # rounds for which an assistant that was not worth asking is not even considered
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
 _MEMORY = 0.97
@@ -27,7 +29,7 @@ class Pacer:
         self._lookup = lookup
         self._assistant = assistant
         self._clock = clock
-        self._costs = Costs(assistant.runner.weight_bytes / target.weight_bytes if assistant else 0)
+        self._costs = Costs(target, assistant.runner if assistant else None)
         self._rows: Sequence[Row] = ()
         self._proposals: list[tuple[int, Draft]] = []  # all that was proposed this round, by place in `_rows`
         self._size = 0
@@ -135,7 +137,9 @@ class Pacer:
             _, worth, planned = outlook([Draft()] * len(rooms))
             gain = worth - payoff.best_cut(offers).worth  # in each round from now on
             tokens_ahead = max(_expected_tokens(rows[at]) for at in rooms)
-            if gain * max(tokens_ahead * max(1 - record.acceptance, 0.25), 1) > self._rate() * reading:
+            rounds_ahead = max(tokens_ahead * max(1 - record.acceptance, 0.25), 1)
+            stake = (_STAKE + _STAKE_A_TOKEN * max(_least_tokens(rows[at]) for at in rooms)) * self._plain()
+            if reading <= stake and gain * rounds_ahead > self._rate() * reading:
                 # Where confidence is dear to read back, the length is settled now.
                 steps = max(steps, planned if assistant.runner.asynchronous else max(rooms.values()))
             elif not steps:
@@ -206,12 +210,17 @@ def _is_fixed(row: Row) -> bool:
     return row.settings.num_assistant_tokens is not None
 
 
+def _least_tokens(row: Row) -> int:
+    """A length that the whole answer is sure to reach."""
+    settings, done = row.settings, len(row.completion.token_ids)
+    if settings.stop:
+        return done
+    return settings.max_new_tokens if settings.ignore_eos else max(done, settings.min_new_tokens)
+
+
 def _expected_tokens(row: Row) -> int:
     """How much longer the answer is likely to get: one that has gone on for long tends to go on."""
-    settings, done = row.settings, len(row.completion.token_ids)
-    if settings.ignore_eos and not settings.stop:
-        return row.remaining
-    return min(row.remaining, max(_HORIZON, done, settings.min_new_tokens - done))
+    return min(row.remaining, max(_HORIZON, _least_tokens(row)))
 
 
 def _limit(row: Row, room: int, can_pace: bool) -> int:

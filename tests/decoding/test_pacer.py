@@ -19,9 +19,9 @@ def steep(size):
     return max(1, size / 3)
 
 
-def pair(noise, step=0.05, verify=flat, asynchronous=False, memory=None, vocab_size=200):
+def pair(noise, step=0.05, verify=flat, asynchronous=False, memory=None, vocab_size=200, chunk=24):
     clock = Clock()
-    shared = {"clock": clock, "asynchronous": asynchronous, "memory": memory}
+    shared = {"clock": clock, "asynchronous": asynchronous, "memory": memory, "chunk": chunk}
     target = ToyRunner(table(vocab_size, scale=6), cost=verify, **shared)
     guesses = table(vocab_size, seed=0 if noise < 100 else 1, noise=noise % 100, scale=6)
     return toy_engine(target, ToyRunner(guesses, cost=lambda size: step * steep(size), **shared))
@@ -90,6 +90,19 @@ def test_a_backlog_that_the_answer_cannot_repay_is_not_read():
     engine.generate(list(range(200)) * 10, max_new_tokens=40, prompt_lookup=False)
     assert not engine.assistant.steps
     assert "reading the prompt" in engine.advice()
+
+
+def test_an_answer_that_ends_early_has_not_paid_for_a_long_prompt():
+    engine, prompt = pair(0.2, step=0.09, verify=steep), [*range(200), *range(200)]
+    end = engine.target.greedy(prompt, 10)[-1]
+    engine.generate(prompt, max_new_tokens=128, eos_token_ids=[end], prompt_lookup=False)
+    assert engine.statistics.tokens_per_second > 0.97
+
+
+def test_a_device_reads_a_long_prompt_cheaply_and_so_drafts_at_once():
+    engine = pair(0, step=0.1, asynchronous=True, chunk=256)
+    engine.assistant.cost = lambda size: 0.1
+    assert engine.generate(list(range(200)) * 10, max_new_tokens=30, prompt_lookup=False).accepted > 20
 
 
 def test_a_long_answer_repays_a_long_backlog():
