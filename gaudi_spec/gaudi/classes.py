@@ -23,6 +23,7 @@ from gaudi_spec.runners.torch.weights import DTYPE_KEYWORD, build_empty
 _OPTIMIZED_FAMILIES = ("falcon", "gemma2", "gemma3", "gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 # Its rotary embeddings apply a linear factor twice, and take dynamic or long factors from the cache's size.
 _OPTIMIZED_ROPES = ("default", "llama3", "yarn")
+_REPLACED_NAMES = ("Config", "ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 @cache
@@ -41,6 +42,19 @@ def adapt_transformers() -> None:
             f"Cannot import optimum-habana: {first_line(error)} Run scripts/setup_gaudi.sh."
         ) from error
     adapt_transformers_to_gaudi()
+    _forget_replaced_classes()
+
+
+def _forget_replaced_classes() -> None:
+    """optimum-habana replaces a class where it is defined, but its lazy package keeps any that was looked up before.
+
+    The auto classes would then build transformers' model around optimum-habana's layers.
+    """
+    for name, package in list(sys.modules.items()):
+        if name.startswith("transformers.models."):
+            for key in vars(package).get("_class_to_module", ()):
+                if key.endswith(_REPLACED_NAMES):
+                    vars(package).pop(key, None)
 
 
 def is_optimized(model: Any) -> bool:
@@ -57,6 +71,17 @@ def optimized_class_serves(config: Any) -> bool:
     if getattr(text, "new_decoder_architecture", False) and text.num_kv_heads not in (8, text.num_attention_heads):
         return False  # falcon repeats any other number of KV heads twice over
     return config.model_type in _OPTIMIZED_FAMILIES and support.rope_type(text) in _OPTIMIZED_ROPES
+
+
+def share_rotary_tables(model: Any) -> None:
+    """optimum-habana gives each layer the same cosines and sines for the whole context: 5.4 GB for Llama-3.1-70B."""
+    if not optimized_class_serves(model.config):
+        return
+    first: dict[tuple[type, str], Any] = {}  # gemma3's layers each hold two kinds, under two names
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if "_cos_cached" in child._buffers:
+                setattr(parent, name, first.setdefault((type(parent), name), child))
 
 
 @cache
@@ -99,6 +124,7 @@ def rehouse(model: Any, model_class: Any, attention: str) -> Any:
                 setattr(house.get_submodule(parent), leaf, tenant)
             else:
                 room._parameters.update({key: getattr(tenant, key) for key in room._parameters})
+    share_rotary_tables(house)
     for room in house.modules():
         for key, buffer in room._buffers.items():
             if buffer is not None and buffer.device.type != model.device.type:

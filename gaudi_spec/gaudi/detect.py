@@ -124,14 +124,13 @@ def prepare_environment(options: LoadOptions) -> str:
     module, package = _LOADER_PACKAGES.get(gaudi.loader or "", (None, None))
     if module and find_spec(module) is None:
         raise GaudiSpecError(f"--{gaudi.loader} needs {package}. docs/gaudi.md says how to install it.")
-    settings = {}
+    # To share weights, the bridge keeps every parameter that it has seen: the whole of a model that is then sharded
+    # or quantized. Releases differ in the variable's name.
+    settings = {"PT_HPU_WEIGHT_SHARING": "0", "EXPERIMENTAL_WEIGHT_SHARING": "FALSE"}
     if "habana_frameworks.torch" not in sys.modules:  # after that, the mode is fixed
         settings["PT_HPU_LAZY_MODE"] = "0" if options.torch_compile else "1"
     if launch.world_size() > 1:
         settings["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
-    if gaudi.uses_neural_compressor:
-        # Shared weights would keep the bf16 originals on the card. Releases differ in the variable's name.
-        settings |= {"PT_HPU_WEIGHT_SHARING": "0", "EXPERIMENTAL_WEIGHT_SHARING": "FALSE"}
     if gaudi.quant_config:
         check_quant_config(gaudi)
         settings["QUANT_CONFIG"] = gaudi.quant_config  # optimum-habana's classes look for it

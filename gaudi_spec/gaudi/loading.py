@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
 from gaudi_spec.gaudi.classes import is_optimized, is_unpatched, optimized_class_serves, rehouse, unpatched_class
 from gaudi_spec.gaudi.detect import lazy_mode
+from gaudi_spec.gaudi.graph_runner import GraphRunner
 from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import open_device, place
@@ -82,7 +84,11 @@ class _Ladder:
         gaudi = self._options.gaudi
         step = OptimizedStep(self.model, gaudi) if is_optimized(self.model) else Step(self.model)
         fix_expert_shapes(step)
-        runner = TorchRunner(self.model, step, partial(launcher, gaudi=gaudi), assistant=self._assistant)
+        runner = (
+            GraphRunner(self.model, step, gaudi, self._group, assistant=self._assistant)
+            if launcher is GraphLauncher
+            else TorchRunner(self.model, step, partial(launcher, gaudi=gaudi), assistant=self._assistant)
+        )
         runner.description += f", {self._class_name()}"
         return runner
 
@@ -98,20 +104,26 @@ class _Ladder:
             launcher, ""
         )
         log.info("Checking %s in %s.", self._name, path)
-        runner = None
+        runner = raised = None
         try:
             runner = self.build(launcher)
             runner.verdict = self_check(runner)
             problem = None if runner.verdict.passed else f"{runner.verdict}."
         except UnsupportedError as error:
-            problem = f"{error}."
+            problem = raised = f"{error}."
         except GaudiSpecError:
             raise
         except Exception as error:  # the bridge, the compiler and the model's code each raise their own kinds
             log.debug("The self-check raised:", exc_info=True)
-            problem = f"{type(error).__name__}: {first_line(error)}"
-        if self._agree(problem is None):
+            problem = raised = f"{type(error).__name__}: {first_line(error)}"
+        if self._agree(problem is None, raised):
             return runner
+        if runner:
+            with suppress(Exception):
+                runner.release()
+        # Its graphs sit in a reference cycle, and destroying one later would end whatever capture is under way.
+        del runner
+        gc.collect()
         self._failures += 1
         log.warning(
             "SELF-CHECK FAILED for %s in %s: %s Moving to the next safer path.",
@@ -147,8 +159,8 @@ class _Ladder:
             runner.asynchronous = False
         return runner
 
-    def _agree(self, ok: bool) -> bool:
-        return self._group.agree(ok) if self._group else ok
+    def _agree(self, ok: bool, error: str | None = None) -> bool:
+        return self._group.agree(ok, error) if self._group else ok
 
     def _class_name(self) -> str:
         return "optimum-habana's class" if is_optimized(self.model) else "transformers' class"

@@ -10,7 +10,7 @@ import transformers
 from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi import quantization
-from gaudi_spec.gaudi.classes import adapt_transformers, unpatched_class
+from gaudi_spec.gaudi.classes import adapt_transformers, share_rotary_tables, unpatched_class
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.weights import Group, read_model
@@ -60,6 +60,7 @@ def place(
 def _to_card(model: Any, checkpoint: Checkpoint) -> Any:
     from habana_frameworks.torch import hpu
 
+    share_rotary_tables(model)
     tensors = [*model.parameters(), *model.buffers()]
     needed = sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.device.type != "hpu")
     memory = hpu.memory_stats()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.gaudi.rig import ROOT, card_environment
-from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
+from tests.support.tiny import tiny_checkpoint
 
 pytestmark = pytest.mark.gaudi_env
 
@@ -31,13 +31,16 @@ def test_the_suite_on_the_card_passes(pytestconfig):
     assert " passed" in run("-m", "pytest", *options, "tests/gaudi/on_card", PT_HPU_LAZY_MODE="1").stdout
 
 
-def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tiny_target, tiny_assistant, tmp_path):
-    text = "The quick brown fox"
-    flags = ["--use_hpu_graphs", "--use_kv_cache", "--warmup", 1, "--n_iterations", 1, "--max_new_tokens", 16]
-    pair = ["--model_name_or_path", tiny_target, "--assistant_model", tiny_assistant, "--num_assistant_tokens", 3]
-    done = run("run_generation.py", *pair, *flags, "--prompt", text, "--output_dir", tmp_path)
+def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp_path):
+    """With qwen2, since llama is the one family that optimum-habana also registers with the auto classes."""
+    target, assistant = (tiny_checkpoint(tmp_path / str(noise), "qwen2", noise=noise) for noise in (0, 0.05))
+    flags = ["--bf16", "--use_hpu_graphs", "--use_kv_cache", "--compare", "--warmup", 1, "--n_iterations", 1]
+    pair = ["--model_name_or_path", target, "--assistant_model", assistant, "--num_assistant_tokens", 3]
+    job = ["--prompt", "The quick brown fox", "--max_new_tokens", 16, "--output_dir", tmp_path]
+    done = run("run_generation.py", *pair, *flags, *job)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["token_ids"] == [greedy_reference(tiny_model(), tiny_tokenizer().encode(text), 16)]
+    (ours,), (theirs,) = results["token_ids"], results["comparison"]["plain_token_ids"]
+    assert (len(ours), ours[:4]) == (16, theirs[:4])  # bf16 may part them later, at a near-tie
     assert (results["runner"], results["speculation"]["accepted"] > 0) == ("torch", True)
     assert done.stderr.count("HPU graphs, optimum-habana's class") == 2
     for line in ("Number of HPU graphs", "Max memory allocated", "Graph compilation duration", "Energy"):

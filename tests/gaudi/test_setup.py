@@ -69,6 +69,11 @@ def test_the_mode_follows_the_flags(machine, torch_compile, mode):
     assert os.environ["PT_HPU_LAZY_MODE"] == mode
 
 
+def test_weight_sharing_is_off_in_plain_bf16_too(machine):
+    detect.prepare_environment(LoadOptions(bf16=True))
+    assert (os.environ["PT_HPU_WEIGHT_SHARING"], os.environ["EXPERIMENTAL_WEIGHT_SHARING"]) == ("0", "FALSE")
+
+
 def test_the_users_settings_win_and_a_conflict_is_explained(machine):
     os.environ.update(PT_HPU_LAZY_MODE="0", PT_HPU_WEIGHT_SHARING="1", LOCAL_RANK="0", WORLD_SIZE="8")
     detect.prepare_environment(options(quant_config=str(ROOT / "quantization_config/unit_scale_quant.json")))

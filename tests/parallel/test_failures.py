@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gaudi_spec import cli
-from tests.parallel.ranks import on_two_ranks, shared_memory
+from tests.parallel.ranks import insert_card, on_two_ranks, shared_memory
 
 pytestmark = pytest.mark.gaudi_env
 
@@ -53,3 +53,30 @@ def test_a_fault_on_one_rank_ends_both(tmp_path, tiny_target, victim, fault):
         assert "Another rank has stopped" in other.output
     assert "Traceback" not in failed.output + other.output
     assert not [name for name in shared_memory() - before if "deepspeed" in name or "torch" in name]
+
+
+def failing_check(rank, target, device):
+    """The command line, with an error in the first step that rank 1 takes as it loads."""
+    from gaudi_spec.runners.parallel import group
+    from gaudi_spec.runners.torch.step import Step
+
+    if device == "hpu":
+        insert_card()
+    group._PATIENCE_SECONDS = 1
+
+    def faulty(*arguments):
+        raise RuntimeError("The planted fault.")
+
+    if rank == 1:
+        Step.forward = faulty
+    sys.exit(cli.main(["generate", "--device", device, "--model_name_or_path", target, "--prompt", "The quick"]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "hpu"])
+def test_a_rank_that_alone_fails_its_check_does_not_leave_the_other_waiting(tmp_path, tiny_target, device):
+    other, failed = on_two_ranks(tmp_path, failing_check, tiny_target, device, timeout=120)
+    assert (other.code, failed.code) == (1, 1)
+    assert "Rank 1 stops" in failed.output
+    assert "The planted fault." in failed.output
+    assert "Another rank has stopped" in other.output
+    assert "Traceback" not in failed.output + other.output

@@ -1,6 +1,7 @@
 """Two ranks give one process's answer."""
 
 import itertools
+import json
 import random
 import sys
 import time
@@ -106,11 +107,15 @@ def test_three_heads_split_unevenly(tmp_path):
     assert results_of(on_two_ranks(tmp_path, smol)) == [(expected, 2 * head), (expected, head)]
 
 
-def each_model(rank, folders):
+def each_model(rank, folders, on_host):
     found = {}
     for name, folder in folders.items():
-        with gaudi_spec.load(folder, device="cpu", bf16=name == "bf16") as engine:
-            buffers = {buffer.dtype for buffer in engine.target.shard.model.buffers()}
+        config = str(on_host) if name == "kept on the host" else None
+        with gaudi_spec.load(folder, device="cpu", bf16=name == "bf16", deepspeed_config=config) as engine:
+            model = engine.target.shard.model
+            views = [key for key, one in model.named_parameters() if one.untyped_storage().nbytes() != one.nbytes]
+            assert not views, f"{name} keeps whole tensors behind {views}"
+            buffers = {buffer.dtype for buffer in model.buffers()}
             found[name] = engine.together(lambda: logits(engine)), engine.target.weight_bytes, buffers
     return found
 
@@ -120,12 +125,13 @@ def test_each_family_and_layout_gives_the_whole_models_logits(tmp_path):
     folders = {
         family: tiny_checkpoint(tmp_path / family, family, **SIZES.get(family, uneven)) for family in TESTED_FAMILIES
     }
-    folders["bf16"] = folders["llama"]
+    folders["bf16"] = folders["kept on the host"] = folders["llama"]
+    (tmp_path / "on_host.json").write_text(json.dumps({"keep_module_on_host": True}))
     for name, saving in {"many files": {"max_shard_size": "20KB"}, "pickle": {"safe_serialization": False}}.items():
         folders[name] = tiny_checkpoint(tmp_path / name, tie_word_embeddings=True)
         (tmp_path / name / "model.safetensors").unlink()
         tiny_model(tie_word_embeddings=True).save_pretrained(folders[name], **saving)
-    outcomes = on_two_ranks(tmp_path, each_model, folders)
+    outcomes = on_two_ranks(tmp_path, each_model, folders, tmp_path / "on_host.json")
     for name, (got, weight_bytes, buffers) in results_of(outcomes)[1].items():
         whole = gaudi_spec.load(folders[name], device="cpu", runner="torch", bf16=name == "bf16")
         torch.testing.assert_close(got, logits(whole), atol=0.15 if name == "bf16" else 1e-4, rtol=0, msg=name)

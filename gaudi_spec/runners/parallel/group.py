@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -20,12 +21,15 @@ from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.parallel import register_hccl
 from gaudi_spec.runners.parallel import launch, signals
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 _FRAME = 1024  # bytes; a round of a dozen rows fits in one
 _HEADER = 8
 # Followers wait here between requests and during downloads. They need no time-out: a rank that dies closes its sockets.
 _FOREVER = timedelta(days=3650)
+_PATIENCE_SECONDS = 20
 
 
 class Group:
@@ -56,9 +60,19 @@ class Group:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
-    def agree(self, holds: bool) -> bool:
-        """Whether something holds on every rank."""
-        return all(self.gather(holds))
+    def agree(self, holds: bool, error: str | None = None) -> bool:
+        """Whether something holds on every rank.
+
+        `error` is what broke off this rank's steps. Ranks that did not meet it too wait for this one in the model's
+        collectives, which nothing but this process's end can interrupt.
+        """
+        timer = threading.Timer(_PATIENCE_SECONDS, _give_up, [error])
+        if error:
+            timer.start()
+        try:
+            return all(self.gather(holds))
+        finally:
+            timer.cancel()
 
     def jointly(self, work: Callable[[], Result]) -> Result:
         """Do work that has no collectives on every rank. If one rank is refused, all are, with its message."""
@@ -134,6 +148,11 @@ def join(device: str) -> Group:
     if not started:
         atexit.register(_leave, group)
     return group
+
+
+def _give_up(error: str | None) -> None:
+    log.error("Rank %d stops, since it failed and the others did not: %s", launch.rank(), error)
+    os._exit(1)
 
 
 def _leave(group: Group) -> None:

@@ -27,11 +27,14 @@ class ShardedRunner(Runner):
     def __init__(self, shard: Runner, group: Group) -> None:
         for name in _SHARED:
             setattr(self, name, getattr(shard, name))
-        self.description = f"{shard.description}, sharded over {launch.world_size()} ranks"
         self.shard = shard
         self.group = group
         self._turns = 0  # open on rank 0, one inside another
         self._closed = False
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"{self.shard.description}, sharded over {launch.world_size()} ranks"
 
     def together(self, work: Callable[[], Result]) -> Result:
         """Called on every rank. Rank 0 does the work while the others serve it, and all get its result or its error."""

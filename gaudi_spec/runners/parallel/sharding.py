@@ -39,8 +39,8 @@ class Sharder:
     device: str
     has_adapter: bool
 
-    def agree(self, holds: bool) -> bool:
-        return self.group.agree(holds)
+    def agree(self, holds: bool, error: str | None = None) -> bool:
+        return self.group.agree(holds, error)
 
     def load(self, build: Callable[[bool], Any]) -> Any:
         """This rank's share of the model. `build(meta)` makes the whole one, with or without its weights."""
@@ -59,7 +59,8 @@ class Sharder:
         self._fill(model, names)
         head = model.get_output_embeddings()
         if head is not None and head.weight is model.get_input_embeddings().weight:
-            head.weight = nn.Parameter(head.weight.data, requires_grad=False)  # it is split, the embedding is not
+            # DeepSpeed splits the head and not the embedding. Habana's fork leaves both whole.
+            head.weight = nn.Parameter(head.weight.data, requires_grad=False)
         self._split(model, policy)
         for name, buffer in buffers.items():
             owner, _, leaf = name.rpartition(".")
@@ -115,6 +116,10 @@ class Sharder:
                 injection_policy=policy,
                 enable_cuda_graph=False,
             )
+        if self.sharding.keep_module_on_host:  # DeepSpeed then leaves each shard a view of the whole tensor
+            for weight in module.parameters():
+                if weight.untyped_storage().nbytes() > weight.nbytes:
+                    weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -54,19 +54,19 @@ def _on_cpu(model: Any, options: LoadOptions, assistant: bool, group: Group | No
         if not classes.is_unpatched(model):  # optimum-habana's classes and patches are for an HPU
             model = classes.rehouse(model, classes.unpatched_class(family), options.attn_implementation or "eager")
     trusted = family in TESTED_FAMILIES and type(model).__module__.startswith("transformers.")
-    runner = problem = None
+    runner = problem = raised = None
     try:
         step = Step(model)
         runner = TorchRunner(model, step, assistant=assistant)
         if not trusted and not (verdict := self_check(runner)).passed:
             problem = f"its {verdict}."
     except UnsupportedError as error:
-        problem = f"{error}."
+        problem = raised = f"{error}."
     except (GaudiSpecError, MemoryError):
         raise
     except Exception as error:  # a model's own code can fail in any way on a cache that it does not know
-        problem = first_line(error)
-    agreed = group.agree(problem is None) if group else problem is None
+        problem = raised = first_line(error)
+    agreed = group.agree(problem is None, raised) if group else problem is None
     if runner is None or not agreed:
         raise UnsupportedError(f"{family} does not run over a cache that can be rolled back: {problem or 'see above'}")
     if options.torch_compile:

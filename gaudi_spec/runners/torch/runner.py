@@ -67,9 +67,7 @@ class TorchRunner(Runner):
         fresh = [shape for shape in self._shapes.to_warm_up() if shape not in self._seen]
         for shape in progress_bar(fresh, description="Compiling", unit="shape"):
             self._run([], shape, None)
-            # A replay, and a feed, have small programs of their own around the graph.
-            feed = torch.zeros(self._shapes.rows, dtype=torch.long, device=self.device)
-            self._run([], shape, feed if self.asynchronous and shape.width == 1 else None)
+            self._rehearse(shape)
         self._launcher.flush()
 
     def close(self) -> None:
@@ -83,6 +81,11 @@ class TorchRunner(Runner):
         self._launcher.reset()
         self.module.allocate(0, 0)
         self.rows = self.capacity = 0
+
+    def _rehearse(self, shape: Shape) -> None:
+        """A replay, and a feed, have small programs of their own around the graph."""
+        feed = torch.zeros(self._shapes.rows, dtype=torch.long, device=self.device)
+        self._run([], shape, feed if self.asynchronous and shape.width == 1 else None)
 
     def _allocate(self, rows: int, capacity: int) -> None:
         self.release()

@@ -60,7 +60,7 @@ def self_check(runner: TorchRunner) -> Verdict:
     def read(windows: list[Window], feed: Tensor | None = None) -> Tensor:
         got = runner.step(windows, feed).cpu()[: sum(window.wanted for window in windows)]
         ends = [(window, window.start + len(window.tokens)) for window in windows]
-        errors.append(_distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
+        errors.append(distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
         return got
 
     runner.reserve(len(texts), _LENGTH + _WIDTH)
@@ -81,7 +81,7 @@ def self_check(runner: TorchRunner) -> Verdict:
     else:
         read(singles)
     runner.release()
-    return Verdict(float(torch.stack(errors).max()), float(_distances(*verified).max()), TOLERANCES[runner.precision])
+    return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
 
 
 def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
@@ -95,6 +95,7 @@ def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
     return model(**inputs, use_cache=False).logits.float().cpu()
 
 
-def _distances(got: Tensor, expected: Tensor) -> Tensor:
+def distances(got: Tensor, expected: Tensor) -> Tensor:
+    """For each position, as a share of the spread of its logits."""
     got, expected = got - got.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
     return (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)

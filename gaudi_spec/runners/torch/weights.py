@@ -24,8 +24,8 @@ class Group(Protocol):
     def load(self, build: Callable[[bool], Any]) -> Any:
         """This rank's shard of `build(meta)`."""
 
-    def agree(self, ok: bool) -> bool:
-        """Whether it holds on every rank."""
+    def agree(self, holds: bool, error: str | None = None) -> bool:
+        """Whether it holds on every rank. A rank whose steps an `error` broke off does not wait for ever."""
 
 
 def use_threads(options: LoadOptions) -> None:

@@ -22,6 +22,9 @@ def test_uneven_rows_with_drafts_give_transformers_greedy_tokens(checkpoint, nam
     assert "SELF-CHECK FAILED" not in caplog.text
     owner = "optimum-habana's" if name in OPTIMIZED else "transformers'"
     assert engine.target.description == f"float32, HPU graphs, {owner} class"
+    tables = [name for name, _ in engine.target.model.named_buffers() if name.endswith("_cos_cached")]
+    assert any(".0." in table for table in tables) == (name in OPTIMIZED)
+    assert not any(".1." in table for table in tables)  # the second layer reads the first one's
     check_against(reference, engine.target, random.Random(0), lengths=(64, 30))
 
     engine.reset()

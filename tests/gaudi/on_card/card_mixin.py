@@ -9,6 +9,7 @@ from gaudi_spec.gaudi.classes import adapt_transformers
 from gaudi_spec.mixin import from_engine
 from tests.support.tiny import greedy_reference
 
+pytestmark = pytest.mark.gaudi_env
 PROMPTS = [[5, 6, 7, 8], [9, 10]]
 LENGTH = 8
 

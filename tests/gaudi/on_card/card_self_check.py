@@ -1,5 +1,8 @@
 """The start-up check passes rounding, catches faults, and falls back one path at a time."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import transformers
@@ -62,6 +65,52 @@ def test_graphs_that_replay_stale_inputs_are_given_up(checkpoint, monkeypatch, c
     assert caplog.text.count("SELF-CHECK FAILED") == 2
     assert engine.target.description == "float32, no graphs, transformers' class"
     assert decodes_rightly(engine, reference)
+
+
+@pytest.mark.parametrize("fault", ["stale", "not a number", "error"])
+def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeypatch, caplog, fault):
+    replay = card.Graph.replay
+
+    def faulty(graph, inputs):
+        if graph.inputs[1].shape[1] != 2:  # a width that the self-check does not use
+            return replay(graph, inputs)
+        if fault == "error":
+            raise card.DeviceError("The planted fault.")
+        if fault == "not a number":
+            engine.target.module.cache.layer(0)[1].lines.fill_(torch.nan)
+            return replay(graph, inputs)
+        return graph.outputs
+
+    monkeypatch.setattr(card.Graph, "replay", faulty)
+    folder, reference = checkpoint("llama")
+    engine = load(folder)
+    assert "HPU graphs" in engine.target.description
+    assert decodes_rightly(engine, reference)
+    assert caplog.text.count("SELF-CHECK FAILED for the target's HPU graphs") == 1
+    assert engine.target.description == "float32, no graphs, optimum-habana's class"
+
+
+def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(checkpoint, monkeypatch):
+    failed, alive_at_capture, capture, replay = [], [], card.Graph.__init__, card.Graph.replay
+
+    def fail_once(graph, inputs):
+        if failed:
+            return replay(graph, inputs)
+        failed.append(weakref.ref(graph))
+        raise card.DeviceError("The planted fault.")
+
+    def watch(graph, *arguments):
+        alive_at_capture.extend(one() is not None for one in failed)
+        capture(graph, *arguments)
+
+    monkeypatch.setattr(card.Graph, "replay", fail_once)
+    monkeypatch.setattr(card.Graph, "__init__", watch)
+    gc.disable()
+    try:
+        assert load(checkpoint("llama")[0]).target.description == "float32, HPU graphs, transformers' class"
+    finally:
+        gc.enable()
+    assert set(alive_at_capture) == {False}
 
 
 @pytest.fixture

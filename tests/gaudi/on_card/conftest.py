@@ -12,10 +12,15 @@ import pytest
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny model of a family, and that model in transformers' own class."""
+    import transformers
+
     from gaudi_spec.gaudi.classes import adapt_transformers
     from tests.gaudi.on_card.models import save_family
+    from tests.support.slots import FAMILIES
 
-    adapt_transformers()  # first, as for a user
+    for family, _ in FAMILIES.values():  # a run looks its model up before it opens the card
+        assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+    adapt_transformers()
     return functools.cache(lambda name, noise=0.0: save_family(tmp_path_factory.mktemp(name), name, noise))
 
 

@@ -1,0 +1,85 @@
+"""The torch runner over HPU graphs, each checked as it is captured."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import random
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from gaudi_spec.errors import GaudiSpecError, first_line
+from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
+from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.self_check import TOLERANCES, distances
+from gaudi_spec.runners.torch.shapes import Shape
+from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.torch.weights import Group
+
+log = logging.getLogger(__name__)
+
+
+class GraphRunner(TorchRunner):
+    """The self-check's graphs go with its cache. Those that decode come later, and prove themselves in warm-up."""
+
+    def __init__(self, model: Any, step: Step, gaudi: GaudiOptions, group: Group | None, *, assistant: bool) -> None:
+        super().__init__(model, step, partial(GraphLauncher, gaudi=gaudi), assistant=assistant)
+        self._group = group
+        self._ungraphed = HpuLauncher(step, gaudi)
+        self._draw = random.Random(0)  # the same tokens on every rank
+        self._mismatch: str | None = None
+
+    def warm_up(self) -> None:
+        if self._launcher is self._ungraphed:
+            super().warm_up()
+            return
+        raised = None
+        try:
+            super().warm_up()
+        except GaudiSpecError:
+            raise
+        except Exception as error:  # the bridge raises many kinds
+            log.debug("Warm-up raised:", exc_info=True)
+            raised = f"{type(error).__name__}: {first_line(error)}"
+        problem = raised or self._mismatch
+        if not (self._group.agree(not problem, raised) if self._group else not problem):
+            log.warning(
+                "SELF-CHECK FAILED for the %s's HPU graphs in warm-up: %s Decoding without graphs, which is slower.",
+                "assistant" if self._assistant else "target",
+                problem or "it failed on another rank.",
+            )
+            self._drop_graphs()
+            super().warm_up()
+
+    @torch.no_grad()
+    def _rehearse(self, shape: Shape) -> None:
+        """Replay on new tokens, slots and rows. A mismatch is only noted, so that the ranks stay in step."""
+        if self._launcher is self._ungraphed:
+            super()._rehearse(shape)
+            return
+        vocabulary, length = range(self.vocab_size // 8, self.vocab_size // 2), min(shape.width, self.module.capacity)
+        rows = range(self.rows - shape.batch, self.rows)
+        windows = [Window(row, 0, self._draw.choices(vocabulary, k=length), 1) for row in rows]
+        feed = torch.tensor([window.tokens[0] for window in windows]).to(self.device)
+        inputs = self._inputs(windows, shape, feed if self.asynchronous and shape.width == 1 else None)
+        # The graph goes first, or it would find the right keys and values in the cache without writing them.
+        got, expected = (way.launch(shape, inputs)[: shape.batch].cpu() for way in (self._launcher, self._ungraphed))
+        error, tolerance = float(distances(got, expected).max()), TOLERANCES[self.precision]
+        if not error <= tolerance:  # NaN fails
+            self._mismatch = (
+                f"at {shape.batch} x {shape.width} tokens, logits differ from a step without graphs by {error:.2g} "
+                f"(at most {tolerance:g})."
+            )
+
+    def _drop_graphs(self) -> None:
+        self.description = self.description.replace(self._launcher.description, self._ungraphed.description)
+        with suppress(Exception):
+            self._launcher.reset()
+        self._launcher = self._ungraphed
+        gc.collect()  # a graph that is destroyed later would end another model's capture
+        self.reserve(self.rows, self.capacity)  # a wrong graph may have left NaN in the cache
