@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from gaudi_spec.errors import GaudiSpecError, InputError
+from gaudi_spec.progress import QuietBar
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "openvino_model.xml"]
 
@@ -18,7 +19,12 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
     with _plain_errors(name, revision):
         try:
             folder = huggingface_hub.snapshot_download(
-                name, revision=revision, token=token, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+                name,
+                revision=revision,
+                token=token,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=["*/*"],
+                tqdm_class=QuietBar,
             )
         except hub_errors.LocalEntryNotFoundError:
             # Offline, a snapshot that transformers cached serves, though it lacks some of those files.

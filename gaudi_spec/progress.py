@@ -8,7 +8,12 @@ from typing import Any
 from tqdm import tqdm
 
 
+class QuietBar(tqdm):  # type: ignore[type-arg]
+    """A bar on standard error. It shows only on a terminal, and only for work that takes a while."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{"disable": None, "delay": 0.5, "leave": False, "dynamic_ncols": True} | options)
+
+
 def progress_bar(iterable: Iterable[Any] | None = None, *, description: str, **options: Any) -> tqdm[Any]:
-    """A tqdm bar on standard error. It shows only on a terminal, and only for work that takes a while."""
-    options = {"disable": None, "delay": 0.5, "leave": False, "dynamic_ncols": True, **options}
-    return tqdm(iterable, desc=description, **options)  # type: ignore[arg-type]
+    return QuietBar(iterable, desc=description, **options)

@@ -73,7 +73,6 @@ def select_for_export(checkpoint: Checkpoint, options: LoadOptions, quantize: st
 
 
 def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, assistant: bool = False) -> Runner:
-    """The selected runner, or the torch runner if only the tensors show that the native one cannot serve."""
     try:
         if selection.runner != "torch" and options.peft_model:
             from gaudi_spec.runners.torch.weights import read_model
@@ -84,9 +83,7 @@ def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, 
         else:
             runner = selection.package.load(checkpoint, options, selection.quantize, assistant=assistant)
     except UnsupportedError as error:
-        if selection.runner != "native" or not (assistant or (options.runner, options.quantize) == ("auto", "none")):
-            raise
-        return load(checkpoint, options, Selection("torch", f"not native ({error})"), assistant=assistant)
+        return load(checkpoint, options, _fall_back(error, selection, options, assistant), assistant=assistant)
     announce(checkpoint.name, runner, selection, assistant)
     return runner
 
@@ -94,9 +91,20 @@ def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, 
 def from_model(model: Any, options: LoadOptions, *, assistant: bool = False) -> Runner:
     """A runner over a transformers model that the caller has loaded."""
     selection = select(model.config, options, assistant=assistant)
-    runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
+    try:
+        runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
+    except UnsupportedError as error:
+        selection = _fall_back(error, selection, options, assistant)
+        runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
     announce(type(model).__name__, runner, selection, assistant)
     return runner
+
+
+def _fall_back(error: UnsupportedError, failed: Selection, options: LoadOptions, assistant: bool) -> Selection:
+    """The torch runner, if only the tensors have shown that the native one cannot serve, and nobody asked for it."""
+    if failed.runner != "native" or not (assistant or (options.runner, options.quantize) == ("auto", "none")):
+        raise error
+    return Selection("torch", f"not native ({error})")
 
 
 def announce(name: str, runner: Runner, selection: Selection, assistant: bool) -> None:

@@ -39,6 +39,12 @@ def test_runner_follows_the_model(family, runner):
 
 
 @pytest.mark.both_envs
+def test_weights_that_the_native_runner_cannot_read_go_to_torch():
+    model = gaudi_spec.adapt(tiny_model().double())
+    assert answer(model) == greedy_reference(model, PROMPT, 10)
+    assert model.engine.target.name == "torch"
+
+
 def test_pipeline(model, reference, assistant, tokenizer):
     prompts = ["The quick brown fox", "Rejected slots"]
     arguments = {"max_new_tokens": 12, "do_sample": False, "batch_size": 2}

@@ -1,8 +1,10 @@
 import errno
+import multiprocessing
 import os
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -82,12 +84,23 @@ def test_any_damage_is_noticed_and_mended(saved):
     assert saved.packings == 1 + len(damaged)
 
 
-def test_writers_at_once_leave_one_whole_file(saved):
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(loads_right, [saved] * 4))
-    packings = saved.packings
+def test_processes_that_write_at_once_leave_one_whole_file(saved, monkeypatch):
+    forks = multiprocessing.get_context("fork")
+    all_written, replace = forks.Barrier(3), Path.replace
+
+    def replace_together(partial, path):
+        all_written.wait(60)
+        return replace(partial, path)
+
+    monkeypatch.setattr(Path, "replace", replace_together)
+    writers = [forks.Process(target=lambda: sys.exit(not loads_right(saved))) for _ in range(3)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0] * 3
     assert loads_right(saved)
-    assert saved.packings == packings
+    assert saved.packings == 0
     assert len(list(saved.store.iterdir())) == 1
 
 
