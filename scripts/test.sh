@@ -35,6 +35,7 @@ test_main() {
     .venv/bin/ruff format --check .
     .venv/bin/lint-imports
     .venv/bin/python -m pytest -q --durations=5
+    tests/check_wheel.sh
 }
 
 test_others() {

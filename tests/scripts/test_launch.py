@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -89,7 +88,7 @@ def machine(tmp_path):
 
 
 def test_shellcheck_finds_nothing():
-    scripts = [*ROOT.glob("scripts/**/*.sh"), *ROOT.glob("scripts/**/*.sbatch")]
+    scripts = [*ROOT.glob("scripts/**/*.sh"), *ROOT.glob("scripts/**/*.sbatch"), *ROOT.glob("tests/**/*.sh")]
     shellcheck = shutil.which("shellcheck", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     result = subprocess.run([shellcheck, "--external-sources", *scripts], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
@@ -140,6 +139,8 @@ def test_slurm_job_spans_its_nodes_with_the_cards_it_was_given(machine):
 
 
 def test_kubernetes_job_fits_the_schema_and_a_wrong_one_does_not():
+    import kubernetes_validate
+
     job = yaml.safe_load(MANIFEST.read_text())
     version = kubernetes_validate.utils.latest_version()
     kubernetes_validate.validate(job, version, strict=True)

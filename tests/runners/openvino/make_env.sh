@@ -6,20 +6,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 
-packages() { "$1/bin/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))"; }
-
 if [ ! -e .venv-openvino/ready ]; then
-    .venv/bin/python -m venv --clear --without-pip .venv-openvino
-    main=$(packages .venv)
-    own=$(packages .venv-openvino)
-    shopt -s nullglob
-    for name in pip torch torchgen functorch numpy scipy sympy mpmath networkx; do
-        for path in "$main/$name" "$main/$name".libs "$main/$name"-*.dist-info; do
-            [ ! -e "$path" ] || ln -s "$path" "$own/"
-        done
-    done
-    # Only the few modules that are imported get compiled, on first use, even under PYTHONDONTWRITEBYTECODE.
-    echo "import sys; sys.dont_write_bytecode = False" >"$own/bytecode.pth"
+    tests/support/linked_env.sh .venv-openvino scipy
     install=(.venv-openvino/bin/python -m pip install --quiet --no-compile)
     "${install[@]}" -r requirements.txt pytest hypothesis openvino nncf "optimum~=2.3.0" requests setuptools \
         "transformers<5.6" "huggingface_hub<1.22"
