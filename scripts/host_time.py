@@ -28,7 +28,7 @@ class Table(Runner):
         pass
 
     def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
-        ((_, start, tokens, wanted, _),) = windows
+        ((_, start, tokens, wanted, *_),) = windows
         return self.logits[start + len(tokens) - wanted : start + len(tokens)]
 
 

@@ -8,6 +8,7 @@ from gaudi_spec.runners.base import Runner
 
 _SAMPLES = 11
 _PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
+_IDLE_SHARE = 0.4  # of a step's time that may go into arithmetic before it shows
 _DOUBTED_AFTER = 8  # rounds
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 
@@ -54,6 +55,10 @@ class Costs:
         return (
             median_low(self._reading) if self._reading else self._reading_share * self.assistant_step(1, self.step(1))
         )
+
+    def assistant_spare_width(self) -> int:
+        """The further tokens that a step of the assistant reads for next to nothing, while it waits for memory."""
+        return int(_IDLE_SHARE * self.assistant_step(1, self.step(1)) / max(self.assistant_reading(), 1e-9))
 
     def record_step(self, size: int, seconds: float) -> None:
         seconds = max(seconds, 1e-9)

@@ -10,13 +10,15 @@ from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.row import Choice, Row
 from gaudi_spec.decoding.settings import Settings
 
+_LEAST_SECOND = 0.02  # a runner-up with less confidence is hardly ever right
+
 
 def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
     """For each row, the target's token at each position of its window.
 
     A choice is made only when it is asked for, after the one before it was committed.
     """
-    ends = np.cumsum([len(draft.tokens) + 1 for draft in drafts])
+    ends = np.cumsum([draft.size + 1 for draft in drafts])
     windows = np.split(logits.cpu().numpy(), ends)
     return [_choices(window, row, draft) for window, row, draft in zip(windows, rows, drafts, strict=False)]
 
@@ -45,9 +47,14 @@ class Chain:
                 race = odds / _noise(ids, row.draft_key(len(draft.tokens)))
             else:
                 race = np.exp(scores - scores.max())
-            best = int(race.argmax())
+            best, total = int(race.argmax()), float(race.sum())
+            if not (self._translated or row.uses_rejection):
+                for other in np.flatnonzero(race > _LEAST_SECOND * total).tolist():
+                    if other != best:
+                        token = other if ids is None else int(ids[other])
+                        draft.seconds[len(draft.tokens), token] = float(race[other]) / total
             draft.tokens.append(best if ids is None else int(ids[best]))
-            draft.evidence.append(float(race[best] / race.sum()))
+            draft.evidence.append(float(race[best]) / total)
 
     def drafts(self) -> list[Draft]:
         return self._drafts
@@ -80,14 +87,22 @@ def accept_or_resample(p: np.ndarray, q: np.ndarray, draft: int, coin: float, no
 
 
 def _choices(window: np.ndarray, row: Row, draft: Draft) -> Iterator[Choice]:
-    for depth, logits in enumerate(window):  # logits: [vocabulary]
-        scores = _penalize(logits, row)
-        if row.request.processor:
-            scores = row.request.processor(row.ids, torch.tensor(scores)).detach().float().cpu().numpy()
-        token = int(scores.argmax())
-        if not row.settings.greedy and np.isfinite(scores[token]):
-            token = _sample(scores, row, draft, depth)
-        yield Choice(token) if row.settings.logprobs is None else _with_logprobs(token, logits, row.settings.logprobs)
+    """`window` has the logits after the text, after each draft, and then after each second."""
+    after_second = dict(zip(draft.seconds, window[len(draft.tokens) + 1 :], strict=True))
+    for depth in range(len(draft.tokens) + 1):
+        yield (choice := _choice(window[depth], row, draft, depth))
+        if (depth, choice.token) in after_second:
+            yield _choice(after_second[depth, choice.token], row, draft, depth + 1)
+
+
+def _choice(logits: np.ndarray, row: Row, draft: Draft, depth: int) -> Choice:
+    scores = _penalize(logits, row)
+    if row.request.processor:
+        scores = row.request.processor(row.ids, torch.tensor(scores)).detach().float().cpu().numpy()
+    token = int(scores.argmax())
+    if not row.settings.greedy and np.isfinite(scores[token]):
+        token = _sample(scores, row, draft, depth)
+    return Choice(token) if row.settings.logprobs is None else _with_logprobs(token, logits, row.settings.logprobs)
 
 
 def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:

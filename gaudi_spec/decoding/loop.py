@@ -4,6 +4,7 @@ target     the model whose answer the user wants
 drafter    anything that proposes tokens: an assistant model, or a lookup in the text so far
 row        one sequence of the KV cache; a slot is a token's position in its row
 window     the last committed token followed by the drafts: what the target reads in one step
+second     a runner-up to a draft, verified in a spare position of the window and never stored in the cache
 """
 
 from collections import deque
@@ -67,7 +68,7 @@ class Loop:
             switch = self._target.rope_switch
             if row.long != (switch is not None and len(row.ids) > switch):
                 row.long, row.read = not row.long, 0  # the cached keys were rotated by the other factors
-            if len(row.ids) - row.read > 1 or not row.completion.token_ids:
+            if row.unread > 1 + self._target.takes_seconds or not row.completion.token_ids:
                 return self._read_prompt(row)
         return self._round(rows) if rows else []
 
@@ -87,25 +88,26 @@ class Loop:
             tokens = [self._commit(*outcome) for outcome in zip(rows, drafts, choices, strict=True)]
         for row, draft in zip(rows, drafts, strict=True):
             row.completion.rounds += 1
-            row.completion.drafted += len(draft.tokens)
+            row.completion.drafted += draft.size
         self._pacer.learn([[token.id for token in block] for block in tokens])
         return [token for block in tokens for token in block]
 
     def _verify(self, rows: list[Row], drafts: list[Draft]) -> list[Iterator[Choice]]:
         """One step of the target gives its own token at every position of every window."""
-        windows = [
-            Window(row.index, row.read, row.ids[row.read :] + draft.tokens, len(draft.tokens) + 1, row.long)
-            for row, draft in zip(rows, drafts, strict=True)
-        ]
+        windows = [_window(row, draft) for row, draft in zip(rows, drafts, strict=True)]
         on_device = self._target.asynchronous and not any(row.request.processor for row in rows)
         return (device_sampler if on_device else host_sampler).choose(self._target.step(windows), rows, drafts)
 
     def _commit(self, row: Row, draft: Draft, choices: Iterator[Choice]) -> list[Token]:
         """Commit the target's tokens for as long as they are the drafts, and then one more."""
         tokens = []
-        for guess, choice in zip([*draft.tokens, None], choices, strict=True):
+        for depth, guess in enumerate([*draft.tokens, None]):
             row.read = len(row.ids)  # slots past this hold rejected drafts, and are overwritten later
-            tokens.append(row.commit(choice, draft.origin if choice.token == guess else "target"))
+            choice = next(choices)
+            second = (depth, choice.token) in draft.seconds
+            tokens.append(row.commit(choice, draft.origin if choice.token == guess or second else "target"))
+            if second and not row.completion.finish_reason:  # the next window reads it again, to store it
+                tokens.append(row.commit(next(choices), "target"))
             if row.completion.finish_reason:
                 self._seating.leave(row)
             if row.completion.finish_reason or choice.token != guess:
@@ -114,7 +116,12 @@ class Loop:
 
     def _room(self, row: Row) -> int:
         """How many drafts could be of use: the target adds a token of its own."""
-        room = min(row.remaining - 1, MAX_DRAFTS, self._target.chunk - 1)
+        room = min(row.remaining - 1, MAX_DRAFTS, self._target.chunk - row.unread)
         if self._target.rope_switch is not None and not row.long:
             room = min(room, self._target.rope_switch - len(row.ids))
         return room
+
+
+def _window(row: Row, draft: Draft) -> Window:
+    seconds = [(len(row.ids) + depth, token) for depth, token in draft.seconds]
+    return Window(row.index, row.read, row.ids[row.read :] + draft.tokens, len(draft.tokens) + 1, row.long, seconds)

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from gaudi_spec.decoding.advice import Verdict, advise
 from gaudi_spec.decoding.costs import Costs
-from gaudi_spec.decoding.draft import Assistant, Draft, Lookup
+from gaudi_spec.decoding.draft import Assistant, Draft, Hint, Lookup
 from gaudi_spec.decoding.payoff import Cut, Offer, Payoff
-from gaudi_spec.decoding.record import AssistantRecord, LookupRecord, Record
+from gaudi_spec.decoding.record import AssistantRecord, LookupRecord, Record, SecondsRecord
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner
 
@@ -18,6 +18,7 @@ _STAKE = 4  # plain steps that may go into the backlog at once, and be lost if t
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _REST = 7  # rounds for which an assistant that was not worth asking is not even considered
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
+_MOST_HINTS = 3
 _MEMORY = 0.97
 
 
@@ -41,6 +42,7 @@ class Pacer:
         # By `Settings.greedy`: sampled text is harder to guess.
         self._lookup_records = {greedy: LookupRecord() for greedy in (False, True)}
         self._assistant_records = {greedy: AssistantRecord() for greedy in (False, True)}
+        self._seconds_records = {greedy: SecondsRecord() for greedy in (False, True)}
         self._recent_tokens = self._recent_steps = 8.0  # for each row, and in plain steps
         self._verdicts: Counter[Verdict] = Counter()
         self._verdict: Verdict | None = None  # this round's
@@ -64,9 +66,8 @@ class Pacer:
             payoff = self._payoff()
             if self._assistant and not self._resting:
                 self._ask_assistant(self._assistant, drafts, limits, payoff)
-            lengths = payoff.best_cut(self._offers(drafts)).lengths
-            drafts = [draft.head(length) for draft, length in zip(drafts, lengths, strict=True)]
-        self._size = self._target.size([len(draft.tokens) + 1 for draft in drafts])
+            drafts = self._cut(drafts, limits, payoff)
+        self._size = self._window_size([draft.size for draft in drafts])
         return drafts
 
     def verifying(self) -> AbstractContextManager[None]:
@@ -79,6 +80,7 @@ class Pacer:
     def learn(self, committed: Sequence[Sequence[int]]) -> None:
         for at, draft in self._proposals:
             self._record(self._rows[at], draft).learn(draft, committed[at])
+            self._seconds_records[self._rows[at].settings.greedy].learn(draft, committed[at])
         seconds = self._clock() - self._began
         if self._verdict:
             self._verdicts[self._verdict] += 1
@@ -153,7 +155,7 @@ class Pacer:
         probing, steps = not steps, steps or 1
 
         compilations, began = assistant.runner.compilations, self._clock()
-        guesses, steps = assistant.propose([rows[at] for at in rooms], steps, go_on)
+        guesses, steps = assistant.propose([rows[at] for at in rooms], steps, go_on, self._hint(assistant))
         seconds = self._clock() - began
         self._credit -= seconds if probing else 0
         if assistant.runner.compilations == compilations:
@@ -161,7 +163,28 @@ class Pacer:
         for at, guess in zip(rooms, guesses, strict=True):
             self._proposals.append((at, guess))
             if guess.tokens and not (probing and drafts[at].tokens):
-                drafts[at] = guess.head(rooms[at])
+                drafts[at] = guess.head(rooms[at], guess.seconds)
+
+    def _hint(self, assistant: Assistant) -> Hint | None:
+        """Lookup's guesses at the assistant's next drafts, as many as fit into the idle arithmetic of its step."""
+        row = self._rows[0]
+        if len(self._rows) > 1 or not (assistant.runner.width_invariant and self._looks_up(row)):
+            return None
+        spare = min(self._costs.assistant_spare_width(), _MOST_HINTS)
+
+        def hint(drafted: list[int]) -> list[int]:
+            match = self._lookup.propose(row, spare, drafted)
+            return match.tokens[: int(match.evidence[0])] if match.tokens else []
+
+        return hint
+
+    def _cut(self, drafts: list[Draft], limits: list[int], payoff: Payoff) -> list[Draft]:
+        """The part of each draft that is worth verifying. Only a single row has positions to spare for seconds."""
+        offers, row = self._offers(drafts), self._rows[0]
+        if len(drafts) > 1 or not (drafts[0].seconds and self._target.takes_seconds) or _is_fixed(row):
+            return [draft.head(length) for draft, length in zip(drafts, payoff.best_cut(offers).lengths, strict=True)]
+        chances = self._seconds_records[row.settings.greedy].chances(drafts[0], offers[0].survival)
+        return [drafts[0].head(*payoff.best_branching_cut(offers[0].survival, chances, limits[0]))]
 
     @contextmanager
     def _timing(self, record: Callable[[int, float], None], size: int) -> Iterator[None]:
@@ -192,8 +215,11 @@ class Pacer:
         return (self._assistant_records if draft.origin == "assistant" else self._lookup_records)[row.settings.greedy]
 
     def _payoff(self) -> Payoff:
-        rate, size, cost = self._rate(), self._target.size, self._costs.step
-        return Payoff(lambda lengths: rate * cost(size([length + 1 for length in lengths])))
+        rate = self._rate()
+        return Payoff(lambda lengths: rate * self._costs.step(self._window_size(lengths)))
+
+    def _window_size(self, lengths: Sequence[int]) -> int:
+        return self._target.size([row.unread + length for row, length in zip(self._rows, lengths, strict=True)])
 
     def _rate(self) -> float:
         """The going rate, in tokens for each unit of cost. Plain decoding is always on offer."""

@@ -45,6 +45,16 @@ class Payoff:
                 best = Cut(worth, lengths[:])
         return best
 
+    def best_branching_cut(
+        self, survival: list[float], seconds: dict[tuple[int, int], float], room: int
+    ) -> tuple[int, list[tuple[int, int]]]:
+        """For one row whose drafts compete with seconds for `room` positions: how many drafts, and which seconds."""
+        entries = [*((chance, None) for chance in survival), *((chance, second) for second, chance in seconds.items())]
+        ranked = sorted(entries, key=lambda entry: -entry[0])[:room]  # at a tie, the draft stays ahead
+        (count,) = self.best_cut([Offer([chance for chance, _ in ranked])]).lengths
+        chosen = [second for _, second in ranked[:count] if second]
+        return count - len(chosen), chosen
+
     def drafting_on(
         self, offers: Sequence[Offer], now: Cut, rooms: dict[int, int], record: AssistantRecord, step_price: float
     ) -> tuple[float, int]:

@@ -80,3 +80,27 @@ class AssistantRecord(Record):
 
     def _grade(self, evidence: float) -> int:
         return min(int(evidence * 10), 9) if evidence > 0 else 0  # also for NaN, from a broken assistant
+
+
+class SecondsRecord(Record):
+    """By the assistant's confidence in a runner-up."""
+
+    def __init__(self) -> None:
+        super().__init__([0.02, 0.04, 0.08, 0.14, 0.2, 0.3, 0.38, 0.45])
+
+    def chances(self, draft: Draft, survival: Sequence[float]) -> dict[tuple[int, int], float]:
+        """For each second, the chance that it is accepted. None ranks above the draft that it stands in for."""
+        reach = [1.0, *survival]
+        return {
+            (depth, token): min(reach[depth] * self._chances[self._grade(evidence)], survival[depth])
+            for (depth, token), evidence in draft.seconds.items()
+            if depth < len(survival)
+        }
+
+    def learn(self, draft: Draft, committed: Sequence[int]) -> None:
+        for (depth, token), evidence in draft.seconds.items():
+            if depth < len(committed) and draft.tokens[:depth] == list(committed[:depth]):
+                self._observe(self._grade(evidence), token == committed[depth])
+
+    def _grade(self, evidence: float) -> int:
+        return min(max(int(12 * evidence**0.5) - 1, 0), 7)

@@ -46,6 +46,10 @@ class Row:
         return self.settings.max_new_tokens - len(self.completion.token_ids)
 
     @property
+    def unread(self) -> int:
+        return len(self.ids) - self.read
+
+    @property
     def uses_rejection(self) -> bool:
         # A caller's processor may keep state, so it cannot be shown drafts; the coupled rule needs no such thing.
         return self.settings.acceptance == "rejection" and not self.settings.greedy and not self.request.processor

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding import device_sampler, host_sampler
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Hint
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.seating import common_prefix
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+_Chain = device_sampler.Chain | host_sampler.Chain
 
 
 @dataclass
@@ -48,19 +51,23 @@ class AssistantModel:
     def backlog(self, row: Row) -> int:
         return len(self._texts[row].ids) - len(self._rewind(row))
 
-    def propose(self, rows: Sequence[Row], steps: int, go_on: Callable[[list[Draft]], bool]) -> tuple[list[Draft], int]:
+    def propose(
+        self, rows: Sequence[Row], length: int, go_on: Callable[[list[Draft]], bool], hint: Hint | None
+    ) -> tuple[list[Draft], int]:
         runner, texts = self.runner, [self._texts[row] for row in rows]
         translated = texts[0].translates
         chain = (device_sampler if runner.asynchronous else host_sampler).Chain(rows, translated)
         windows = [self._catch_up(row, widest=runner.chunk if len(rows) == 1 else MAX_DRAFTS + 1) for row in rows]
-        for step in range(1, steps + 1):
-            logits = runner.step(windows, chain.feed)
-            chain.extend(logits if translated else logits[:, : self._target_vocab_size])
-            if step == steps or not (runner.asynchronous or go_on(chain.drafts())):
+        steps = depth = 0
+        while True:
+            hinted = hint(chain.drafts()[0].tokens)[: length - depth - 1] if hint and not translated else []
+            depth += self._step(chain, windows, hinted, None if translated else self._target_vocab_size)
+            steps += 1
+            if depth == length or not (runner.asynchronous or go_on(chain.drafts())):
                 break
             latest = [[0]] * len(rows) if runner.asynchronous else [draft.tokens[-1:] for draft in chain.drafts()]
             windows = [
-                Window(row.index, min(len(text.ids) + step - 1, runner.capacity - 1), tokens, 1)
+                Window(row.index, min(len(text.ids) + depth - 1, runner.capacity - 1), tokens, 1)
                 for row, text, tokens in zip(rows, texts, latest, strict=True)
             ]
         drafts = chain.drafts()
@@ -68,7 +75,21 @@ class AssistantModel:
             cached = self._cache[row.index].ids
             cached += text.ids[len(cached) :] + draft.tokens[:-1]
             del cached[runner.capacity - 1 :]
-        return [text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], step
+        return [text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], steps
+
+    def _step(self, chain: _Chain, windows: list[Window], hinted: list[int], vocab_size: int | None) -> int:
+        """Draft one token, and one more for each hinted token that it drafts itself. Returns how many."""
+        runner, first = self.runner, windows[0]
+        hinted = list(takewhile(lambda token: token < runner.vocab_size, hinted[: runner.chunk - len(first.tokens)]))
+        if not hinted:
+            chain.extend(runner.step(windows, chain.feed)[:, :vocab_size])
+            return 1
+        logits = runner.step([Window(first.row, first.start, first.tokens + hinted, 1 + len(hinted))])
+        for depth, guess in enumerate([*hinted, None]):
+            chain.extend(logits[depth : depth + 1, :vocab_size])
+            if chain.drafts()[0].tokens[-1] != guess:
+                break
+        return depth + 1
 
     def _catch_up(self, row: Row, widest: int) -> Window:
         """Read the backlog, but for the last window, which is read together with the other rows'."""

@@ -1,6 +1,7 @@
 """Drafts by suffix lookup: what followed the last time that the text ended this way."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.draft import Draft
@@ -15,14 +16,14 @@ class SuffixLookup:
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Row, _Index] = WeakKeyDictionary()
 
-    def propose(self, row: Row, limit: int) -> Draft:
+    def propose(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
         if row not in self._indexes:
             self._indexes[row] = _Index(row.ids)
-        length, end = self._indexes[row].longest_match()
+        length, end = self._indexes[row].longest_match(after)
         if not length:
             return Draft("lookup")
         # A match that runs into the end of the text is a repetition, which goes on with the same period.
-        period = row.ids[end : end + limit]
+        period = [*row.ids[end : end + limit], *after]
         tokens = [period[depth % len(period)] for depth in range(limit)]
         return Draft("lookup", tokens, [length + depth for depth in range(limit)])
 
@@ -35,19 +36,20 @@ class _Index:
         self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._indexed = 1
 
-    def longest_match(self) -> tuple[int, int]:
-        """The length of the longest earlier match for the end of the text, and where the latest such match ends."""
+    def longest_match(self, after: Sequence[int]) -> tuple[int, int]:
+        """The length of the longest earlier match for the text and `after`, and where the latest one ends."""
         ids = self._ids
         for end in range(self._indexed, len(ids)):
             for length in _KEY_LENGTHS:
                 if length <= end:
                     self._ends[tuple(ids[end - length : end])].append(end)
         self._indexed = len(ids)
+        tail = [*ids[-_LONGEST_MATCH:], *after]
         for length in _KEY_LENGTHS:
-            if ends := self._ends.get(tuple(ids[-length:])):
-                return max((self._match_length(end), end) for end in ends[-_CANDIDATES:])
+            if ends := self._ends.get(tuple(tail[-length:])):
+                return max((self._match_length(end, tail), end) for end in ends[-_CANDIDATES:])
         return 0, 0
 
-    def _match_length(self, end: int) -> int:
+    def _match_length(self, end: int, tail: list[int]) -> int:
         most = min(end, _LONGEST_MATCH)
-        return next((back for back in range(most) if self._ids[end - 1 - back] != self._ids[-1 - back]), most)
+        return next((back for back in range(most) if self._ids[end - 1 - back] != tail[-1 - back]), most)

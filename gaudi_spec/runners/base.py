@@ -20,6 +20,9 @@ class Window(NamedTuple):
     tokens: list[int]
     wanted: int  # logits for this many of the last positions; 0 for none
     long: bool = False  # the whole text is past `Runner.rope_switch`
+    # Second choices, as (slot, token). Each is read as if it stood in that slot of the window, but is not stored.
+    # Their logits follow the window's own.
+    seconds: Sequence[tuple[int, int]] = ()
 
 
 class Runner(ABC):
@@ -36,6 +39,8 @@ class Runner(ABC):
     weight_bytes: int
     chunk: int = 64  # the widest window; prompts are read in pieces of this size
     asynchronous: bool = False  # reading a value back stalls the device, as on an HPU
+    width_invariant: bool = False  # a token's logits are the same bits in any window
+    takes_seconds: bool = False  # it honours `Window.seconds`
     rope_switch: int | None = None  # a text longer than this is encoded with other RoPE factors (LongRoPE)
     compilations: int = 0  # grows whenever a step compiles or captures, so that its time is not trusted
     last_user: object = None  # engines may share a runner, and must not trust a cache that another has written
@@ -57,12 +62,15 @@ class Runner(ABC):
         """
         if not windows or len({window.row for window in windows}) < len(windows):
             raise ValueError("a step takes at least one window, and at most one for each row")
-        for row, start, tokens, wanted, _ in windows:
+        for row, start, tokens, wanted, _, seconds in windows:
             if not (0 <= row < self.rows and 0 <= start <= self.capacity - len(tokens)):
                 raise ValueError(f"row {row}, slots {start}+{len(tokens)}: outside {self.rows} by {self.capacity}")
             if not (0 < len(tokens) <= self.chunk and 0 <= wanted <= min(len(tokens), MAX_DRAFTS + 1)):
                 raise ValueError(f"cannot take {wanted} logits from a window of {len(tokens)} tokens")
-            if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+            if not all(self.takes_seconds and start <= slot < start + len(tokens) for slot, _ in seconds):
+                raise ValueError("a second choice needs a runner that takes them, and a slot of its window")
+            ids = [*tokens, *(token for _, token in seconds)]
+            if min(ids) < 0 or max(ids) >= self.vocab_size:
                 raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")
         if feed is not None and not self.asynchronous:
             raise ValueError("only an asynchronous runner takes a feed")

@@ -32,3 +32,8 @@ def test_the_answer_is_searched_as_it_grows():
     assert not lookup.propose(row, 2).tokens
     row.ids += [3, 4, 5, 3]
     assert lookup.propose(row, 2).tokens == [4, 5]
+
+
+def test_a_match_may_end_in_tokens_that_are_not_committed():
+    draft = SuffixLookup().propose(row_of([1, 2, 3, 4, 9, 3, 7, 1]), 2, after=[2, 3])
+    assert (draft.tokens, draft.evidence) == ([4, 9], [3, 4])

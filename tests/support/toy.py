@@ -34,6 +34,7 @@ class ToyRunner(Runner):
         self.logits, self.memory = logits, memory
         self.vocab_size, self.max_context, self.chunk = logits.shape[1], max_context, chunk
         self.asynchronous = asynchronous
+        self.width_invariant = self.takes_seconds = not asynchronous
         self.clock, self.cost = clock, cost or (lambda size: 1.0)
         self.weight_bytes = round(1e6 * self.cost(1))
         self.steps = []
@@ -56,12 +57,13 @@ class ToyRunner(Runner):
     def _step(self, windows, feed):
         self.steps.append(list(windows))
         if self.clock:
-            self.clock.now += self.cost(sum(len(window.tokens) for window in windows))
+            self.clock.now += self.cost(sum(len(window.tokens) + len(window.seconds) for window in windows))
         wanted = []
-        for at, (row, start, tokens, count, _) in enumerate(windows):
+        for at, (row, start, tokens, count, _, seconds) in enumerate(windows):
             end = start + len(tokens)
             self.cache[row][start:end] = tokens if feed is None else [int(feed[at])]
             wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
+            wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in seconds]
         if self.asynchronous:  # padded, as a runner with fixed shapes does
             wanted += [np.zeros(self.vocab_size, np.float32)] * (-len(wanted) % 4)
         return torch.tensor(np.array(wanted, np.float32).reshape(-1, self.vocab_size))

@@ -10,7 +10,7 @@ import torch
 from gaudi_spec.errors import require
 from gaudi_spec.memory import require_memory
 from gaudi_spec.runners.base import Runner, Window
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, PAGE, Op, Pass, round_up
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, PAGE, TOKEN_FIELDS, Op, Pass, round_up
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.library import Library, pool_lock
@@ -25,6 +25,7 @@ class NativeRunner(Runner):
 
     name = "native"
     chunk = MAX_TOKENS
+    width_invariant = takes_seconds = True
     grain = 1 << 16  # the least work worth handing to a thread, in multiplications
 
     def __init__(
@@ -75,7 +76,7 @@ class NativeRunner(Runner):
         vectors = {buffer: allocate(4 * MAX_TOKENS * buffer.stride) for buffer in buffers}
         tables = {rope: rope.table(capacity).numpy() for rope in self._ropes}
         groups = allocate(MAX_TOKENS * max(buffer.stride for buffer in buffers) // GROUP * GROUP_BYTES)
-        self._tokens = np.zeros((MAX_TOKENS, 4), np.int32)
+        self._tokens = np.zeros((MAX_TOKENS, TOKEN_FIELDS), np.int32)
         self._memory = [cache, groups, *vectors.values(), *tables.values()]
 
         places: dict[Weight | Rope | None, int] = {rope: address(table) for rope, table in tables.items()}
@@ -97,15 +98,14 @@ class NativeRunner(Runner):
 
     def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
         tokens = []  # (is its logit wanted, the C struct's fields)
-        for row, start, ids, wanted, long in windows:
+        for row, start, ids, wanted, long, seconds in windows:
             end, shift = start + len(ids), self.capacity if long and self.rope_switch else 0
             if end > self.max_context and self._model.names.positions:
                 raise ValueError(f"slot {end - 1} is past the model's {self.max_context} positions")
-            tokens += [
-                (slot >= end - wanted, (token, row, slot, slot + shift)) for slot, token in enumerate(ids, start)
-            ]
+            tokens += [(at >= end - wanted, (token, row, at, at + shift, 0)) for at, token in enumerate(ids, start)]
+            tokens += [(True, (token, row, at, at + shift, 1)) for at, token in seconds]
 
-        logits = np.empty((sum(window.wanted for window in windows), self.vocab_size), np.float32)
+        logits = np.empty((sum(window.wanted + len(window.seconds) for window in windows), self.vocab_size), np.float32)
         out = address(logits)
         for first in range(0, len(tokens), MAX_TOKENS):
             some = tokens[first : first + MAX_TOKENS]

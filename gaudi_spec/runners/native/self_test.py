@@ -60,7 +60,7 @@ def _attends(library: Library, x: np.ndarray, size: int = 16) -> bool:
 
 
 def _run(library: Library, ops: list[Op], x: np.ndarray) -> None:
-    tokens = np.array([(0, 0, slot, 0) for slot in range(len(x))], np.int32)
+    tokens = np.array([(0, 0, slot, 0, 0) for slot in range(len(x))], np.int32)
     groups = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8)
     work = Pass(address(tokens), address(groups), count=len(x), pages=1, threads=1, grain=1)
     library.replay((Op * len(ops))(*ops), work)

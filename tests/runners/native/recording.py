@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PANEL, Format, Kind, Packing, round_up
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PANEL, TOKEN_FIELDS, Format, Kind, Packing, round_up
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.packing import Layout
@@ -43,7 +43,7 @@ class Recorder:
     def replay(self, ops, work):
         last = ops[-1]
         result = (last.out, 4 * last.out_stride * (work.wanted if last.wanted_only else work.count))
-        arrays = [result, (work.tokens, 16 * work.count), *(self.arrays or _product_arrays(last, work))]
+        arrays = [result, (work.tokens, 4 * TOKEN_FIELDS * work.count), *(self.arrays or _product_arrays(last, work))]
         message = _arrays(arrays) + struct.pack("<Q", len(ops)) + bytes(ops) + bytes(work)
         self.library.replay(ops, work)
         self.calls.append(Call(self.label, message, ctypes.string_at(*result), self.tolerance))
@@ -71,7 +71,7 @@ def record_calls():
             runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._memory)]
             last_id, long = runner.vocab_size - 1, bool(runner.rope_switch)
             runner.step([Window(1, 0, text(64), 0, long)])
-            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long)])
+            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [(64, 5), (126, last_id)])])
             runner.step([Window(1, 127, [last_id], 1, long)])
     return recorder.calls
 

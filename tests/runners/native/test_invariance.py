@@ -30,11 +30,32 @@ def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, 
             windows.append(Window(row, slots[row], tokens, dice.randint(0, min(len(tokens), 16))))
             kept.append(len(right))
         pieces = runner.step(windows).split([window.wanted for window in windows])
-        for (row, at, tokens, wanted, _), count, logits in zip(windows, kept, pieces, strict=True):
+        for (row, at, tokens, wanted, *_), count, logits in zip(windows, kept, pieces, strict=True):
             right = expected[row][at + len(tokens) - wanted : at + count]
             assert torch.equal(logits[: len(right)], right)
             slots[row], compared = at + count, compared + len(right)
     assert compared > 20
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("name", ["smollm2", "mistral", "gemma-3", "gpt2"])
+@pytest.mark.parametrize("first", [0, 60], ids=["at the start", "across a page's edge"])
+def test_a_second_choice_gets_the_logits_of_its_own_text_and_leaves_no_trace(name, quantize, first):
+    model, ids = build(name), text(first + 12)
+    alone, runner = start(model, quantize), start(model, quantize, threads=3)
+    seconds = [(first + depth, token) for depth, token in [(0, 9), (1, 9), (3, 7), (4, 8), (4, 9), (7, 1)]]
+    expected = [read(alone, [*ids[:slot], token])[-1:] for slot, token in seconds]
+    straight = read(alone, ids)
+    read(runner, ids[: first + 1])
+    logits = runner.step([Window(0, first, ids[first : first + 8], 6, seconds=seconds)])
+    assert torch.equal(logits, torch.cat([straight[first + 2 : first + 8], *expected]))
+    assert torch.equal(read(runner, ids, begin=first + 8), straight[first + 8 :])
+
+
+@pytest.mark.parametrize("second", [(1, 5), (4, 5), (2, -1), (2, 10**6)])
+def test_a_second_choice_outside_its_window_or_the_vocabulary_is_refused(second):
+    with pytest.raises(ValueError, match=r"second choice|vocabulary"):
+        start(build("smollm2")).step([Window(0, 2, [1, 2], 1, seconds=[second])])
 
 
 def test_long_rope_follows_each_window_alone():

@@ -25,13 +25,12 @@ INLINE void store_finite(Format format, void *to, vf x) {
     format == F32 ? store(to, clamp(x, -FLT_MAX, FLT_MAX)) : store_f16(to, clamp(x, -F16_MAX, F16_MAX));
 }
 
-INLINE void store_head(Format format, const Call *call, int t, int head) {
+INLINE void store_head_as(Format format, const Call *call, int t, int head, char *page) {
     const Op *op = call->op;
-    Token token = call->pass->tokens[t];
-    size_t size = float_bytes(format), slot = token.slot % PAGE;
+    size_t size = float_bytes(format), slot = call->pass->tokens[t].slot % PAGE;
     const float *key = op->in + (size_t)t * op->in_stride + (op->heads + head) * op->inputs;
     const float *value = key + op->kv_heads * op->inputs;
-    char *page = find_page(call, token.row, head, token.slot), *values = page + key_bytes(op);
+    char *values = page + key_bytes(op);
     char *keys = page + slot / PANEL * panel_bytes(format, padded_head(op)) + slot % PANEL * size;
     for (int at = 0; at < op->inputs; at += LANES) {
         char lanes[sizeof(vf)];
@@ -43,11 +42,16 @@ INLINE void store_head(Format format, const Call *call, int t, int head) {
     }
 }
 
+static void store_head(const Call *call, int t, int head, char *page) {
+    call->op->format == F32 ? store_head_as(F32, call, t, head, page) : store_head_as(F16, call, t, head, page);
+}
+
 static void store_heads(const void *context, int begin, int end) {
     const Call *call = context;
+    const Token *tokens = call->pass->tokens;
     for (int head = begin; head < end; head++)
         for (int t = 0; t < call->count; t++)
-            call->op->format == F32 ? store_head(F32, call, t, head) : store_head(F16, call, t, head);
+            if (!tokens[t].aside) store_head(call, t, head, find_page(call, tokens[t].row, head, tokens[t].slot));
 }
 
 static void store_in_cache(const Call *call) {
@@ -96,7 +100,9 @@ INLINE void multiply_cached(const Op *op, int count, const char *data, int input
     multiply_tile(op->format, count, &product, sums);
 }
 
-static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x) {
+/* `last_page`, if given, is read in place of the page that holds the last slot. */
+static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x,
+                        const char *last_page) {
     const Op *op = call->op;
     int first = queries[0].first, last = queries[count - 1].last, size = padded_head(op), panels = size / PANEL;
     _Alignas(LINE) Sums mixed[MAX_HEAD / PANEL][TILE], products[TILE];
@@ -104,7 +110,7 @@ static void attend_tile(const Call *call, int row, int kv_head, Query *queries, 
     for (int p = 0; p < panels; p++) memset(mixed[p], 0, count * sizeof(Sums));
 
     for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
-        const char *page = find_page(call, row, kv_head, start);
+        const char *page = last_page && last < start + PAGE ? last_page : find_page(call, row, kv_head, start);
         int begin = max(first - start, 0) / PANEL * PANEL, end = min(round_up(last - start + 1, SLICE), PAGE);
         for (int at = begin; at < end; at += PANEL) {
             const char *keys = page + at / PANEL * panel_bytes(op->format, size);
@@ -132,6 +138,16 @@ static void attend_tile(const Call *call, int row, int kv_head, Query *queries, 
     }
 }
 
+/* A token aside is stored in a copy of its page, so that its sums are those of a token in the cache, bit for bit. */
+__attribute__((noinline)) static void attend_aside(const Call *call, int t, int kv_head, Query *queries, int count,
+                                                   const float *x) {
+    Token token = call->pass->tokens[t];
+    _Alignas(LINE) char page[2 * key_bytes(call->op)];
+    memcpy(page, find_page(call, token.row, kv_head, token.slot), sizeof page);
+    store_head(call, t, kv_head, page);
+    attend_tile(call, token.row, kv_head, queries, count, x, page);
+}
+
 static void attend_tiles(const void *context, int begin, int end) {
     const Tiling *tiling = context;
     const Op *op = tiling->call.op;
@@ -152,7 +168,9 @@ static void attend_tiles(const void *context, int begin, int end) {
                 queries[count] = (Query){first_visible(op, slot), slot, -FLT_MAX, 0, out};
             }
         }
-        attend_tile(&tiling->call, tokens[tiling->starts[run]].row, kv_head, queries, count, x);
+        int first = tiling->starts[run];
+        if (tokens[first].aside) attend_aside(&tiling->call, first, kv_head, queries, count, x);
+        else attend_tile(&tiling->call, tokens[first].row, kv_head, queries, count, x, NULL);
     }
 }
 
@@ -164,6 +182,7 @@ static void attend(const Call *call) {
     int64_t cost = 0;
     for (int t = 0; t < call->count; t++) {
         int follows = t && tokens[t].row == tokens[t - 1].row && tokens[t].slot == tokens[t - 1].slot + 1;
+        follows = follows && !tokens[t].aside && !tokens[t - 1].aside;
         if (!follows || t - tiling.starts[tiling.runs - 1] == longest) tiling.starts[tiling.runs++] = t;
         cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t].slot) + PANEL);
     }

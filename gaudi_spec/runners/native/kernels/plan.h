@@ -20,6 +20,7 @@ typedef enum { SET, ADD, MULTIPLY } Combine;
 typedef struct {
     int32_t id, row, slot;
     int32_t angles; /* its line of the RoPE tables */
+    int32_t aside;  /* it stands in for the token at its slot, and is not stored */
 } Token;
 
 /* One group of one token's quantized activations. */
