@@ -34,12 +34,12 @@ test_main() {
     .venv/bin/ruff check .
     .venv/bin/ruff format --check .
     .venv/bin/lint-imports
+    .venv/bin/mypy
     .venv/bin/python -m pytest -q --durations=5
     tests/check_wheel.sh
 }
 
 test_others() {
-    .venv/bin/mypy
     .venv-gaudi/bin/python -m pytest -q --durations=5 -p no:cacheprovider
     tests/runners/openvino/make_env.sh
     .venv-openvino/bin/python -m pytest -q --durations=5 -p no:cacheprovider tests/runners/openvino

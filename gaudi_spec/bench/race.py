@@ -11,6 +11,7 @@ from gaudi_spec.bench.energy import measuring_energy
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.engine import Engine
 from gaudi_spec.progress import progress_bar
+from gaudi_spec.runners.base import Window
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Contender:
     name: str
     decode: Callable[[Sequence[Request]], Run]
     reset: Callable[[], None] = lambda: None  # called before the prompts are repeated
+    # Called off the clock before each run, since the system may have paged weights out while the others ran.
+    wake: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ def race(contenders: Sequence[Contender], heats: Sequence[Heat], repeats: int, d
             for heat in heats:
                 runs = {}
                 for contender in contenders:
+                    contender.wake()
                     with measuring_energy(device) as meter:
                         run = contender.decode(heat.requests)
                     runs[contender.name] = replace(run, joules=meter.joules)
@@ -86,4 +90,9 @@ def engine_contender(name: str, engine: Engine, *, batch_size: int, **changes: A
         counts = (sum(getattr(answer, count) for answer in done) for count in ("rounds", "drafted", "accepted"))
         return Run([answer.token_ids for answer in done], reading, decoding, *counts)
 
-    return Contender(name, decode, engine.reset)
+    def wake() -> None:
+        for runner in filter(None, (engine.target, engine.assistant)):
+            runner.last_user = None  # this overwrites the cache
+            runner.step([Window(0, 0, [0], 1)])[0, 0].item()  # reading a value waits for the device
+
+    return Contender(name, decode, engine.reset, wake)

@@ -1,0 +1,86 @@
+"""`gaudi-spec bench` with other engines as further contenders, each in a process of its own.
+
+    scripts/peers/setup.sh FOLDER TARGET ASSISTANT
+    python scripts/peers/compare.py --peers_dir FOLDER --peers PEER... BENCH_FLAGS...
+
+A peer is an engine and a setting:
+
+    llama.cpp:plain       llama.cpp:lookup    llama.cpp:DRAFTS    llama.cpp:DRAFTS:LEAST_CONFIDENCE
+    genai:plain           genai:lookup        genai:DRAFTS
+    transformers:plain:DTYPE                  transformers:assisted:DTYPE
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from gaudi_spec.cli import bench
+from gaudi_spec.cli.parser import Parser
+from gaudi_spec.errors import GaudiSpecError, require
+from gaudi_spec.memory import physical_cores
+
+_PEER = re.compile(
+    r"llama\.cpp:(plain|lookup|\d+(:0\.\d+)?)|genai:(plain|lookup|\d+)|transformers:(plain|assisted):(float32|bfloat16)"
+)
+
+
+def worker_command(peer: str, args: argparse.Namespace) -> list[str]:
+    engine, _, setting = peer.partition(":")
+    python, target, assistant = sys.executable, args.model_name_or_path, args.assistant_model
+    if engine != "transformers":
+        width, suffix = args.peer_width or args.quantize, ".gguf" if engine == "llama.cpp" else ""
+        python = args.peers_dir / "venv/bin/python"
+        target = args.peers_dir / f"target-{'bf16' if width == 'none' else width}{suffix}"
+        assistant = args.peers_dir / f"assistant-int8{suffix}"
+        require(target.exists(), f"{peer} needs {target}. Run scripts/peers/setup.sh, or choose another --quantize.")
+    worker, threads = Path(__file__).with_name("worker.py"), args.threads or physical_cores()
+    return [str(word) for word in (python, worker, engine, setting, target, assistant, threads)]
+
+
+def start(peer: str, command: list[str], workers: ExitStack) -> Any:
+    from gaudi_spec.bench.race import Contender, Run
+
+    worker = workers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+
+    def ask(**question: Any) -> dict[str, Any]:
+        print(json.dumps(question), file=worker.stdin, flush=True)
+        if not (line := worker.stdout.readline()):
+            raise GaudiSpecError(f"{peer} has stopped. Its own message is above.")
+        return json.loads(line)
+
+    def decode(requests: Sequence[Any]) -> Run:
+        (request,) = requests
+        return Run(**ask(ids=request.prompt_ids, limit=request.settings.max_new_tokens))
+
+    ask(ids=list(range(100, 132)), limit=8)  # loads it and warms it up
+    return Contender(peer, decode, wake=lambda: ask(ids=[100, 101], limit=4))
+
+
+def main() -> int:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    bench.add_arguments(parser)
+    add = parser.add_argument_group("peers").add_argument
+    add("--peers", nargs="+", required=True, metavar="PEER")
+    add("--peers_dir", type=Path, default=Path("peers"), metavar="FOLDER", help="where setup.sh put them")
+    add("--peer_width", choices=("int8", "int4"), help="the peers' weights, if --model is an export")
+    args = parser.parse_args()
+    if unknown := [peer for peer in args.peers if not _PEER.fullmatch(peer)]:
+        parser.error(f"no such peer: {', '.join(unknown)}")
+    if not args.assistant_model or args.batch_size > 1 or args.do_sample or args.ignore_eos:
+        parser.error("the comparison needs --assistant_model, and is greedy, at batch 1 and up to the end of the text")
+    try:
+        commands = {peer: worker_command(peer, args) for peer in args.peers}
+        with ExitStack() as workers:
+            return bench.run(args, lambda: [start(peer, command, workers) for peer, command in commands.items()])
+    except GaudiSpecError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
