@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +6,6 @@ import pytest
 
 import gaudi_spec
 from gaudi_spec import GaudiSpecError, Settings
-from tests.support.tiny import SMOL_135M, SMOL_360M
 
 ROOT = Path(__file__).parents[1]
 
@@ -86,12 +84,3 @@ def test_a_closed_engine_says_so(tiny_target):
         engine.generate("Hi", max_new_tokens=1)
     with pytest.raises(GaudiSpecError, match="closed"):
         engine.generate("Hi")
-
-
-@pytest.mark.real_model
-def test_the_manuals_python_samples_run(capsys):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python-api.md").read_text(), re.DOTALL)
-    assert SMOL_360M in samples[0]
-    assert SMOL_135M in samples[0]
-    exec("\n".join(samples), {})
-    assert "Paris" in capsys.readouterr().out

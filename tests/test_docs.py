@@ -1,0 +1,57 @@
+"""The manual's Python samples and its notebook run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import gaudi_spec
+from tests.web.rig import serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+def test_no_page_has_samples_that_go_untested():
+    assert [page.name for page in PAGES if samples(page)] == ["generate.md", "python-api.md", "serving.md"]
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(("page", "expected"), [("python-api.md", "Paris"), ("generate.md", "powerful machines")])
+def test_python_samples(page, expected, capsys):
+    exec(samples(ROOT / "docs" / page), {})
+    assert expected in capsys.readouterr().out
+
+
+def test_the_client_sample_on_a_tiny_model(tiny_target, tiny_assistant, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(gaudi_spec.load(tiny_target, tiny_assistant)) as api:
+        code = samples(ROOT / "docs/serving.md").replace("http://127.0.0.1:8000", api.url)
+        assert api.url in code
+        exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", "tiny"), {})
+    assert re.search(r"\d+ drafts accepted", capsys.readouterr().out)
+
+
+@pytest.mark.real_model
+def test_the_tutorial():
+    import nbclient
+    import nbformat
+
+    notebook = nbclient.execute(nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4), cwd=str(ROOT), timeout=600)
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "identical: True" in printed
+    assert len(re.findall(r"x  True$", printed, re.MULTILINE)) == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
