@@ -37,6 +37,9 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
     require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
     require(not path.is_file(), f"{name} is a file. Give the folder that holds config.json and the weights.")
     from_hub = not path.is_dir()
+    require(
+        from_hub or revision in (None, "main"), f"{name} is a folder, which has no revisions. Drop --model_revision."
+    )
     if from_hub:
         path = hub.fetch_description(name, revision, options.token)
     require(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacer import Pacer
@@ -25,6 +26,7 @@ from gaudi_spec.runners.base import Runner
 from gaudi_spec.statistics import Statistics
 
 _CAPACITY_STEP = 128
+_locks: WeakKeyDictionary[Runner, threading.Lock] = WeakKeyDictionary()  # engines that share a target share its cache
 
 
 class Engine:
@@ -50,7 +52,8 @@ class Engine:
             self._drafter = AssistantModel(assistant, target.vocab_size, bridge)
         self._clock = clock
         self._pacer = Pacer(target, SuffixLookup(), self._drafter, clock)
-        self._lock = threading.Lock()
+        self._lock = _locks.setdefault(target, threading.Lock())
+        self._mark = object()  # stands for this engine, without keeping it alive
         self._closed = False
         self.reset()
 
@@ -116,8 +119,8 @@ class Engine:
         self._require_open()
         if not self._lock.acquire(blocking=False):
             raise GaudiSpecError(
-                "This engine is already decoding. Finish or close the other stream, pass the prompts as one list, "
-                "or give each thread its own engine."
+                "This model is already decoding. Finish or close the other stream, pass the prompts as one list, "
+                "or load it once for each thread."
             )
         try:
             self._fit(rows, capacity)
@@ -187,8 +190,8 @@ class Engine:
                 runner.last_user = None
                 runner.reserve(rows, stale[runner])
                 runner.warm_up()
-            if runner.last_user is not self._lock:
-                runner.last_user = self._lock  # stands for this engine, without keeping it alive
+            if runner.last_user is not self._mark:
+                runner.last_user = self._mark
                 self._forget_caches()
 
     def _forget_caches(self) -> None:

@@ -24,7 +24,7 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
                 token=token,
                 allow_patterns=_SMALL_FILES,
                 ignore_patterns=["*/*"],
-                tqdm_class=QuietBar,
+                tqdm_class=QuietBar,  # type: ignore[arg-type]
             )
         except hub_errors.LocalEntryNotFoundError:
             # Offline, a snapshot that transformers cached serves, though it lacks some of those files.

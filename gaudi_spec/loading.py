@@ -145,9 +145,7 @@ def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEnc
     from gaudi_spec.runners.parallel import loading as parallel
 
     parallel.check(target.config, options)
-    require(
-        assistant != "self", "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one."
-    )
+    _check_ranks_assistant(assistant)
     helper = None
     if assistant is not None and measuring(options.gaudi):
         _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
@@ -155,6 +153,13 @@ def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEnc
         helper = prepare_assistant(assistant, target, options)
     parallel.join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
     return _PreparedRanks(target, Selection("torch", "as it can be sharded"), prompts, options, helper)
+
+
+def _check_ranks_assistant(name: str | None) -> None:
+    require(
+        name != "self" or launch.world_size() == 1,
+        "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one.",
+    )
 
 
 def _check_export(target: Checkpoint, options: LoadOptions) -> None:
@@ -196,6 +201,7 @@ def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -
 def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
     from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint
 
+    _check_ranks_assistant(name)
     if name == "self":
         require(
             options.assistant_quantize or _takes_native(target, options),

@@ -1,7 +1,8 @@
 """How a model is loaded and executed. This module imports nothing heavy."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.options import GaudiOptions
@@ -57,3 +58,10 @@ class LoadOptions:
             )
             require(self.runner in ("auto", "openvino"), f"openvino_device does not go with runner {self.runner}.")
             object.__setattr__(self, "runner", "openvino")
+
+    def record(self) -> dict[str, Any]:
+        """A flat mapping from flag names to values, without secrets."""
+        values = asdict(self)
+        del values["token"], values["gaudi"]
+        values["model_revision"] = values.pop("revision")
+        return values | self.gaudi.changed()

@@ -12,7 +12,8 @@ class QuietBar(tqdm):  # type: ignore[type-arg]
     """A bar on standard error. It shows only on a terminal, and only for work that takes a while."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **{"disable": None, "delay": 0.5, "leave": False, "dynamic_ncols": True} | options)
+        options = {"disable": None, "delay": 0.5, "leave": False, "dynamic_ncols": True, **options}
+        super().__init__(*arguments, **options)
 
 
 def progress_bar(iterable: Iterable[Any] | None = None, *, description: str, **options: Any) -> tqdm[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gaudi_spec.bench.race import Contender, Heat, engine_contender
@@ -10,8 +10,8 @@ from gaudi_spec.bench.summary import ALL
 from gaudi_spec.bench.workload import Case
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine import Engine
-from gaudi_spec.errors import InputError, require
-from gaudi_spec.loading import Prepared, prepare_assistant
+from gaudi_spec.errors import InputError
+from gaudi_spec.loading import PreparedAssistant
 from gaudi_spec.prompts import PromptEncoder
 
 _WARM_UP_TOKENS = 4
@@ -44,13 +44,8 @@ def make_heats(
     ]
 
 
-def load_field(prepared: Prepared, assistants: Sequence[str], heats: Sequence[Heat]) -> Field:
+def load_field(base: Engine, helpers: Mapping[str, PreparedAssistant], heats: Sequence[Heat]) -> Field:
     """Plain decoding, each assistant, lookup alone if it is asked for or nothing else drafts; all on one target."""
-    no_drafts = "The benchmark compares drafting with plain decoding, and the stock runner does not draft."
-    require(prepared.runner != "stock", f"{no_drafts} Choose another --runner, or another model.")
-    helpers = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
-    base = prepared.load()
-    require(isinstance(base, Engine), f"{no_drafts} Choose another model.")
     first, rows = heats[0].requests[0], len(heats[0].requests)
     field = Field([base], [])
 

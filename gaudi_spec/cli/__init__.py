@@ -56,6 +56,8 @@ def run_program(argv: Sequence[str] | None = None, *, command: str | None = None
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a model can write characters that the terminal's encoding lacks
             stream.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():  # transformers draws its bars into logs too
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     code = main(argv, command=command)
     if code in (INTERRUPTED, PIPE_CLOSED):
         # Files are closed by now. An orderly exit would wait for download threads and for torch to unload.
@@ -87,7 +89,7 @@ def _dispatch(argv: list[str], command: str | None) -> int:
     parser.add_argument("--version", action="version", version=f"gaudi-spec {__version__}")
     args = parser.parse_args(argv)
 
-    with logging_to_stderr(args.log_level, secrets=[getattr(args, name, None) for name in ("token", "api_key")]):
+    with logging_to_stderr(args.log_level, secrets=[getattr(args, "token", None)]):
         try:
             if not launch.is_leader() and not getattr(args, "verbose_workers", False):
                 logging.getLogger("gaudi_spec").setLevel(logging.ERROR)

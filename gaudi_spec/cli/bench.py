@@ -17,7 +17,7 @@ from gaudi_spec.cli.report import check_output_dir
 from gaudi_spec.cli.terminal import harmless
 from gaudi_spec.errors import require
 from gaudi_spec.files import user_path
-from gaudi_spec.loading import prepare
+from gaudi_spec.loading import prepare_assistant
 from gaudi_spec.runners.parallel import launch
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
         "Nothing would draft, so there is nothing to compare. Give --assistant_model or --prompt_lookup.",
     )
     if not launch.is_leader():
-        prepare(args.model_name_or_path, None, options).load().follow()
+        hosting.prepare(args, None).load().follow()
         return 0
     cases = read_cases(args.prompt_file, args.column_name, args.per_category)
     folder = args.output_dir and user_path(args.output_dir)
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
         len(cases) >= args.batch_size,
         f"--batch_size {args.batch_size} needs as many prompts, not {len(cases)}. Give a larger --prompt_file.",
     )
-    prepared = prepare(args.model_name_or_path, None, options)
+    prepared = hosting.prepare(args, None)
     unneeded = notes.unneeded_options(options, next(iter(assistants), None), prepared.options.device, prepared.runner)
     for message in (*unneeded, *notes.unneeded_sampling(settings)):
         logger.info("%s", message)
@@ -76,12 +76,13 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
 
     chat = bool(prepared.prompts.tokenizer.chat_template) if args.use_chat_template is None else args.use_chat_template
     heats = plan.make_heats(cases, prepared.prompts, settings, chat=chat, batch_size=args.batch_size)
-    recorded = asdict(settings) | {"use_chat_template": chat, "assistants": assistants}
-    for name in ("model_name_or_path", "quantize", "assistant_quantize", "bf16", "prompt_file", "batch_size"):
+    recorded = asdict(settings) | options.record() | {"use_chat_template": chat, "assistants": assistants}
+    for name in ("model_name_or_path", "prompt_file", "column_name", "per_category", "batch_size", "repeats"):
         recorded[name] = getattr(args, name)
+    helpers = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
 
     results, facts = [], None
-    with contextlib.closing(plan.load_field(prepared, assistants, heats)) as field:
+    with contextlib.closing(plan.load_field(hosting.load(prepared), helpers, heats)) as field:
         try:
             for result in race.race([*field.contenders, *peers()], heats, args.repeats, prepared.options.device):
                 results.append(result)

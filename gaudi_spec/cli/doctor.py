@@ -72,7 +72,7 @@ def _examine(args: argparse.Namespace, on_gaudi: bool) -> Iterator[Finding]:
         yield from _gaudi(args)
     else:
         yield Finding("Gaudi", "not examined" if detect.card_count() else "none found, so the CPU decodes")
-    yield from _kernels(needed=not on_gaudi)
+    yield from _kernels(needed=not on_gaudi and os.name == "posix")
     for name in sorted(filter(_VARIABLES.fullmatch, os.environ)):
         yield Finding("Environment", f"{name}={os.environ[name]}")
 

@@ -17,6 +17,7 @@ from gaudi_spec.cli.job import Job
 from gaudi_spec.cli.prompt_run import PromptRun
 from gaudi_spec.cli.search import check_search, set_up_search
 from gaudi_spec.cli.totals import Outcome
+from gaudi_spec.errors import require
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.workloads import PromptSet
 from gaudi_spec.workloads.journal import Journal, open_journal
@@ -30,6 +31,7 @@ _FREE_ON_RESUME = ("batch_size", "threads", "warmup", "n_iterations")
 def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
     check_search(job)
     prepared = _prepare(job)
+    _check_comparable(job, prepared.runner)
     inputs = Inputs(job, prepared.prompts)
     settings = job.record() | {"device": device, "runner": prepared.runner}
     if prepared.target.from_hub:
@@ -48,6 +50,7 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
             logger.info("%s", hint)
 
         engine = stack.enter_context(_loaded(prepared))
+        _check_comparable(job, engine.target.name)  # loading may have fallen back
         if job.search.flag:
             set_up_search(engine, job, inputs)
         outcome = run.run(engine)
@@ -66,6 +69,10 @@ def _prepare(job: Job) -> loading.Prepared:
     options = replace(job.options, runner="stock") if job.search.flag else job.options
     assistant = job.assistant_model if job.drafts else None
     return loading.prepare(job.model_name_or_path, assistant, options, drafts=job.drafts or not job.suits_stock)
+
+
+def _check_comparable(job: Job, runner: str) -> None:
+    require(not job.compare or runner != "stock", "This run decodes without drafts, as said above. Drop --compare.")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What `serve` and `demo` share: a model that stays loaded behind a socket."""
+"""What `serve`, `demo` and `bench` share: a model that stays loaded, on a runner that can draft."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from gaudi_spec import loading
 from gaudi_spec.cli import flags, notes, upstream
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import require
+from gaudi_spec.gaudi.quant_config import measuring
 
 if TYPE_CHECKING:
     from gaudi_spec.engine import Engine
 
 logger = logging.getLogger(__name__)
+
+_STOCK = "It decodes only whole batches without drafts. Choose another runner or model, or use `gaudi-spec generate`."
 
 
 def add_address_arguments(group: argparse._ArgumentGroup, port: int) -> None:
@@ -32,30 +35,36 @@ def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
     upstream.add_gaudi_arguments(parser, skip=("profiling", "Gaudi: for --runner stock"))
 
 
-def prepare(args: argparse.Namespace) -> loading.Prepared:
-    prepared = loading.prepare(args.model_name_or_path, args.assistant_model, flags.load_options(args))
+def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
+    options = flags.load_options(args)
+    prepared = loading.prepare(args.model_name_or_path, assistant, options)
     require(
-        prepared.runner != "stock",
-        f"The stock runner was chosen, {prepared.selection.reason}, and it decodes only whole batches without drafts. "
-        "Choose another runner or model, or use `gaudi-spec generate`.",
+        not measuring(options.gaudi), "QUANT_CONFIG asks for FP8 measurements. Take them with `gaudi-spec generate`."
     )
+    require(prepared.runner != "stock", f"The stock runner was chosen, {prepared.selection.reason}. {_STOCK}")
     return prepared
+
+
+def load(prepared: loading.Prepared) -> Engine:
+    engine: Engine = prepared.load()
+    require(engine.target.name != "stock", f"Only the stock runner takes this model. {_STOCK}")
+    return engine
 
 
 @contextmanager
 def loaded(args: argparse.Namespace) -> Iterator[Engine]:
     """On rank 0, or without a launcher."""
-    prepared = prepare(args)
+    prepared = prepare(args, args.assistant_model)
     options = prepared.options
     for message in notes.unneeded_options(options, args.assistant_model, options.device, prepared.runner):
         logger.info("%s", message)
-    with prepared.load() as engine:  # closing it also ends the other ranks
+    with load(prepared) as engine:  # closing it also ends the other ranks
         yield engine
 
 
 def follow(args: argparse.Namespace) -> int:
     """On the other ranks: execute rank 0's steps until it is done."""
-    engine = prepare(args).load()
+    engine = prepare(args, args.assistant_model).load()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs the others while it drains
     engine.follow()
     return 0

@@ -104,9 +104,8 @@ class Job:
     def record(self) -> dict[str, Any]:
         """What is needed to repeat the run, without secrets: a flat mapping from flag names to values."""
         values = asdict(self)
-        for name in ("options", "settings", "search"):
+        for name in ("settings", "search"):
             values |= values.pop(name)
-        for name in ("token", "gaudi", "output_dir", "resume", "bad_words_ids", "eos_token_ids", "logprobs"):
+        for name in ("options", "output_dir", "resume", "bad_words_ids", "eos_token_ids", "logprobs"):
             del values[name]
-        values["model_revision"] = values.pop("revision")
-        return values | self.options.gaudi.changed()
+        return values | self.options.record()

@@ -48,7 +48,8 @@ class Chain:
             else:
                 race = np.exp(scores - scores.max())
             best, total = int(race.argmax()), float(race.sum())
-            if not (self._translated or row.uses_rejection):
+            paced_alone = len(self._rows) == 1 and row.settings.num_assistant_tokens is None
+            if paced_alone and not (self._translated or row.uses_rejection):
                 for other in np.flatnonzero(race > _LEAST_SECOND * total).tolist():
                     if other != best:
                         token = other if ids is None else int(ids[other])

@@ -68,6 +68,8 @@ class Loop:
             switch = self._target.rope_switch
             if row.long != (switch is not None and len(row.ids) > switch):
                 row.long, row.read = not row.long, 0  # the cached keys were rotated by the other factors
+                if not row.completion.token_ids:
+                    row.completion.cached_tokens = 0
             if row.unread > 1 + self._target.takes_seconds or not row.completion.token_ids:
                 return self._read_prompt(row)
         return self._round(rows) if rows else []
@@ -88,7 +90,7 @@ class Loop:
             tokens = [self._commit(*outcome) for outcome in zip(rows, drafts, choices, strict=True)]
         for row, draft in zip(rows, drafts, strict=True):
             row.completion.rounds += 1
-            row.completion.drafted += draft.size
+            row.completion.drafted += len(draft.tokens)
         self._pacer.learn([[token.id for token in block] for block in tokens])
         return [token for block in tokens for token in block]
 

@@ -181,7 +181,7 @@ class Pacer:
     def _cut(self, drafts: list[Draft], limits: list[int], payoff: Payoff) -> list[Draft]:
         """The part of each draft that is worth verifying. Only a single row has positions to spare for seconds."""
         offers, row = self._offers(drafts), self._rows[0]
-        if len(drafts) > 1 or not (drafts[0].seconds and self._target.takes_seconds) or _is_fixed(row):
+        if len(drafts) > 1 or not (drafts[0].seconds and self._target.takes_seconds):
             return [draft.head(length) for draft, length in zip(drafts, payoff.best_cut(offers).lengths, strict=True)]
         chances = self._seconds_records[row.settings.greedy].chances(drafts[0], offers[0].survival)
         return [drafts[0].head(*payoff.best_branching_cut(offers[0].survival, chances, limits[0]))]

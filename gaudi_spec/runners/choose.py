@@ -42,7 +42,7 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
         candidates, reason = [options.runner, *others], "as asked"
     if assistant and options.runner == "openvino" and (options.openvino_device or "CPU").upper() == "CPU":
         candidates, reason = ["native", "openvino", "torch"], "the fastest on this device"
-    refusals = []
+    refusals: dict[str, str] = {}
     for name in candidates:
         package = import_module(f"gaudi_spec.runners.{name}")
         quantize = options.quantize
@@ -51,15 +51,19 @@ def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Sel
         try:
             package.check(config, options, quantize)
         except UnsupportedError as error:
-            refusals.append(f"not {name} ({str(error).rstrip('.')})")
+            refusals[name] = str(error).rstrip(".")
         except InputError as error:  # the options suit only a runner that refused
-            raise InputError(f"{error} Here, {'; '.join(refusals)}." if refusals else str(error)) from None
+            raise InputError(". ".join([*refusals.values(), str(error)])) from None
         else:
-            return Selection(name, "; ".join(refusals) or reason, quantize)
-    message = f"No runner takes this {config.model_type} model: {'; '.join(refusals)}."
+            return Selection(name, _listed(refusals) or reason, quantize)
+    message = f"No runner takes this {config.model_type} model: {_listed(refusals)}."
     if options.runner != "auto" and not assistant:
         raise GaudiSpecError(f"{message} Try --runner auto.")
     raise UnsupportedError(message)
+
+
+def _listed(refusals: dict[str, str]) -> str:
+    return "; ".join(f"not {name} ({why})" for name, why in refusals.items())
 
 
 def select_for_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -> Selection:

@@ -19,7 +19,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
+        reason = os.strerror(error.errno) if error.errno and os.name == "posix" else error
         raise GaudiSpecError(f"Cannot listen on {host} port {port}: {reason}. Try another --port or --host.") from None
     # Connections inherit this. Without it a streamed token can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

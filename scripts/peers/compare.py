@@ -28,6 +28,7 @@ from gaudi_spec.memory import physical_cores
 _PEER = re.compile(
     r"llama\.cpp:(plain|lookup|\d+(:0\.\d+)?)|genai:(plain|lookup|\d+)|transformers:(plain|assisted):(float32|bfloat16)"
 )
+_NOT_FOR_PEERS = ("batch_size", "do_sample", "ignore_eos", "min_new_tokens", "peft_model", "repetition_penalty", "stop")
 
 
 def worker_command(peer: str, args: argparse.Namespace) -> list[str]:
@@ -72,8 +73,11 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := [peer for peer in args.peers if not _PEER.fullmatch(peer)]:
         parser.error(f"no such peer: {', '.join(unknown)}")
-    if not args.assistant_model or args.batch_size > 1 or args.do_sample or args.ignore_eos:
-        parser.error("the comparison needs --assistant_model, and is greedy, at batch 1 and up to the end of the text")
+    if not args.assistant_model:
+        parser.error("the comparison needs --assistant_model")
+    for name in _NOT_FOR_PEERS:
+        if getattr(args, name) != parser.get_default(name):
+            parser.error(f"the peers decode plainly greedy text, one prompt at a time, so --{name} cannot be used")
     try:
         commands = {peer: worker_command(peer, args) for peer in args.peers}
         with ExitStack() as workers:

@@ -73,7 +73,7 @@ def test_the_command_ranks_assistants_and_writes_its_files(tiny_target, tiny_ass
         (["--no-prompt_lookup"], "Nothing would draft"),
         (["--max_new_tokens", "1"], "Raise --max_new_tokens"),
         (["--max_context", "20"], "Prompt 1 (code)"),
-        (["--runner", "stock"], "does not draft"),
+        (["--runner", "stock"], "without drafts"),
     ],
 )
 def test_a_benchmark_that_cannot_work_is_refused(tiny_target, capsys, flags, message):

@@ -9,6 +9,7 @@ import torch
 
 from gaudi_spec import loading, memory
 from gaudi_spec.gaudi import detect
+from tests.support.tiny import tiny_checkpoint
 
 
 @pytest.fixture
@@ -52,6 +53,7 @@ def no_loading(monkeypatch):
         (["--compare"], "--assistant_model or --prompt_lookup"),
         (["--prompt", "a", "--prompt_file", "b"], "Keep one"),
         (["--prompt_file", "no-such-file.txt"], "Cannot read no-such-file.txt"),
+        (["--model_revision", "v2"], "is a folder, which has no revisions"),
         (["--resume"], "--resume continues a --prompt_file"),
         (["--book_source"], "needs --max_input_tokens"),
         (["--model", "./no/such/folder"], "neither a folder nor a Hub name"),
@@ -112,3 +114,13 @@ def test_failed_allocation_is_explained_and_our_own_faults_are_not_hidden(genera
 def test_a_secret_in_an_error_is_hidden(generate):
     error = generate("--token", "hf_secret", "--prompt_file", "hf_secret").error
     assert "[hidden]" in error and "hf_secret" not in error
+
+
+def test_a_model_that_cannot_draft_is_not_compared_with_itself(generate, tmp_path, no_loading):
+    folder = tiny_checkpoint(tmp_path / "mamba", "mamba")
+    assert "Drop --compare" in generate("--model", folder, "--prompt_lookup", "--compare").error
+
+
+def test_with_no_compiler_quantizing_asks_for_one(generate, monkeypatch, no_loading):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert generate("--quantize", "int8").error.startswith("Error: The native runner needs a C compiler")

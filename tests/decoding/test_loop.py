@@ -155,6 +155,14 @@ def test_a_text_is_read_again_when_it_passes_the_rope_switch():
     assert next(window for window in windows if window.long).start == 0
 
 
+def test_a_turn_that_crosses_the_rope_switch_counts_no_cached_tokens():
+    engine = toy_pair()
+    engine.target.rope_switch = 20
+    longer = [*PROMPT, *engine.generate(PROMPT, max_new_tokens=10).token_ids, *range(10)]
+    answer = engine.generate(longer, max_new_tokens=5)
+    assert (answer.cached_tokens, answer.token_ids) == (0, engine.target.greedy(longer, 5))
+
+
 def test_a_conversation_reuses_its_cache_until_reset():
     engine = toy_pair()
     first = engine.generate(PROMPT, max_new_tokens=20, **BLOCKS)

@@ -157,6 +157,16 @@ def test_model_whose_state_cannot_be_rolled_back_goes_to_the_parent(assistant, c
     assert "without drafts" in caplog.text
 
 
+def test_an_open_stream_is_not_overwritten_by_a_call_with_another_assistant(assistant):
+    model = gaudi_spec.adapt(tiny_model())
+    expected = answer(model)
+    stream = model.engine.stream(PROMPT, max_new_tokens=10, ignore_eos=True)
+    first = next(stream)
+    with pytest.raises(gaudi_spec.GaudiSpecError, match="already decoding"):
+        model.generate(torch.tensor([[9, 8, 7]]), assistant_model=assistant, max_new_tokens=3)
+    assert [token.id for token in (first, *stream)] == expected
+
+
 def test_threads_take_turns(model):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(answer, [model] * 3)) == [greedy_reference(model, PROMPT, 10)] * 3

@@ -1,5 +1,7 @@
 """A quick check of a library against numpy, since users compile it for CPUs and with compilers that we never saw."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -51,16 +53,18 @@ def multiply(
 def _attends(library: Library, x: np.ndarray, size: int = 16) -> bool:
     queries, keys, values = (x[:, start : start + size].astype(np.float64) for start in (0, size, 2 * size))
     shares = np.tril(np.exp(queries @ keys.T / 4))
+    x = np.concatenate([x, x[5:6]])  # the last token stands aside in slot 5
     y, cache = np.zeros((len(x), size), np.float32), np.zeros(2 * PAGE * size, np.float16)
     shared = {"source": address(x), "in_stride": _INPUTS, "inputs": size, "heads": 1, "kv_heads": 1}
     shared |= {"cache": address(cache), "format": Format.F16}
     attend = Op(kind=Kind.ATTEND, out=address(y), out_stride=size, scale=1 / 4, **shared)
-    _run(library, [Op(kind=Kind.STORE, **shared), attend], x)
-    return _close(y, shares @ values / shares.sum(axis=1, keepdims=True), 2e-3)
+    _run(library, [Op(kind=Kind.STORE, **shared), attend], x, aside=[5])
+    return _close(y[:-1], shares @ values / shares.sum(axis=1, keepdims=True), 2e-3) and np.array_equal(y[-1], y[5])
 
 
-def _run(library: Library, ops: list[Op], x: np.ndarray) -> None:
-    tokens = np.array([(0, 0, slot, 0, 0) for slot in range(len(x))], np.int32)
+def _run(library: Library, ops: list[Op], x: np.ndarray, aside: Sequence[int] = ()) -> None:
+    stored = [(0, 0, slot, 0, 0) for slot in range(len(x) - len(aside))]
+    tokens = np.array(stored + [(0, 0, slot, 0, 1) for slot in aside], np.int32)
     groups = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8)
     work = Pass(address(tokens), address(groups), count=len(x), pages=1, threads=1, grain=1)
     library.replay((Op * len(ops))(*ops), work)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import logging
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.files import user_path
 from gaudi_spec.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def _key_value_heads(config: Any) -> int | None:
 
 def _read(name: str) -> dict[str, Any]:
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with user_path(name).open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
         require(len(data) <= _MAX_BYTES, "it is larger than 1 MB")
         settings = json.loads(data)  # from bytes, it detects UTF-16 and a byte order mark

@@ -23,8 +23,8 @@ def check(config: Any, options: LoadOptions, quantize: str) -> None:
     """Raise `UnsupportedError` if the config alone shows that this runner cannot execute the model."""
     require(
         quantize == "none",
-        f"The torch runner has no {quantize} weights. Leave the quantize option out; on a CPU the native runner has "
-        "them, and on a Gaudi use FP8 (QUANT_CONFIG) or a 4-bit checkpoint.",
+        f"The torch runner has no {quantize} weights. Leave the quantize option out. Quantizing takes the native "
+        "runner on a CPU, and FP8 (QUANT_CONFIG) or a 4-bit checkpoint on a Gaudi.",
     )
     require(
         options.attn_implementation in (None, "eager", "sdpa"),
