@@ -8,7 +8,7 @@ from gaudi_spec.runners.native.arena import allocate
 from gaudi_spec.runners.native.build import load_library
 
 _BYTES = 1 << 30  # more than any processor's caches hold
-_LOOPS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (256, 512, 1024, 4096)]
+_LOOPS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (128, 256, 512, 1024, 4096)]
 
 
 def read_bandwidth(threads: int | None = None) -> float:

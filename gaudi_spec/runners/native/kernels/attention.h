@@ -96,7 +96,7 @@ INLINE float weigh(Query *query, float cap, float *scores, int start, int begin,
 
 INLINE void multiply_cached(const Op *op, int count, const char *data, int inputs, const float *x, size_t stride,
                             Sums *sums) {
-    Product product = {plain_panel(data, op->format), inputs, x, stride, .ahead = 2 * PREFETCH_BYTES};
+    Product product = {plain_panel(data, op->format), inputs, x, stride, .ahead = PAST_PREFETCH_BYTES};
     multiply_tile(op->format, count, &product, sums);
 }
 

@@ -6,12 +6,15 @@
 
 #include "vector.h"
 
-/* How far ahead in each plane, and into which caches. The first Zen keeps few misses in flight, so a longer distance
-   slows it down, and it gains from weights passing by its small L2. */
-#ifdef __tune_znver1__
-enum { PREFETCH_BYTES = 512, PREFETCH_LOCALITY = 0 };
+/* How far ahead in each plane and in the KV cache, and into which caches. The first Zen keeps few misses in flight, so
+   a longer distance slows it down, and it gains from weights passing by its small L2. On Zen 3 a plain step takes a
+   sixth less time at 256 than at 1024. */
+#if defined(__tune_znver1__)
+enum { PREFETCH_BYTES = 512, PAST_PREFETCH_BYTES = 1024, PREFETCH_LOCALITY = 0 };
+#elif defined(__tune_znver3__) && !defined(WITH_AVX512) /* older compilers take later Zens for this one */
+enum { PREFETCH_BYTES = 256, PAST_PREFETCH_BYTES = 2048, PREFETCH_LOCALITY = 3 };
 #else
-enum { PREFETCH_BYTES = 1024, PREFETCH_LOCALITY = 3 };
+enum { PREFETCH_BYTES = 1024, PAST_PREFETCH_BYTES = 2048, PREFETCH_LOCALITY = 3 };
 #endif
 
 enum { LINE = 64 };
