@@ -31,37 +31,49 @@ def describe(engine: Engine, options: LoadOptions) -> dict[str, Any]:
         "resident_bytes": psutil.Process().memory_info().rss,
     }
     steps = step_seconds(target)
-    bandwidth = _bandwidth(options)
+    bandwidth, share = _bandwidth(target, options)
     return {
         "processor": _processor(),
         "runner": f"{target.name} ({target.description})",
         "memory": memory | device_statistics(options.device),
         "step_seconds": steps,
         "bandwidth": bandwidth,
-        "bandwidth_share": bandwidth and target.weight_bytes / steps[1] / bandwidth,
+        "bandwidth_share": share,
     }
 
 
 def step_seconds(runner: Runner) -> dict[int, float]:
     """The median time of a step at each window width, from sweeps over all the widths."""
     runner.last_user = None  # this overwrites the cache
-    start = max(min(_CONTEXT, runner.capacity - max(_WIDTHS)), 0)
+    start = _first_slot(runner)
     for at in range(0, start, runner.chunk):
         runner.step([Window(0, at, [0] * min(runner.chunk, start - at), 0)])
     times = defaultdict(list)
     for width in [width for width in _WIDTHS if start + width <= runner.capacity] * _SWEEPS:
-        began = time.perf_counter()
-        runner.step([Window(0, start, [0] * width, width)])[0, 0].item()  # reading a value waits for the device
-        times[width].append(time.perf_counter() - began)
+        times[width].append(_time_step(runner, start, width))
     return {width: median(seconds) for width, seconds in times.items()}
 
 
-def _bandwidth(options: LoadOptions) -> float | None:
-    from gaudi_spec.runners.native import read_bandwidth
+def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, float | None]:
+    """A read loop's bytes a second, and a plain step's share of that. They take turns, as the figure swings."""
+    from gaudi_spec.runners.native import fastest_reader
 
-    with suppress(UnsupportedError):  # the read loop needs a compiler
-        return read_bandwidth(options.threads) if options.device == "cpu" else None
-    return None
+    if options.device == "cpu":
+        with suppress(UnsupportedError):  # the read loop needs a compiler
+            read, start = fastest_reader(options.threads), _first_slot(runner)
+            pairs = [(read(), runner.weight_bytes / _time_step(runner, start, 1)) for _ in range(2 * _SWEEPS)]
+            return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
+    return None, None
+
+
+def _first_slot(runner: Runner) -> int:
+    return max(min(_CONTEXT, runner.capacity - max(_WIDTHS)), 0)
+
+
+def _time_step(runner: Runner, start: int, width: int) -> float:
+    began = time.perf_counter()
+    runner.step([Window(0, start, [0] * width, width)])[0, 0].item()  # reading a value waits for the device
+    return time.perf_counter() - began
 
 
 def _processor() -> str:

@@ -99,8 +99,14 @@ def test_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
         check()
 
 
-def test_bandwidth_is_the_bytes_over_the_best_time(monkeypatch):
-    clock = iter([0, 4, 10, 12, *range(100, 1000, 5)])
+def test_bandwidth_is_that_of_the_fastest_loop(monkeypatch):
+    now = [0]
+
+    def scan(self, data, threads, streams, ahead):
+        now[0] += 2 if (streams, ahead) == (2, 256) else 5
+
+    build.load_library()
     monkeypatch.setattr(bandwidth, "_BYTES", 1 << 20)
-    monkeypatch.setattr(bandwidth, "perf_counter", lambda: next(clock))
-    assert native.read_bandwidth(2) == (1 << 20) / 2
+    monkeypatch.setattr(bandwidth, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(Library, "scan", scan)
+    assert native.fastest_reader(2)() == (1 << 20) / 2
