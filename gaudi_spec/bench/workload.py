@@ -44,7 +44,7 @@ def read_cases(path: str | None, column: str | None, per_category: int | None) -
     for number, record in enumerate(read_records(path, column), 1):
         where = f"{display_name(path)}, row {number}"
         labels = (str(value).strip() for name, value in record.items() if plain_name(name) == "category" and value)
-        category = next(labels, "prompts")
+        category = next(labels, "prompts").lower()
         counts[category] += 1
         if per_category is None or counts[category] <= per_category:
             field = choose_field(record, column, f"{where},")

@@ -35,7 +35,9 @@ def test_contenders_take_turns_and_start_each_repeat_clean():
 
 
 def test_the_first_prompts_of_each_category_are_taken(tmp_path):
-    rows = [{"Category": kind, "turns": [f"{kind}{n}", "later"]} for kind in "xy" for n in range(3)]
+    rows = [
+        {"Category": kind.upper() if n else kind, "turns": [f"{kind}{n}", "later"]} for kind in "xy" for n in range(3)
+    ]
     (file := tmp_path / "rows.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     cases = read_cases(str(file), None, 2)
     assert [(case.category, case.prompt) for case in cases] == [("x", "x0"), ("x", "x1"), ("y", "y0"), ("y", "y1")]
