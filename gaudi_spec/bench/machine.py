@@ -50,7 +50,7 @@ def step_seconds(runner: Runner) -> dict[int, float]:
         runner.step([Window(0, at, [0] * min(runner.chunk, start - at), 0)])
     times = defaultdict(list)
     for width in [width for width in _WIDTHS if start + width <= runner.capacity] * _SWEEPS:
-        times[width].append(_time_step(runner, start, width))
+        times[width].append(time_step(runner, start, width))
     return {width: median(seconds) for width, seconds in times.items()}
 
 
@@ -61,7 +61,7 @@ def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, floa
     if options.device == "cpu":
         with suppress(UnsupportedError):  # the read loop needs a compiler
             read, start = fastest_reader(options.threads), _first_slot(runner)
-            pairs = [(read(), runner.weight_bytes / _time_step(runner, start, 1)) for _ in range(2 * _SWEEPS)]
+            pairs = [(read(), runner.weight_bytes / time_step(runner, start, 1)) for _ in range(2 * _SWEEPS)]
             return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
     return None, None
 
@@ -70,7 +70,7 @@ def _first_slot(runner: Runner) -> int:
     return max(min(_CONTEXT, runner.capacity - max(_WIDTHS)), 0)
 
 
-def _time_step(runner: Runner, start: int, width: int) -> float:
+def time_step(runner: Runner, start: int, width: int) -> float:
     began = time.perf_counter()
     runner.step([Window(0, start, [0] * width, width)])[0, 0].item()  # reading a value waits for the device
     return time.perf_counter() - began

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gaudi_spec.bench.energy import measuring_energy
+from gaudi_spec.bench.machine import time_step
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.engine import Engine
 from gaudi_spec.progress import progress_bar
-from gaudi_spec.runners.base import Window
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,6 @@ def engine_contender(name: str, engine: Engine, *, batch_size: int, **changes: A
     def wake() -> None:
         for runner in filter(None, (engine.target, engine.assistant)):
             runner.last_user = None  # this overwrites the cache
-            runner.step([Window(0, 0, [0], 1)])[0, 0].item()  # reading a value waits for the device
+            time_step(runner, start=0, width=1)
 
     return Contender(name, decode, engine.reset, wake)

@@ -24,6 +24,5 @@ def fastest_reader(threads: int | None = None) -> Callable[[], float]:
         library.scan(data, threads, streams, ahead)
         return data.nbytes / (perf_counter() - start)
 
-    speeds = [[read(*loop) for loop in _LOOPS] for _ in range(3)]
-    _, best = max(zip(map(sum, zip(*speeds, strict=True)), _LOOPS, strict=True))
-    return partial(read, *best)
+    sweeps = [{loop: read(*loop) for loop in _LOOPS} for _ in range(3)]
+    return partial(read, *max(_LOOPS, key=lambda loop: sum(sweep[loop] for sweep in sweeps)))
