@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from numbers import Integral
-from typing import Any
+from typing import Any, overload
 from weakref import WeakKeyDictionary
 
+from gaudi_spec.arguments import check_batch_size, make_requests, merge_settings, split_prompts
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacer import Pacer
 from gaudi_spec.decoding.request import Completion, Request, Token
@@ -57,25 +57,37 @@ class Engine:
         self._closed = False
         self.reset()
 
+    @property
+    def tokenizer(self) -> Any:
+        """The target's."""
+        return self.prompts.tokenizer
+
+    @overload
+    def generate(self, prompt: Prompt, settings: Settings | None = None, **keywords: Any) -> Completion: ...
+
+    @overload
+    def generate(
+        self, prompt: Iterable[Prompt], settings: Settings | None = None, **keywords: Any
+    ) -> list[Completion]: ...
+
     def generate(
         self,
-        prompt: Prompt | Sequence[Prompt],
+        prompt: Prompt | Iterable[Prompt],
         settings: Settings | None = None,
         *,
         chat: bool = False,
         system_prompt: str | None = None,
         batch_size: int = 1,
         **changes: Any,
-    ) -> Any:
-        """Decode a prompt to a `Completion`, or a list of prompts to a list of them in the same order.
+    ) -> Completion | list[Completion]:
+        """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
 
         Further keywords set fields of `settings`.
         """
-        several = _is_several(prompt)
-        prompts = prompt if several else [prompt]
-        requests = [self._request(one, settings, chat, system_prompt, changes) for one in prompts]
+        prompts, several = split_prompts(prompt)
+        requests = make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt)
         done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
-        completions: list[Completion] = [done[request] for request in requests]
+        completions = [done[request] for request in requests]
         return completions if several else completions[0]
 
     def stream(
@@ -88,14 +100,16 @@ class Engine:
         **changes: Any,
     ) -> Iterator[Token]:
         """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
-        return self.run([self._request(prompt, settings, chat, system_prompt, changes)])
+        prompts, _ = split_prompts(prompt)
+        require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
+        return self.run(make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt))
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
 
         The caches grow to fit a list. An iterator is read as rows fall free, and needs `reserve` first.
         """
-        require(isinstance(batch_size, int) and batch_size > 0, f"batch_size must be at least 1, not {batch_size!r}.")
+        batch_size = check_batch_size(batch_size)
         capacity = self.target.capacity
         if isinstance(requests, Sequence):
             batch_size = max(min(batch_size, len(requests)), 1)
@@ -161,12 +175,6 @@ class Engine:
         if self._closed:
             raise GaudiSpecError("This engine is closed. Load the model again.")
 
-    def _request(
-        self, prompt: Any, settings: Settings | None, chat: bool, system_prompt: str | None, changes: dict[str, Any]
-    ) -> Request:
-        ids = self.prompts.encode(prompt, chat=chat, system_prompt=system_prompt)
-        return self.prompts.request(ids, replace(settings or Settings(), **changes))
-
     def _fit(self, rows: int, capacity: int) -> None:
         """Grow the caches if they are too small. Growing empties them, so it is done by doubling."""
         target, largest = self.target, self.prompts.max_context
@@ -205,8 +213,3 @@ def _growth(runner: Runner, rows: int, capacity: int) -> int:
     if runner.asynchronous:
         return 0
     return runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))
-
-
-def _is_several(prompt: Any) -> bool:
-    """A list of messages or of ids is one prompt."""
-    return isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Mapping | Integral))

@@ -1,5 +1,9 @@
 """The errors that reach users."""
 
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+
 
 class GaudiSpecError(Exception):
     """A problem that the user can mend. The message names the cause and the way out."""
@@ -13,6 +17,10 @@ class PromptTooLongError(InputError):
     """A prompt that leaves no room for an answer."""
 
 
+class KeywordError(InputError, TypeError):
+    """A keyword that the function does not take."""
+
+
 class UnsupportedError(GaudiSpecError):
     """A runner cannot execute this model, or not on this machine. Another runner may."""
 
@@ -21,6 +29,16 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless the condition holds."""
     if not condition:
         raise InputError(message)
+
+
+def require_fields(keywords: Iterable[str], kind: type, noun: str, instead: Mapping[str, str]) -> None:
+    """Refuse a keyword that is no field of the dataclass. `instead` has the way out for the usual mistakes."""
+    known = [field.name for field in dataclasses.fields(kind)]
+    for name in keywords:
+        if name not in known:
+            close = [instead[name]] if name in instead else difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+            remedy = f"Use {close[0]}." if close else f"Choose from {', '.join(known)}."
+            raise KeywordError(f"{name} is not {noun}. {remedy}")
 
 
 def first_line(error: BaseException) -> str:

@@ -10,10 +10,10 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.errors import GaudiSpecError, UnsupportedError, require
+from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError, require
 from gaudi_spec.extras import require_extra
 from gaudi_spec.files import user_path
-from gaudi_spec.options import LoadOptions
+from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners import choose
 from gaudi_spec.runners.choose import Selection, select
@@ -32,9 +32,19 @@ _UNBOUNDED_CONTEXT = 1 << 17  # for models whose config names no limit
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
     """Load a target and, if given, its assistant, by Hub name or folder.
 
-    The assistant "self" is a low-bit copy of the target. `options` are the fields of `LoadOptions`.
+    The assistant "self" is a low-bit copy of the target. `options` are named after the command line's flags:
+    `device`, `runner`, `quantize`, `assistant_quantize`, `bf16`, `threads`, `max_context`, `token`, `peft_model`,
+    `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device` and
+    `deepspeed_config`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
     """
-    return prepare(os.fspath(model), None if assistant is None else os.fspath(assistant), LoadOptions(**options)).load()
+    return prepare(_name(model), None if assistant is None else _name(assistant), read_options(options)).load()
+
+
+def _name(model: object) -> str:
+    if not isinstance(model, str | os.PathLike):
+        remedy = " For a model that is loaded already, use gaudi_spec.adapt." if hasattr(model, "generate") else ""
+        raise InputError(f"load takes a Hub name or a folder, not {type(model).__name__}.{remedy}")
+    return os.fspath(model)
 
 
 def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True) -> Prepared:
@@ -145,7 +155,7 @@ def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEnc
     from gaudi_spec.runners.parallel import loading as parallel
 
     parallel.check(target.config, options)
-    _check_ranks_assistant(assistant)
+    _check_ranks_assistant(assistant)  # on every rank, so that none waits for rank 0
     helper = None
     if assistant is not None and measuring(options.gaudi):
         _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")

@@ -1,10 +1,11 @@
 """How a model is loaded and executed. This module imports nothing heavy."""
 
+import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from gaudi_spec.errors import require
+from gaudi_spec.errors import require, require_fields
 from gaudi_spec.gaudi.options import GaudiOptions
 
 DEVICES = ("auto", "cpu", "hpu")
@@ -36,6 +37,12 @@ class LoadOptions:
     gaudi: GaudiOptions = field(default_factory=GaudiOptions)
 
     def __post_init__(self) -> None:
+        require(
+            isinstance(self.gaudi, GaudiOptions),
+            f"gaudi must be a gaudi_spec.GaudiOptions, not {type(self.gaudi).__name__}.",
+        )
+        for name in ("bf16", "trust_remote_code", "trust_remote_code_tokenizer", "torch_compile"):
+            require(getattr(self, name) in (True, False), f"{name} must be True or False.")
         for name, allowed in (("device", DEVICES), ("runner", RUNNERS), ("quantize", PRECISIONS)):
             value = getattr(self, name)
             require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
@@ -65,3 +72,13 @@ class LoadOptions:
         del values["token"], values["gaudi"]
         values["model_revision"] = values.pop("revision")
         return values | self.gaudi.changed()
+
+
+def read_options(keywords: dict[str, Any]) -> LoadOptions:
+    """From a caller's keywords, where None leaves the default."""
+    instead = {field.name: f"gaudi=gaudi_spec.GaudiOptions({field.name}=...)" for field in fields(GaudiOptions)}
+    instead |= {"assistant_model": "assistant", "model_revision": "revision", "device_map": "device"}
+    instead |= dict.fromkeys(("dtype", "torch_dtype"), "bf16 or quantize")
+    require_fields(keywords, LoadOptions, "an option", instead)
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
+    return LoadOptions(**{name: value for name, value in given.items() if value is not None})

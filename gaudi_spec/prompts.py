@@ -20,6 +20,13 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _CHARACTERS_A_TOKEN = 64  # a text longer than this for each token of context is refused without tokenizing it
 
 
+def join_parts(content: Any) -> Any:
+    """A message's content as text, if it came as a list of text parts in OpenAI's format."""
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        return "\n".join(part["text"] for part in content)
+    return content
+
+
 @dataclass(frozen=True)
 class PromptEncoder:
     """It needs no weights, so prompts can be checked before any are loaded."""
@@ -80,6 +87,11 @@ class PromptEncoder:
         require(
             all(isinstance(message, Mapping) and "role" in message for message in messages),
             'Each chat message needs a "role" and a "content".',
+        )
+        messages = [{**one, "content": join_parts(one["content"])} if "content" in one else one for one in messages]
+        require(
+            not any(isinstance(message.get("content"), list) for message in messages),
+            'Of a message\'s parts, only those with a "text" can be read. Leave out the others.',
         )
         require(
             self.tokenizer.chat_template,

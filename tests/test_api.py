@@ -2,10 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import gaudi_spec
-from gaudi_spec import GaudiSpecError, Settings
+from gaudi_spec import GaudiSpecError, Settings, arguments
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,9 +26,7 @@ def test_importing_the_package_imports_no_torch():
 def test_text_messages_and_ids_are_the_same_prompt(engine):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     first = engine.generate("Hi", system_prompt="Be brief.", max_new_tokens=5)
-    others = engine.generate(
-        [messages, first.request.prompt_ids, "<system>Be brief.\n<user>Hi\n<assistant>"], max_new_tokens=5
-    )
+    others = engine.generate([messages, first.prompt_ids, "<system>Be brief.\n<user>Hi\n<assistant>"], max_new_tokens=5)
     assert [other.token_ids for other in others] == [first.token_ids] * 3
     assert engine.generate([]) == []
 
@@ -43,8 +43,11 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
         ([5, 320], "outside the model's vocabulary"),
         ([-1], "outside the model's vocabulary"),
         ([{"content": "Hi"}], "role"),
+        ([{"role": "user", "content": [{"type": "image"}]}], 'only those with a "text"'),
+        (["Hi", "", "Hi"], "Prompt at index 1: .*empty"),
+        ({"Hi", "Ho"}, "A prompt is text"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message):
     with pytest.raises(GaudiSpecError, match=message):
@@ -84,3 +87,57 @@ def test_a_closed_engine_says_so(tiny_target):
         engine.generate("Hi", max_new_tokens=1)
     with pytest.raises(GaudiSpecError, match="closed"):
         engine.generate("Hi")
+
+
+def test_prompts_come_in_the_containers_that_people_have(engine):
+    def ids(prompt, **more):
+        answer = engine.generate(prompt, max_new_tokens=np.int64(3), **more)
+        return [one.prompt_ids for one in answer] if isinstance(answer, list) else answer.prompt_ids
+
+    expected = ids(["Hi", "Ho"])
+    for prompts in (np.array(["Hi", "Ho"]), iter(["Hi", "Ho"]), torch.tensor(expected), map(np.array, expected)):
+        assert ids(prompts, batch_size=np.int64(2)) == expected
+    assert ids(torch.tensor(expected[0])) == expected[0]
+    parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": "Ho"}]
+    assert ids([{"role": "user", "content": parts}]) == ids("Hi\nHo", chat=True)
+
+
+def test_a_prompt_given_twice_is_sampled_twice(engine):
+    settings = Settings(max_new_tokens=12, do_sample=True, seed=1, ignore_eos=True)
+    first, _, second = engine.generate(["Hi", "Ho", "Hi"], settings, batch_size=3)
+    assert engine.generate("Hi", settings).token_ids == first.token_ids != second.token_ids
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda engine: engine.generate("Hi", max_tokens=3), "max_tokens is not a setting. Use max_new_tokens"),
+        (lambda engine: engine.stream("Hi", temprature=3), "Use temperature"),
+        (lambda engine: engine.generate("Hi", colour=3), "Choose from max_new_tokens"),
+        (lambda engine: engine.generate("Hi", {"top_k": 3}), "must be a gaudi_spec.Settings, not dict"),
+        (lambda engine: engine.generate("Hi", batch_size=1.5), "batch_size must be a whole number"),
+        (lambda engine: engine.stream(["Hi", "Ho"]), "stream takes one prompt, not 2"),
+        (lambda _: gaudi_spec.load("any", assistant_model="any"), "Use assistant"),
+        (lambda _: gaudi_spec.load("any", use_hpu_graphs=True), r"GaudiOptions\(use_hpu_graphs="),
+        (lambda _: gaudi_spec.load("any", gaudi={}), "must be a gaudi_spec.GaudiOptions, not dict"),
+        (lambda _: gaudi_spec.load("any", trust_remote_code="false"), "must be True or False"),
+        (lambda _: gaudi_spec.load(None), "a Hub name or a folder, not NoneType"),
+        (lambda engine: gaudi_spec.load("any", engine), "use gaudi_spec.adapt"),
+    ],
+    ids=range(12),
+)
+def test_a_mistaken_call_is_told_the_way_out(engine, call, message):
+    with pytest.raises(GaudiSpecError, match=message):
+        call(engine)
+
+
+def test_none_and_auto_leave_the_defaults(tiny_target):
+    assert Settings(num_assistant_tokens="auto") == Settings()
+    assert gaudi_spec.load(tiny_target, quantize=None, device=None).generate("Hi", max_new_tokens=1).token_ids
+
+
+def test_sampling_settings_without_do_sample_are_named_once(engine, caplog):
+    arguments._warn_once.cache_clear()
+    for temperature in (0, 0.7, 0.7):
+        engine.generate("Hi", max_new_tokens=1, temperature=temperature)
+    assert caplog.messages == ["Decoding is greedy without do_sample=True, so it does not use temperature."]

@@ -41,7 +41,8 @@ def api():
         found[f"Engine.{name}"] = signature(getattr(gaudi_spec.Engine, name))
     for kind in (gaudi_spec.Completion, gaudi_spec.Token, gaudi_spec.Statistics):
         properties = [name for name, member in vars(kind).items() if isinstance(member, property)]
-        found[kind.__name__] = " ".join([field.name for field in dataclasses.fields(kind)] + properties)
+        members = [field.name for field in dataclasses.fields(kind)] + properties
+        found[kind.__name__] = " ".join(name for name in members if name != "request")  # the loop's own
     return found
 
 
@@ -83,6 +84,12 @@ def test_flags_and_their_defaults(command):
 
 def test_names_and_signatures():
     assert api() == PINNED["api"]
+
+
+def test_the_engines_attributes(tiny_target):
+    for runner in ("auto", "stock"):
+        engine = gaudi_spec.load(tiny_target, runner=runner)
+        assert engine.tokenizer.encode("a") and engine.statistics == gaudi_spec.Statistics()
 
 
 def test_routes(tiny_target):

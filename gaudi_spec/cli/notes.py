@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gaudi_spec.cli.job import Job
-from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.decoding.settings import Settings, unused_sampling
 from gaudi_spec.gaudi.flags import unneeded_flags
 from gaudi_spec.options import LoadOptions
 
@@ -24,8 +24,7 @@ def unneeded_options(options: LoadOptions, assistant_model: str | None, device: 
 
 
 def unneeded_sampling(settings: Settings, spared: str | None = None) -> Iterator[str]:
-    given = _given(settings, "temperature", "top_p", "min_p", "acceptance", "top_k")
-    if settings.greedy and (names := [name for name in given if name != spared and getattr(settings, name) != 0]):
+    if names := [name for name in unused_sampling(settings) if name != spared]:
         yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TYPE_CHECKING, Literal
 
 from gaudi_spec.decoding.settings import Settings
@@ -29,11 +31,17 @@ class Request:
     should_stop: Callable[[list[int]], bool] | None = None
 
 
+def number_samples(requests: Iterable[Request]) -> list[Request]:
+    """A prompt that is given twice is sampled twice, under one seed too."""
+    samples: dict[tuple[int, ...], count[int]] = defaultdict(count)
+    return [replace(request, sample=next(samples[request.prompt_ids])) for request in requests]
+
+
 @dataclass
 class Completion:
     """A request's answer. It grows as tokens are committed, and is whole once `finish_reason` is set."""
 
-    request: Request
+    request: Request = field(repr=False)
     token_ids: list[int] = field(default_factory=list)  # the end-of-text token included, if it stopped there
     text: str = ""  # the new text, without special tokens and cut before a stop string
     logprobs: list[float] = field(default_factory=list)  # filled when `Settings.logprobs` is set
@@ -45,6 +53,11 @@ class Completion:
     tokens_past_eos: int = 0  # new tokens after an ignored end-of-text token
     first_token_seconds: float = 0.0  # from taking a row to the first token
     decoding_seconds: float = 0.0  # from the first token to the latest
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The prompt as the model read it."""
+        return list(self.request.prompt_ids)
 
 
 @dataclass(frozen=True)

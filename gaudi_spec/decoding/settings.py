@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -38,6 +39,8 @@ class Settings:
     prompt_lookup: bool | None = None  # None: on with an assistant, off without
 
     def __post_init__(self) -> None:
+        if self.num_assistant_tokens == "auto":  # type: ignore[comparison-overlap]  # the flag's word for it
+            object.__setattr__(self, "num_assistant_tokens", None)
         self._whole("max_new_tokens", 1)
         self._whole("min_new_tokens", 0, self.max_new_tokens)
         self._whole("top_k", 0)
@@ -76,9 +79,11 @@ class Settings:
 
     def _whole(self, name: str, low: int, high: float = math.inf) -> None:
         self._within(name, Integral, "a whole number", low, high)
+        object.__setattr__(self, name, int(getattr(self, name)))  # numpy's integers overflow, and are not JSON
 
     def _real(self, name: str, low: float, high: float = math.inf) -> None:
         self._within(name, Real, "a number", low, high)
+        object.__setattr__(self, name, float(getattr(self, name)))
 
     def _within(self, name: str, kind: type, noun: str, low: float, high: float) -> None:
         value = getattr(self, name)
@@ -87,6 +92,17 @@ class Settings:
         require(
             is_number and low <= value <= high and value != math.inf, f"{name} must be {noun} {bounds}, not {value!r}."
         )
+
+
+def unescape_stop(typed: str) -> str:
+    """A stop text from where a new line is hard to type: a shell, or a field of one line."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], typed)
+
+
+def unused_sampling(settings: Settings) -> list[str]:
+    """The fields that were given although greedy decoding has no use for them."""
+    names = ("temperature", "top_p", "min_p", "acceptance", "top_k") if settings.greedy else ()
+    return [name for name in names if getattr(settings, name) not in (getattr(Settings, name), 0)]
 
 
 def _items(value: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.generate import AssistedGenerationMixin
 from gaudi_spec.mixin.loaded import LoadedSource, require_causal
 from gaudi_spec.mixin.source import Source
-from gaudi_spec.options import LoadOptions
+from gaudi_spec.options import LoadOptions, read_options
 
 Model = TypeVar("Model")
 
@@ -33,7 +33,7 @@ def adapt(
         known = name in {item.name for item in fields(LoadOptions)}
         reason = "is settled when the model is loaded" if known else "is not an option"
         require(False, f"{name} {reason}. adapt takes {', '.join(_OPTIONS)}.")
-    checked = LoadOptions(**options)
+    checked = read_options(options)
     require(checked.runner != "stock", "runner='stock' is the model's own generate. Leave the model unadapted for it.")
     require_causal(model, "model")
     if assistant_model is not None:

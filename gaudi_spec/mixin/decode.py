@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from transformers import StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from gaudi_spec.decoding.request import Request
+from gaudi_spec.decoding.request import Request, number_samples
 from gaudi_spec.engine import Engine
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.call import Call
@@ -77,19 +76,16 @@ def _requests(engine: Engine, call: Call, columns: Columns) -> list[Request]:
         return columns.add(row, len(ids) - prompt_length - 1, ids[-1])
 
     requests = []
-    samples: Counter[tuple[int, ...]] = Counter()  # a prompt given twice is sampled twice
     for row in range(len(call.batch)):
         prompt = call.batch.prompt(row)
         request = engine.prompts.request(
             prompt,
             call.settings,
-            sample=samples[tuple(prompt)],
             processor=call.processors[row] if call.processors else None,
             should_stop=partial(should_stop, row, len(prompt)) if call.criteria else None,
         )
         requests.append(request)
-        samples[tuple(prompt)] += 1
-    return requests
+    return number_samples(requests)
 
 
 class _Steps:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
+from gaudi_spec.arguments import check_batch_size
 from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.engine import Engine
@@ -54,20 +55,19 @@ class StockEngine:
     # These two only make requests and call `run`.
     generate = Engine.generate
     stream = Engine.stream
-    _request = Engine._request
 
     def __init__(self, library: Library, prompts: PromptEncoder) -> None:
         self.target = self  # callers ask `engine.target.name`
         self.model = library.model
         self.generate_kwargs = library.keywords
-        self.prompts = prompts
+        self.prompts, self.tokenizer = prompts, prompts.tokenizer
         self.statistics = Statistics()
         self._library = library
         self._lock = threading.Lock()
         self._whole_runs: list[bool] = []
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
-        require(isinstance(batch_size, int) and batch_size > 0, f"batch_size must be at least 1, not {batch_size!r}.")
+        batch_size = check_batch_size(batch_size)
         if not self._lock.acquire(blocking=False):
             raise GaudiSpecError("This engine is already decoding. Finish or close the other stream.")
         self._whole_runs.append(False)

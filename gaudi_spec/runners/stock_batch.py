@@ -114,10 +114,8 @@ class Batch:
     def _generate(self) -> None:
         library, width = self._library, self._width
         texts = [row.request.prompt_ids for row in self._rows]
-        beams = library.keywords.get("num_beams", 1)
-        if library.searches:  # a prompt's samples are its best beams
-            samples = 1 + max(row.request.sample for row in self._rows)
-            require(samples <= beams, f"{beams} beams cannot give {samples} sequences. Raise --num_beams.")
+        if library.searches:  # a prompt's samples are its best beams, and a repeated prompt starts from the best again
+            samples = library.keywords.get("num_return_sequences", 1)
             texts = list(dict.fromkeys(texts))
         else:
             samples = 1
@@ -132,7 +130,9 @@ class Batch:
             return
         ended = time.perf_counter()
         for row in self._rows:
-            at = texts.index(row.request.prompt_ids) * samples + row.request.sample if library.searches else row.index
+            at = row.index
+            if library.searches:
+                at = texts.index(row.request.prompt_ids) * samples + row.request.sample % samples
             for step, token in enumerate([*sequences[at], *(self._settings.eos_token_ids or ())[:1]]):
                 self._now = ended if step else self._first_at or ended
                 self._commit(row, Choice(token))

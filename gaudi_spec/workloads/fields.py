@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gaudi_spec.errors import InputError, require
+from gaudi_spec.prompts import join_parts
 from gaudi_spec.workloads.prompt_set import Prompt
 
 # Names that mean the prompt, surest first. Two names of one rank in a file are ambiguous.
@@ -82,9 +83,7 @@ def to_prompt(value: Any, where: str, field: str = "") -> Prompt:
 
 def _message(message: Any, where: str) -> dict[str, Any]:
     fields = {plain_name(key): value for key, value in message.items()} if isinstance(message, dict) else {}
-    content = fields.get("content")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
+    content = join_parts(fields.get("content"))
     require(
         isinstance(fields.get("role"), str) and isinstance(content, str),
         f"{where}: each message needs a role and a content, both as text.",

@@ -100,6 +100,7 @@ def test_wrong_models_paths_methods_and_types_get_openais_errors(api):
     assert refusal.value.code == "model_not_found"
     answers = [api.ask("/v1/embeddings", {}), api.ask(TEXT), api.ask(TEXT, VALID[TEXT], content_type="text/plain")]
     assert [status for status, _ in answers] == [404, 405, 415]
+    assert "answers POST /v1/chat/completions, POST /v1/completions" in answers[0][1]["error"]["message"]
     assert all(body["error"].keys() == {"message", "type", "param", "code"} for _, body in answers)
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
-from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import count
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
@@ -108,8 +106,7 @@ class _Endpoints:
             raise ApiError(400, message, code="context_length_exceeded", param=body.prompt_field) from None
         except InputError as error:
             raise ApiError(400, str(error), code="invalid_value", param=body.prompt_field) from None
-        samples: dict[tuple[int, ...], count[int]] = defaultdict(count)  # a prompt given twice is sampled twice
-        return [replace(one, sample=next(samples[one.prompt_ids])) for one in checked for _ in range(body.n)]
+        return decoding.number_samples(one for one in checked for _ in range(body.n))
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._options.model_name):
@@ -119,7 +116,9 @@ class _Endpoints:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}.")
+        routes = ", ".join(f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
+        asked = f"{request.method} {request.scope['path'][:200]}"
+        error = ApiError(error.status_code, f"{error.detail}: {asked}. This server answers {routes}.")
     if not isinstance(error, ApiError):
         error = ApiError(500, "The server has failed. Its log has the cause.")
     return error.response()

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from gaudi_spec.decoding.settings import MAX_LOGPROBS, Settings
-from gaudi_spec.prompts import Prompt
+from gaudi_spec.prompts import Prompt, join_parts
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.server.errors import ApiError
 
@@ -152,7 +152,7 @@ class _Message(_Object):
             return content
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise ValueError('Only parts of the type "text" are supported')
-        return "\n".join(_TextPart.model_validate(part).text for part in content)
+        return join_parts([_TextPart.model_validate(part).model_dump() for part in content])
 
 
 class _TextPart(_Object):

@@ -61,7 +61,7 @@ def test_a_seed_repeats_a_sample_and_leaves_torchs_generator_alone(stock):
 
 
 def test_a_prompts_samples_are_its_best_beams(stock):
-    stock.generate_kwargs["num_beams"] = 3
+    stock.generate_kwargs.update(num_beams=3, num_return_sequences=2)
     requests = [stock.prompts.request(PROMPTS[0], PLAIN, sample=sample) for sample in range(2)]
     answers = {token.request: token.completion.token_ids for token in stock.run(requests, batch_size=2)}
     keywords = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 12, "eos_token_id": None}
