@@ -19,6 +19,7 @@ from gaudi_spec.options import LoadOptions
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 OPENVINO_FILES = ("openvino_model.xml", "openvino_model.bin")  # the graph and its weights
+_NOT_GGUF = "GGUF is not read: give the model that it was made from, and --quantize int8 or int4."
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
     """Find a model by folder or Hub name, and read its config. No weights are downloaded."""
     path = user_path(name)
     require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
+    require(path.suffix.lower() != ".gguf" or path.is_dir(), f"{name} is a GGUF file. {_NOT_GGUF}")
     require(not path.is_file(), f"{name} is a file. Give the folder that holds config.json and the weights.")
     from_hub = not path.is_dir()
     require(
@@ -42,10 +44,8 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
     )
     if from_hub:
         path = hub.fetch_description(name, revision, options.token)
-    require(
-        (path / "config.json").is_file(),
-        f"{name} has no config.json. Give a model saved by transformers; an adapter goes in --peft_model.",
-    )
+    if not (path / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. {_instead_of(path, name)}")
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
     except Exception as error:
@@ -55,8 +55,11 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
             f"Cannot read the config.json of {name}: {first_line(error)} Mend the file, or upgrade transformers."
         ) from None
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    # BERT and its kin have a causal class too, which only a checkpoint trained as a decoder can use.
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    masked = masked and not any(getattr(config, flag, False) for flag in ("is_decoder", "causal"))
     require(
-        causal and not getattr(config, "is_encoder_decoder", False),
+        causal and not masked and not getattr(config, "is_encoder_decoder", False),
         f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only model.",
     )
     original = any((path / f"{file}{index}").is_file() for file in _WEIGHT_FILES for index in ("", ".index.json"))
@@ -119,6 +122,14 @@ def load_generation_config(checkpoint: Checkpoint) -> Any:
         raise InputError(
             f"Cannot read the generation_config.json of {checkpoint.name}: {first_line(error)} Mend or remove it."
         ) from None
+
+
+def _instead_of(folder: Path, name: str) -> str:
+    if folder.name.startswith("models--") and (folder / "snapshots").is_dir():
+        return f"It is a folder of the Hugging Face cache: give the name, {folder.name[8:].replace('--', '/')}."
+    if name.lower().endswith("gguf") or any(folder.glob("*.gguf")):
+        return _NOT_GGUF
+    return "Give a model saved by transformers; an adapter goes in --peft_model."
 
 
 def _shards(checkpoint: Checkpoint, name: str) -> list[str]:

@@ -55,29 +55,33 @@ def _plain_errors(name: str, revision: str | None) -> Iterator[None]:
     except hub_errors.HFValidationError:
         raise InputError(f"{name!r} is neither a folder nor a Hub name such as owner/model. Check the path.") from None
     except Exception as error:
-        raise GaudiSpecError(_explain(error, name, revision)) from None
+        raise _explain(error, name, revision) from None
 
 
-def _explain(error: BaseException, name: str, revision: str | None) -> str:
+def _explain(error: BaseException, name: str, revision: str | None) -> GaudiSpecError:
     cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__ else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if isinstance(cause, hub_errors.GatedRepoError):
-        return (
+        return InputError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
             "then set HF_TOKEN or pass --token with a token of that account."
         )
     if isinstance(cause, hub_errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}. Check --model_revision."
+        return InputError(f"{name} has no revision {revision!r}. Check --model_revision.")
     if isinstance(cause, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        return (
+        return InputError(
             f"{name} is not a folder here, and the Hugging Face Hub has no such model for you. "
             "Check the name; for a private model, set HF_TOKEN or pass --token."
         )
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-        return f"Cannot store {name} in the Hugging Face cache: {cause.strerror}. Set HF_HOME to another folder."
+        return GaudiSpecError(
+            f"Cannot store {name} in the Hugging Face cache: {cause.strerror}. Set HF_HOME to another folder."
+        )
     if huggingface_hub.constants.HF_HUB_OFFLINE:
-        return f"{name} is not fully cached, and HF_HUB_OFFLINE is set. Unset it, or pass a local folder."
-    return (
+        return GaudiSpecError(
+            f"{name} is not fully cached, and HF_HUB_OFFLINE is set. Unset it, or pass a local folder."
+        )
+    return GaudiSpecError(
         f"{name} is not fully cached, and the Hugging Face Hub cannot be reached ({status or type(cause).__name__}). "
         "Check the network and try again, or pass a local folder."
     )

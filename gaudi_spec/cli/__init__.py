@@ -79,7 +79,10 @@ def _dispatch(argv: list[str], command: str | None) -> int:
     if command is None:
         if argv and argv[0].startswith("--local_rank="):  # a launcher's; the environment says the same
             del argv[0]
-        command, argv = _overview().parse_args(argv[:1]).command, argv[1:]
+        overview = _overview()
+        if (command := overview.parse_known_args(argv[:1])[0].command) is None:
+            overview.error(f"start with a command: {', '.join(COMMANDS)}")
+        argv = argv[1:]
         program = f"gaudi-spec {command}"
     module_name, summary = COMMANDS[command]
     module = importlib.import_module(module_name)
@@ -123,6 +126,6 @@ def _overview() -> Parser:
         epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
+    parser.add_argument("command", nargs="?", choices=COMMANDS, help="each has its own --help")
     parser.add_argument("--version", action="version", version=f"gaudi-spec {__version__}")
     return parser

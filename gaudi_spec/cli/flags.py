@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 from gaudi_spec.cli.parser import whole_number
-from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings
+from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings, unescape_stop
 from gaudi_spec.gaudi.options import GaudiOptions
 from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
 from gaudi_spec.runners.base import MAX_DRAFTS
@@ -79,7 +79,14 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="go on past the end-of-text token (default: %(default)s)",
     )
-    add("--stop", nargs="+", action="extend", metavar="TEXT", help="end the answer before any of these")
+    add(
+        "--stop",
+        nargs="+",
+        action="extend",
+        type=unescape_stop,
+        metavar="TEXT",
+        help=r"end the answer before any of these; \n is a new line",
+    )
     add("--do_sample", action="store_true", help="sample instead of decoding greedily")
     add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
     add("--top_p", type=float, metavar="X", help="sample from the likeliest tokens that add up to X")

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import logging
 
 from gaudi_spec.cli import flags, sources, upstream
 from gaudi_spec.cli.job import Job, Search
-from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.cli.parser import Parser, whole_number
-from gaudi_spec.cli.report import check_output_dir
+from gaudi_spec.cli.report import check_no_file_run, check_output_dir
 from gaudi_spec.files import user_path
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.runners.parallel import launch
-
-logger = logging.getLogger(__name__)
 
 _REPEATS = {"cpu": (0, 1), "hpu": (3, 5)}  # --warmup and --n_iterations; an HPU keeps upstream's
 
@@ -49,14 +45,14 @@ def run(args: argparse.Namespace) -> int:
     upstream.check_refused(args)
     device = prepare_environment(flags.load_options(args))
     job = read_job(args, device)
-    for name, reason in upstream.UNNECESSARY.items():
-        if getattr(args, name):
-            logger.info("%s", not_needed(reason, name))
+    upstream.note_unnecessary(args)
     prompts = None
     if launch.is_leader():  # the other ranks only execute its steps
         prompts = sources.read_prompts(args)
         if job.output_dir is not None:
             check_output_dir(job.output_dir)
+            if isinstance(prompts, list):
+                check_no_file_run(job.output_dir)
 
     # torch takes seconds to import, and reads the environment prepared above.
     from gaudi_spec.cli.execute import execute, follow

@@ -33,9 +33,11 @@ def add_address_arguments(group: argparse._ArgumentGroup, port: int) -> None:
 
 def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
     upstream.add_gaudi_arguments(parser, skip=("profiling", "Gaudi: for --runner stock"))
+    upstream.add_unnecessary_argument(parser, "use_kv_cache")  # it is in most commands that people copy
 
 
 def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
+    upstream.note_unnecessary(args)
     options = flags.load_options(args)
     prepared = loading.prepare(args.model_name_or_path, assistant, options)
     require(

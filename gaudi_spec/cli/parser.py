@@ -29,7 +29,8 @@ class Parser(argparse.ArgumentParser):
             close = difflib.get_close_matches(flag, self._option_string_actions, n=1)
             self.error(f"unknown flag {flag}" + (f"; the closest is {close[0]}" if close else ""))
         if extra:
-            self.error(f"{len(extra)} argument(s) belong to no flag; put quotes around a text with spaces")
+            remedy = "a prompt goes after --prompt, in quotes" if "--prompt" in self._option_string_actions else ""
+            self.error(f"{len(extra)} argument(s) belong to no flag; {remedy or 'quote a text with spaces'}")
         return parsed
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from gaudi_spec.cli.totals import Outcome
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.files import atomic_file
-from gaudi_spec.workloads.journal import encode_json
+from gaudi_spec.workloads.journal import GENERATIONS, encode_json
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -27,6 +27,16 @@ def check_output_dir(folder: Path) -> None:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"Cannot write to --output_dir {folder}: {reason}. Choose another folder.") from None
     require(not (folder / RESULTS).is_dir(), f"{folder / RESULTS} is a folder. Choose another --output_dir.")
+
+
+def check_no_file_run(folder: Path) -> None:
+    """The results of `--prompt` replace each other, as upstream's do, but not those of a long run."""
+    journal = folder / GENERATIONS
+    require(
+        not (journal.is_file() and journal.stat().st_size),
+        f"{folder} holds the run of a prompt file or dataset, whose {RESULTS} would be lost. "
+        "Choose another --output_dir.",
+    )
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:
@@ -82,6 +92,7 @@ def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping
         "settings": settings,
         "input": ([item.prompt] for item in generations() if item.sample == 0),
         "output": ([item.output] for item in generations()),
+        "text": (item.text for item in generations()),
         "token_ids": (item.token_ids for item in generations()),
         "errors": ({"index": i.index, "error": i.error} for i in generations() if i.error and i.sample == 0),
     }

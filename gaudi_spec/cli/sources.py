@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 from itertools import cycle, islice
 
 from gaudi_spec.cli.notes import not_needed
@@ -73,8 +74,12 @@ def read_prompts(args: argparse.Namespace) -> list[str] | PromptSet:
     reason = "there is no prompt file or dataset"
     _note_unused(args, reason, False, "column_name", "dataset_max_samples", "run_partial_dataset")
     prompts = args.prompt or _DEFAULT_PROMPTS[: args.batch_size]
+    if not sources:
+        logger.info("There is no --prompt or --prompt_file (- is standard input), so built-in examples are decoded.")
     for number, prompt in enumerate(prompts, 1):
         require(prompt, f"{f'Prompt {number}' if len(prompts) > 1 else 'The prompt'} is empty. Give some text.")
+        if os.path.splitext(prompt)[1] and os.path.isfile(prompt):
+            logger.warning("The prompt is the text %r. To read that file, use --prompt_file.", prompt)
     if args.book_source:
         require(args.max_input_tokens > 0, "--book_source needs --max_input_tokens: the length of the prompt.")
         prompts = [read_book(args.max_input_tokens)]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import logging
 from collections.abc import Container
 from typing import Any
 
+from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.errors import require
+
+logger = logging.getLogger(__name__)
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}  # None leaves the default to `GaudiOptions`
 _NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
@@ -117,10 +121,20 @@ def add_gaudi_arguments(parser: argparse.ArgumentParser, skip: Container[str] = 
 
 def add_inert_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("other flags of optimum-habana's script")
-    for name, reason in UNNECESSARY.items():
-        group.add_argument(f"--{name}", action="store_true", help=f"not needed: {reason}")
+    for name in UNNECESSARY:
+        add_unnecessary_argument(group, name)
     for name, (kind, _) in REFUSED.items():
         group.add_argument(f"--{name}", **kind, help="refused, with an alternative")
+
+
+def add_unnecessary_argument(parser: argparse._ActionsContainer, name: str) -> None:
+    parser.add_argument(f"--{name}", action="store_true", help=f"not needed: {UNNECESSARY[name]}")
+
+
+def note_unnecessary(args: argparse.Namespace) -> None:
+    for name, reason in UNNECESSARY.items():
+        if getattr(args, name, False):
+            logger.info("%s", not_needed(reason, name))
 
 
 def check_refused(args: argparse.Namespace) -> None:

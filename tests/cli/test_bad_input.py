@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
-from gaudi_spec import loading, memory
+from gaudi_spec import cli, loading, memory
 from gaudi_spec.gaudi import detect
 from tests.support.tiny import tiny_checkpoint
 
@@ -57,6 +58,8 @@ def no_loading(monkeypatch):
         (["--resume"], "--resume continues a --prompt_file"),
         (["--book_source"], "needs --max_input_tokens"),
         (["--model", "./no/such/folder"], "neither a folder nor a Hub name"),
+        (["--model", "llama.Q4_0.GGUF"], "a GGUF file.*--quantize"),
+        (["--compare", "Why?"], "no flag; a prompt goes after --prompt"),
         (["--assistant_model", ""], "name is empty"),
         (["--device", "hpu"], "No Gaudi was found.*--device cpu"),
         (["--quantize_with_bnb"], "needs a Gaudi.*--quantize"),
@@ -124,3 +127,41 @@ def test_a_model_that_cannot_draft_is_not_compared_with_itself(generate, tmp_pat
 def test_with_no_compiler_quantizing_asks_for_one(generate, monkeypatch, no_loading):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert generate("--quantize", "int8").error.startswith("Error: The native runner needs a C compiler")
+
+
+def test_a_masked_language_model_is_refused(generate, no_loading, model_copy):
+    transformers.BertConfig().save_pretrained(model_copy)
+    assert "a bert model, not a causal language model" in generate("--model", model_copy).error
+
+
+def test_a_folder_that_is_not_quite_a_model(generate, no_loading, tmp_path):
+    (tmp_path / "models--owner--name" / "snapshots").mkdir(parents=True)
+    assert generate("--model", tmp_path / "models--owner--name").error.endswith("give the name, owner/name.")
+    (tmp_path / "q8.gguf").touch()
+    assert "GGUF is not read" in generate("--model", tmp_path).error
+
+
+@pytest.mark.parametrize("words", [[], ["--model", "any"], ["chat"]])
+def test_without_a_command_the_commands_are_listed(words, capsys):
+    assert cli.main(words) == 2
+    assert re.search("generate.*bench.*serve.*demo.*doctor", capsys.readouterr().err)
+
+
+def test_a_prompt_does_not_replace_the_results_of_a_file(generate, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    first = generate("--prompt_file", tmp_path / "prompts.txt")
+    results = first.results
+    assert results["text"] == [line["text"] for line in first.generations]
+    assert "Choose another --output_dir" in generate("--prompt", "Three", folder=first.folder).error
+    assert first.results == results
+
+
+def test_a_prompt_that_the_user_may_not_have_meant_is_named(generate, tmp_path):
+    (tmp_path / "p.txt").touch()
+    assert "built-in examples" in generate().err
+    assert "use --prompt_file" in generate("--prompt", tmp_path / "p.txt").err
+    assert "--prompt" not in generate("--prompt", "p\0.txt").err
+
+
+def test_stop_texts_take_escapes(generate):
+    assert generate("--stop", r"\ndef", r"a\\n\t", r"\d").results["settings"]["stop"] == ["\ndef", "a\\n\t", "\\d"]

@@ -60,6 +60,7 @@ def test_gated_or_unknown_model(generate, hub_at, name, message):
         hub_at(server.server_port)
         run = generate("--model", name, "--token", "hf_secret")
         server.shutdown()
+    assert run.code == 2
     assert name in run.error and message in run.error and "--token" in run.error and "hf_secret" not in run.err
 
 

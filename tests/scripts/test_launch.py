@@ -99,6 +99,20 @@ def test_one_card(machine):
     assert "--device hpu --bf16 --use_hpu_graphs" in line
 
 
+def test_resuming_gets_no_new_folder(machine):
+    assert machine.run("scripts/run_one_card.sh", "--prompt_file", "a", "--resume").returncode == 0
+    assert "--output_dir" not in machine.calls()[-1][1]
+
+
+@pytest.mark.parametrize(("compiler", "precision"), [("sh", "int8"), ("no-such-compiler", "none")])
+def test_the_demo_quantizes_only_with_a_compiler(machine, compiler, precision):
+    (machine.project / "scripts/setup.sh").write_text("#!/bin/sh\n")
+    (machine.project / ".venv/bin").mkdir(parents=True)
+    (machine.project / ".venv/bin/python").symlink_to(machine.folder / "bin/python3")
+    assert machine.run("scripts/demo.sh", CC=compiler).returncode == 0
+    assert f"--quantize {precision} " in " ".join(machine.calls()[-1][1])
+
+
 @pytest.mark.parametrize(("variables", "cards"), [({}, 8), ({"CARDS": 4}, 4)])
 def test_eight_cards(machine, variables, cards):
     line, _ = machine.check_job(machine.run("scripts/run_eight_cards.sh", *AWKWARD, **variables), "deepspeed")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import gradio as gr
 from fastapi import FastAPI
 
-from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.decoding.settings import Settings, unescape_stop
 from gaudi_spec.errors import InputError
 from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners.base import MAX_DRAFTS
@@ -93,7 +93,7 @@ class _Actions:
                 temperature=temperature,
                 top_p=top_p,
                 seed=secrets.randbits(32) if seed is None else seed,  # the two runs must share it
-                stop=(stop.replace("\\n", "\n"),) if stop else (),
+                stop=(unescape_stop(stop),) if stop else (),
                 num_assistant_tokens=None if drafts == "auto" else int(drafts),
                 prompt_lookup=True,
             )
