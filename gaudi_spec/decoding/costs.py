@@ -9,6 +9,8 @@ from gaudi_spec.runners.base import Runner
 _SAMPLES = 11
 _PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
 _IDLE_SHARE = 0.4  # of a step's time that may go into arithmetic before it shows
+_WIDE = 16  # tokens; reading this many at once shows what each one costs
+_SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model reads a prompt this much slower than a large one
 _DOUBTED_AFTER = 8  # rounds
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 
@@ -26,6 +28,8 @@ class Costs:
         # a share of its step. An accelerator reads a whole chunk in about the time of two steps.
         self._assistant_share = assistant.weight_bytes / target.weight_bytes if assistant else 0
         self._reading_share = 2 / assistant.chunk if assistant and assistant.asynchronous else 0.35
+        # A CPU reads a prompt in a time that goes with the weights, so the target's own reading is a better guide.
+        self._bound_by_arithmetic = not (target.asynchronous or (assistant and assistant.asynchronous))
         self._steps: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self._curve: dict[int, float] = {}
@@ -52,9 +56,12 @@ class Costs:
 
     def assistant_reading(self) -> float:
         """One token of the assistant's backlog."""
-        return (
-            median_low(self._reading) if self._reading else self._reading_share * self.assistant_step(1, self.step(1))
-        )
+        if self._reading:
+            return median_low(self._reading)
+        guess = self._reading_share * self.assistant_step(1, self.step(1))
+        if self._bound_by_arithmetic and self.unit and (targets := self._prompt_position(_WIDE)):
+            return min(guess, _SMALL_MODEL_OVERHEAD * self._assistant_share * targets)
+        return guess
 
     def assistant_spare_width(self) -> int:
         """The further tokens that a step of the assistant reads for next to nothing, while it waits for memory."""
@@ -86,10 +93,14 @@ class Costs:
         measured = seconds / self.unit
         if backlog <= 2 * rows:
             self._drafting.setdefault(rows, deque(maxlen=_SAMPLES)).append(measured / steps)
-        elif backlog < 16 * rows and rows not in self._drafting:  # rough, but nearer than a guess
+        elif backlog < _WIDE * rows and rows not in self._drafting:  # rough, but nearer than a guess
             self._drafting[rows] = deque([measured / (steps + self._reading_share * backlog / rows)], maxlen=_SAMPLES)
-        elif backlog >= 16 * rows:
+        elif backlog >= _WIDE * rows:
             self._reading.append(max(measured - steps * self.assistant_step(rows, plain), 0) / backlog)
+
+    def _prompt_position(self, size: int) -> float:
+        """The least that a position has cost the target in a chunk of at least this size; 0 if there was none."""
+        return min((seconds / self.unit / width for width, seconds in self._prompts if width >= size), default=0)
 
     def _fit(self) -> None:
         """Noise only adds time, so no size costs more than its share of a smaller one, or than a larger one."""
@@ -122,6 +133,5 @@ class Costs:
         if size > 2 * low + 8:  # too far out to bet a round on
             return proportional
         slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
-        wider = [seconds / self.unit / width for width, seconds in self._prompts if width >= size]
-        floor = max(_PROMPT_DISCOUNT * size * min(wider, default=0), self._curve[low] + slope * (size - low))
+        floor = max(_PROMPT_DISCOUNT * size * self._prompt_position(size), self._curve[low] + slope * (size - low))
         return min(max(hopeful, floor), proportional)
