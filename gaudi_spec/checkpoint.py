@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -111,6 +112,12 @@ def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     # With no tokenizer files, transformers 5 builds one that holds little but special tokens.
     require(tokenizer.encode("a b", add_special_tokens=False), f"{checkpoint.name} has no tokenizer. {remedy}")
     return tokenizer
+
+
+def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
+    """True where the files show it, which is far quicker than loading both to compare them."""
+    files = first.path / "tokenizer.json", second.path / "tokenizer.json"
+    return all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False)
 
 
 def load_generation_config(checkpoint: Checkpoint) -> Any:

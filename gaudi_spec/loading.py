@@ -78,7 +78,7 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
 class PreparedAssistant:
     checkpoint: Checkpoint
     selection: Selection
-    tokenizer: Any
+    tokenizer: Any  # None if it is the target's
     options: LoadOptions
 
     def fetch(self) -> PreparedAssistant:
@@ -209,7 +209,7 @@ def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -
 
 
 def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
-    from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint
+    from gaudi_spec.checkpoint import load_tokenizer, open_checkpoint, share_a_tokenizer
 
     _check_ranks_assistant(name)
     if name == "self":
@@ -221,7 +221,7 @@ def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> Pr
         options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
     else:
         checkpoint = open_checkpoint(name, options)
-        tokenizer = load_tokenizer(checkpoint, options)
+        tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
     if checkpoint.exported_for:
         selection = choose.select_for_export(checkpoint, options, options.assistant_quantize or "none")

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import transformers
 from safetensors.torch import load_file
 
 import gaudi_spec
-from gaudi_spec import GaudiSpecError
+from gaudi_spec import GaudiSpecError, loading
+from gaudi_spec.options import LoadOptions
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.both_envs
@@ -99,3 +101,11 @@ def test_a_damaged_folder_is_refused_in_one_line(tmp_path, damage, message):
     with pytest.raises(GaudiSpecError, match=message) as refusal:
         gaudi_spec.load(tmp_path)
     assert "\n" not in str(refusal.value)
+
+
+def test_an_assistant_with_the_targets_tokenizer_file_does_not_load_it(tiny_target, tiny_assistant, tmp_path):
+    other = Path(shutil.copytree(tiny_assistant, tmp_path / "other"))
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text() + "\n")
+    for folder, shared in ((tiny_assistant, True), (other, False)):
+        helper = loading.prepare(str(tiny_target), str(folder), LoadOptions()).assistant
+        assert (helper.tokenizer is None) == shared

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import transformers
 
 from gaudi_spec.engine import Engine
-from gaudi_spec.errors import require
+from gaudi_spec.errors import InputError, require
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.generate import AssistedGenerationMixin
 from gaudi_spec.mixin.loaded import LoadedSource, require_causal
@@ -47,14 +47,22 @@ def adapt(
 
 
 def from_engine(engine: Engine) -> Any:
-    """An object with `generate` and no weights of its own, for an engine from `gaudi_spec.load`."""
+    """An object with `generate` and no weights of its own, for a loaded engine. Its calls must give `settings`."""
     gaudi = habana.generation_module()
-    model = _weightless(gaudi.GaudiGenerationMixin if gaudi else transformers.GenerationMixin)()
+    model = _weightless(gaudi.GaudiGenerationMixin if gaudi else _NoParent)()
     model._gaudi_spec = Source(engine, engine.prompts.tokenizer)
-    model.config = transformers.PretrainedConfig(max_position_embeddings=engine.prompts.max_context)
     config_class = gaudi.GaudiGenerationConfig if gaudi else transformers.GenerationConfig
     model.generation_config = config_class(eos_token_id=list(engine.prompts.eos_token_ids) or None)
     return model
+
+
+class _NoParent:
+    """In place of transformers' `GenerationMixin`, which needs weights, and is slow to import."""
+
+    def generate(self, inputs: Any = None, **arguments: Any) -> NoReturn:
+        raise InputError("Without weights, only the assisted loop can decode. Pass settings.")
+
+    _prepare_generation_config = generate  # the first thing that a call without settings asks of its parent
 
 
 def _unwrap(model: Any) -> Any:

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import StoppingCriteriaList, generation
 
 from gaudi_spec.decoding.request import Request, number_samples
 from gaudi_spec.engine import Engine
@@ -32,8 +31,8 @@ def decode(engine: Engine, call: Call) -> Any:
 
 
 def _to(device: torch.device | str, result: Any) -> Any:
-    if isinstance(result, GenerateDecoderOnlyOutput):
-        return GenerateDecoderOnlyOutput(**{name: _to(device, value) for name, value in result.items()})
+    if isinstance(result, dict):  # a `GenerateDecoderOnlyOutput`, whose module is slow to import
+        return type(result)(**{name: _to(device, value) for name, value in result.items()})
     return tuple(tensor.to(device) for tensor in result) if isinstance(result, tuple) else result.to(device)
 
 
@@ -65,7 +64,9 @@ def _decode(engine: Engine, call: Call) -> Any:
     static = getattr(call.config, "static_shapes", False)
     sequences = call.batch.extended(columns.answers, call.settings.max_new_tokens if static else columns.count)
     if getattr(call.config, "return_dict_in_generate", False):
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=steps.scores or None, logits=steps.logits or None)
+        return generation.GenerateDecoderOnlyOutput(
+            sequences=sequences, scores=steps.scores or None, logits=steps.logits or None
+        )
     return sequences
 
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from transformers import GenerationMixin
+import transformers
 
 
 def generation_module() -> Any:
@@ -14,4 +14,4 @@ def generation_module() -> Any:
 def is_patched() -> bool:
     """Whether `adapt_transformers_to_gaudi()` has run. optimum-habana's `generate` does not work without it."""
     module = generation_module()
-    return module is not None and GenerationMixin.generate is module.GaudiGenerationMixin.generate
+    return module is not None and transformers.GenerationMixin.generate is module.GaudiGenerationMixin.generate

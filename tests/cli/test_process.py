@@ -106,3 +106,12 @@ def test_kill_9_then_resume_gives_the_whole_runs_results(generate, tiny_target, 
     assert [line["index"] for line in resumed.generations] == list(range(120))
     for key in ("input", "output", "token_ids"):
         assert resumed.results[key] == whole.results[key]
+
+
+def test_a_native_run_leaves_the_slowest_imports_out(tiny_target):
+    program = (
+        "import sys; from gaudi_spec import cli; "
+        "assert cli.main(['generate', '--model', sys.argv[1], '--runner', 'native', '--max_new_tokens', '1']) == 0; "
+        "assert not sys.modules.keys() & {'torch._dynamo', 'transformers.generation.utils'}"
+    )
+    subprocess.run([sys.executable, "-c", program, tiny_target], check=True, capture_output=True)

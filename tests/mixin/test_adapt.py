@@ -221,14 +221,8 @@ def test_engine_model_takes_settings_and_reports_tokens(weightless, reference):
     expected = [greedy_reference(reference, prompt, 8) for prompt in prompts for _ in range(2)]
     assert [completions[row].token_ids for row in range(6)] == sequences[:, -8:].tolist() == expected
     assert not isinstance(weightless, torch.nn.Module)
-
-
-@pytest.mark.both_envs
-def test_engine_model_takes_transformers_arguments(weightless, reference, three):
-    arguments = three | {"max_new_tokens": 8, "no_repeat_ngram_size": 2}
-    assert torch.equal(weightless.generate(**arguments), reference.generate(**arguments))
-    with pytest.raises(InputError, match="beam search"):
-        weightless.generate(**three, num_beams=2)
+    with pytest.raises(InputError, match="Pass settings"):
+        weightless.generate([PROMPT], max_new_tokens=3)
 
 
 def test_interrupt_keeps_the_tokens_so_far_and_frees_the_engine(weightless, reference):
@@ -241,4 +235,5 @@ def test_interrupt_keeps_the_tokens_so_far_and_frees_the_engine(weightless, refe
 
     with pytest.raises(KeyboardInterrupt):
         weightless.generate([PROMPT], settings=gaudi_spec.Settings(), on_token=interrupt)
-    assert seen == answer(weightless)[:3] == greedy_reference(reference, PROMPT, 3)
+    again = weightless.generate([PROMPT], settings=gaudi_spec.Settings(max_new_tokens=3))
+    assert seen == again[0, -3:].tolist() == greedy_reference(reference, PROMPT, 3)

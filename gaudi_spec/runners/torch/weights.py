@@ -44,7 +44,7 @@ def read_model(
     *,
     assistant: bool = False,
     group: Group | None = None,
-    model_class: Any = transformers.AutoModelForCausalLM,
+    model_class: Any = None,
     **keywords: Any,
 ) -> Any:
     """The model in evaluation mode, with the target's adapter merged. `keywords` go to `from_pretrained`."""
@@ -52,6 +52,7 @@ def read_model(
     merging = options.peft_model and not assistant
     if merging:
         require_extra("peft", "--peft_model", "peft")
+    model_class = model_class or transformers.AutoModelForCausalLM  # named late: it imports much that others never use
     trust = {"trust_remote_code": options.trust_remote_code}
     if model_class is transformers.AutoModelForCausalLM:
         keywords |= trust
