@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from gaudi_spec.errors import GaudiSpecError, InputError
-from gaudi_spec.progress import QuietBar
+from gaudi_spec.progress import HiddenBar
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "openvino_model.xml"]
 
@@ -24,7 +24,8 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
                 token=token,
                 allow_patterns=_SMALL_FILES,
                 ignore_patterns=["*/*"],
-                tqdm_class=QuietBar,  # type: ignore[arg-type]
+                # huggingface_hub 2.8 never closes these bars, so every later line of the log would redraw them.
+                tqdm_class=HiddenBar,  # type: ignore[arg-type]
             )
         except hub_errors.LocalEntryNotFoundError:
             # Offline, a snapshot that transformers cached serves, though it lacks some of those files.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError, require
 from gaudi_spec.extras import require_extra
 from gaudi_spec.files import user_path
+from gaudi_spec.memory import importing
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners import choose
@@ -47,6 +48,7 @@ def _name(model: object) -> str:
     return os.fspath(model)
 
 
+@importing()
 def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True) -> Prepared:
     """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
     from gaudi_spec.gaudi.detect import prepare_environment

@@ -1,7 +1,10 @@
 """The memory and the cores that this process may use, container limits included."""
 
+import gc
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -78,3 +81,15 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Surrounds the import of torch and transformers, whose objects all last: looking for cycles there is wasted."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

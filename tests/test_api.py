@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -141,3 +142,9 @@ def test_sampling_settings_without_do_sample_are_named_once(engine, caplog):
     for temperature in (0, 0.7, 0.7):
         engine.generate("Hi", max_new_tokens=1, temperature=temperature)
     assert caplog.messages == ["Decoding is greedy without do_sample=True, so it does not use temperature."]
+
+
+def test_loading_leaves_the_garbage_collector_on():
+    with pytest.raises(GaudiSpecError):
+        gaudi_spec.load("./no/such/folder")
+    assert gc.isenabled()

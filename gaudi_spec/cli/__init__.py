@@ -59,11 +59,8 @@ def run_program(argv: Sequence[str] | None = None, *, command: str | None = None
             stream.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():  # transformers draws its bars into logs too
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # torch and transformers bring a million lasting objects, and searching them for cycles, as they load and again
-    # at exit, would take a third of a short run.
-    gc.set_threshold(100_000)
     code = main(argv, command=command)
-    gc.freeze()
+    gc.freeze()  # or the exit spends a second looking for cycles among torch's objects
     if code in (INTERRUPTED, PIPE_CLOSED):
         # Files are closed by now. An orderly exit would wait for download threads and for torch to unload.
         with contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.cli.report import check_no_file_run, check_output_dir
 from gaudi_spec.files import user_path
 from gaudi_spec.gaudi.detect import prepare_environment
+from gaudi_spec.memory import importing
 from gaudi_spec.runners.parallel import launch
 
 _REPEATS = {"cpu": (0, 1), "hpu": (3, 5)}  # --warmup and --n_iterations; an HPU keeps upstream's
@@ -55,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
                 check_no_file_run(job.output_dir)
 
     # torch takes seconds to import, and reads the environment prepared above.
-    from gaudi_spec.cli.execute import execute, follow
+    with importing():
+        from gaudi_spec.cli.execute import execute, follow
 
     if prompts is None:
         follow(job)

@@ -1,9 +1,13 @@
 import json
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from tqdm import tqdm
+
+from gaudi_spec import hub
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -69,3 +73,16 @@ def test_no_network(generate, hub_at):
         deaf.bind(("127.0.0.1", 0))
         hub_at(deaf.getsockname()[1])
         assert "cannot be reached" in generate("--model", "owner/model", "--token", "hf_secret").error
+
+
+def test_fetching_a_description_leaves_no_bar_on_a_terminal(monkeypatch, capsys, tmp_path):
+    def download(*_, tqdm_class, **__):
+        bars.append(tqdm_class(desc="Download complete", total=0))
+        return tmp_path
+
+    bars = []
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    hub.fetch_description("owner/model", None, None)
+    tqdm.write("A line of the log.", file=sys.stderr)
+    assert capsys.readouterr().err == "A line of the log.\n"
