@@ -38,9 +38,13 @@ class Costs:
         self._reading: deque[float] = deque(maxlen=_SAMPLES)
         self._prompts: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # (size, seconds)
         self._round = 0
+        self._assistant_warm = False
 
     def knows(self, size: int) -> bool:
         return len(self._steps.get(size, ())) >= 2
+
+    def knows_assistant(self) -> bool:
+        return bool(self._drafting)
 
     def step(self, size: int) -> float:
         """A step of the target over this many positions."""
@@ -88,7 +92,9 @@ class Costs:
         self._prompts.append((size, seconds))
 
     def record_drafting(self, rows: int, steps: int, backlog: int, seconds: float, plain: float) -> None:
-        if not self.unit:
+        # The first step pages the weights in and can take ten times as long, which would leave it idle for good.
+        warm, self._assistant_warm = self._assistant_warm, True
+        if not (self.unit and warm):
             return
         measured = seconds / self.unit
         if backlog <= 2 * rows:

@@ -17,6 +17,7 @@ _HORIZON = 100  # a young answer is expected to go on for this many tokens, whic
 _STAKE = 4  # plain steps that may go into the backlog at once, and be lost if the answer then ends
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _REST = 7  # rounds for which an assistant that was not worth asking is not even considered
+_TRIAL_STEPS = 3  # the most that an assistant takes in a round until its step has been timed
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
 _MOST_HINTS = 3
 _MEMORY = 0.97
@@ -143,7 +144,8 @@ class Pacer:
             stake = (_STAKE + _STAKE_A_TOKEN * max(_least_tokens(rows[at]) for at in rooms)) * self._plain()
             if reading <= stake and gain * rounds_ahead > self._rate() * reading:
                 # Where confidence is dear to read back, the length is settled now.
-                steps = max(steps, planned if assistant.runner.asynchronous else max(rooms.values()))
+                most = planned if assistant.runner.asynchronous else max(rooms.values())
+                steps = max(steps, most if self._costs.knows_assistant() else min(most, _TRIAL_STEPS))
             elif not steps:
                 self._verdict = "backlog" if gain > 0.15 * len(rooms) else "not worth it"
                 price = (reading + step_cost) * self._costs.unit

@@ -59,6 +59,16 @@ def test_an_assistant_that_is_slower_than_its_size_suggests_is_dropped():
     assert speed(engine) > 0.96
 
 
+@pytest.mark.parametrize("length", [1, 8, 40])
+def test_a_cold_first_step_does_not_leave_the_assistant_idle(length):
+    engine = pair(0)
+    warm, delays = engine.assistant.cost, [3]
+    engine.assistant.cost = lambda size: warm(size) + (delays.pop() if delays else 0)
+    engine.generate(list(range(length)), max_new_tokens=8, prompt_lookup=False)
+    assert not delays
+    assert engine.generate(PROMPTS[0], prompt_lookup=False).accepted > 80
+
+
 def test_an_idle_assistant_is_taken_back_once_it_is_right():
     engine = pair(100)
     speed(engine)
