@@ -56,16 +56,21 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
             f"Cannot read the config.json of {name}: {first_line(error)} Mend the file, or upgrade transformers."
         ) from None
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-    # BERT and its kin have a causal class too, which only a checkpoint trained as a decoder can use.
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    masked = masked and not any(getattr(config, flag, False) for flag in ("is_decoder", "causal"))
     require(
-        causal and not masked and not getattr(config, "is_encoder_decoder", False),
+        causal and is_decoder_only(config),
         f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only model.",
     )
     original = any((path / f"{file}{index}").is_file() for file in _WEIGHT_FILES for index in ("", ".index.json"))
     exported = (path / OPENVINO_FILES[0]).is_file() and (options.runner == "openvino" or not original)
     return Checkpoint(name, path, config, from_hub=from_hub, exported_for="openvino" if exported else None)
+
+
+def is_decoder_only(config: Any) -> bool:
+    """BERT and its kin have a causal class too, which only a checkpoint trained as a decoder can use."""
+    if getattr(config, "is_encoder_decoder", False):
+        return False
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return not masked or any(getattr(config, flag, False) for flag in ("is_decoder", "causal"))
 
 
 def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
-from gaudi_spec.arguments import check_batch_size, make_requests, merge_settings, split_prompts
+from gaudi_spec.arguments import Tokenized, check_batch_size, make_requests, merge_settings, split_prompts
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacer import Pacer
 from gaudi_spec.decoding.request import Completion, Request, Token
@@ -63,23 +63,51 @@ class Engine:
         return self.prompts.tokenizer
 
     @overload
-    def generate(self, prompt: Prompt, settings: Settings | None = None, **keywords: Any) -> Completion: ...
-
-    @overload
-    def generate(
-        self, prompt: Iterable[Prompt], settings: Settings | None = None, **keywords: Any
-    ) -> list[Completion]: ...
-
     def generate(
         self,
-        prompt: Prompt | Iterable[Prompt],
+        prompt: Tokenized,
         settings: Settings | None = None,
         *,
         chat: bool = False,
         system_prompt: str | None = None,
         batch_size: int = 1,
         **changes: Any,
-    ) -> Completion | list[Completion]:
+    ) -> Any: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: Any,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any:
         """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
 
         Further keywords set fields of `settings`.
@@ -92,7 +120,7 @@ class Engine:
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Tokenized,
         settings: Settings | None = None,
         *,
         chat: bool = False,

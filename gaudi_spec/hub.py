@@ -67,6 +67,8 @@ def _explain(error: BaseException, name: str, revision: str | None) -> GaudiSpec
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
             "then set HF_TOKEN or pass --token with a token of that account."
         )
+    if isinstance(cause, hub_errors.LocalTokenNotFoundError):
+        return InputError("No Hugging Face token is stored. Log in with `hf auth login`, or set HF_TOKEN.")
     if isinstance(cause, hub_errors.RevisionNotFoundError):
         return InputError(f"{name} has no revision {revision!r}. Check --model_revision.")
     if isinstance(cause, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):

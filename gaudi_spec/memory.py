@@ -91,5 +91,8 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # make them old at once, or they are searched in the middle of the first answer
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import asdict, dataclass, field, fields
+from numbers import Integral
 from typing import Any
 
 from gaudi_spec.errors import require, require_fields
@@ -43,6 +44,8 @@ class LoadOptions:
         )
         for name in ("bf16", "trust_remote_code", "trust_remote_code_tokenizer", "torch_compile"):
             require(getattr(self, name) in (True, False), f"{name} must be True or False.")
+        for name in ("revision", "peft_model", "attn_implementation", "deepspeed_config"):
+            require(isinstance(getattr(self, name), str | None), f"{name} must be a text.")
         for name, allowed in (("device", DEVICES), ("runner", RUNNERS), ("quantize", PRECISIONS)):
             value = getattr(self, name)
             require(value in allowed, f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
@@ -80,5 +83,10 @@ def read_options(keywords: dict[str, Any]) -> LoadOptions:
     instead |= {"assistant_model": "assistant", "model_revision": "revision", "device_map": "device"}
     instead |= dict.fromkeys(("dtype", "torch_dtype"), "bf16 or quantize")
     require_fields(keywords, LoadOptions, "an option", instead)
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
-    return LoadOptions(**{name: value for name, value in given.items() if value is not None})
+    return LoadOptions(**{name: _plain(value) for name, value in keywords.items() if value is not None})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value

@@ -39,7 +39,9 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, *, chat: bool = False, system_prompt: str | None = None) -> list[int]:
         """Messages always go through the chat template; text does with `chat` or a system prompt."""
         usable = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
-        require(usable, "A prompt is text, a list of chat messages or a list of token ids.")
+        require(
+            usable, f"A prompt is text, a list of chat messages or a list of token ids, not {type(prompt).__name__}."
+        )
         require(len(prompt), "The prompt is empty. Give some text.")
         if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
             require(system_prompt is None, "A system prompt cannot be added to token ids. Give text or messages.")

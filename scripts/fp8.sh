@@ -21,7 +21,13 @@ run() {
 }
 
 if [[ $step != quantize ]]; then
-    run "$root/quantization_config/maxabs_measure.json" "$@" --warmup 0 --n_iterations 1
+    brief=(--warmup 0 --n_iterations 1)
+    if [[ $step == both ]]; then # the user's --output_dir is for the second step's answers
+        scratch=$(mktemp -d)
+        trap 'rm -rf "$scratch"' EXIT
+        brief+=(--output_dir "$scratch")
+    fi
+    run "$root/quantization_config/maxabs_measure.json" "$@" "${brief[@]}"
 fi
 if [[ $step != measure ]]; then
     run "${QUANT_CONFIG:-$root/quantization_config/maxabs_quant.json}" "$@"

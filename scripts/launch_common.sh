@@ -22,5 +22,8 @@ fi
 
 # shellcheck disable=SC2034 # the caller runs it
 program=("$project/run_generation.py" --device hpu --bf16 --use_hpu_graphs)
-# A new folder has nothing to resume, so the run would start over without a word.
-[[ " $* " == *" --resume "* ]] || program+=(--output_dir "$storage/results/$(date +%Y%m%d-%H%M%S)-${SLURM_JOB_ID:-$$}")
+for argument; do
+    # A new folder has nothing to resume, so the run would start over without a word.
+    [[ $argument =~ ^--resu(me?)?$ ]] && return
+done
+program+=(--output_dir "$storage/results/$(date +%Y%m%d-%H%M%S)-${SLURM_JOB_ID:-$$}")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 
@@ -46,9 +47,10 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
         ([{"content": "Hi"}], "role"),
         ([{"role": "user", "content": [{"type": "image"}]}], 'only those with a "text"'),
         (["Hi", "", "Hi"], "Prompt at index 1: .*empty"),
-        ({"Hi", "Ho"}, "A prompt is text"),
+        ({"Hi", "Ho"}, "A prompt is text.* not set"),
+        (pyarrow.table({"prompt": ["Hi"]}), "Pass the column"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message):
     with pytest.raises(GaudiSpecError, match=message):
@@ -98,7 +100,8 @@ def test_prompts_come_in_the_containers_that_people_have(engine):
     expected = ids(["Hi", "Ho"])
     for prompts in (np.array(["Hi", "Ho"]), iter(["Hi", "Ho"]), torch.tensor(expected), map(np.array, expected)):
         assert ids(prompts, batch_size=np.int64(2)) == expected
-    assert ids(torch.tensor(expected[0])) == expected[0]
+    assert ids(pyarrow.table({"prompt": ["Hi", "Ho"]})["prompt"]) == expected
+    assert ids(torch.tensor(expected[0])) == ids(list(torch.tensor(expected[0]))) == expected[0]
     parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": "Ho"}]
     assert ids([{"role": "user", "content": parts}]) == ids("Hi\nHo", chat=True)
 
@@ -133,8 +136,22 @@ def test_a_mistaken_call_is_told_the_way_out(engine, call, message):
 
 
 def test_none_and_auto_leave_the_defaults(tiny_target):
-    assert Settings(num_assistant_tokens="auto") == Settings()
-    assert gaudi_spec.load(tiny_target, quantize=None, device=None).generate("Hi", max_new_tokens=1).token_ids
+    engine = gaudi_spec.load(tiny_target, quantize=None, device=None, threads=np.int64(1))
+    assert engine.generate("Hi", max_new_tokens=1, num_assistant_tokens="auto").token_ids
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_is_removed_by_its_mask_and_named_without_one(tiny_target, side, caplog):
+    engine = gaudi_spec.load(tiny_target)
+    tokenizer, texts = engine.tokenizer, ["Hi there", "Ho"]
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+    arguments._warn_once.cache_clear()
+    assert [one.prompt_ids for one in engine.generate(batch, max_new_tokens=1)] == list(map(tokenizer.encode, texts))
+    assert engine.generate(tokenizer("Ho"), max_new_tokens=1).prompt_ids == tokenizer.encode("Ho")
+    assert not caplog.messages
+    engine.generate(batch.input_ids, max_new_tokens=1)
+    assert "look padded" in caplog.text
 
 
 def test_sampling_settings_without_do_sample_are_named_once(engine, caplog):

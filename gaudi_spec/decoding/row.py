@@ -36,8 +36,8 @@ class Row:
             self.seen[self.ids] = True
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
-        self._text = TextStream(tokenizer, self.ids, settings.stop)
-        self._special_stops = _special_ids(tokenizer, settings.stop)
+        self._text = TextStream(tokenizer, self.ids, tuple(settings.stop))
+        self._special_stops = _special_ids(tokenizer, tuple(settings.stop))
         self._clock = clock
         self._began = clock()
 

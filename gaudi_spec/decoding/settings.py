@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -28,10 +28,10 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
     seed: int | None = None  # None draws one for each request
-    stop: tuple[str, ...] = ()
-    eos_token_ids: tuple[int, ...] | None = None  # None: the checkpoint's
+    stop: Sequence[str] = ()
+    eos_token_ids: Sequence[int] | None = None  # None: the checkpoint's
     ignore_eos: bool = False
     logprobs: int | None = None  # report each token's log-probability, with this many top alternatives
     acceptance: str = "coupled"
@@ -39,8 +39,6 @@ class Settings:
     prompt_lookup: bool | None = None  # None: on with an assistant, off without
 
     def __post_init__(self) -> None:
-        if self.num_assistant_tokens == "auto":  # type: ignore[comparison-overlap]  # the flag's word for it
-            object.__setattr__(self, "num_assistant_tokens", None)
         self._whole("max_new_tokens", 1)
         self._whole("min_new_tokens", 0, self.max_new_tokens)
         self._whole("top_k", 0)

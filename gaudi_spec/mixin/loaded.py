@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gaudi_spec.checkpoint import is_decoder_only
 from gaudi_spec.engine import Engine
 from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.gaudi.options import STOCK_ONLY
@@ -130,7 +131,7 @@ class LoadedSource(Source):
 def require_causal(model: Any, argument: str) -> None:
     is_model = isinstance(model, torch.nn.Module) and hasattr(model, "generate")
     require(
-        is_model and not model.config.is_encoder_decoder,
+        is_model and is_decoder_only(model.config),
         f"{argument} must be a causal language model from AutoModelForCausalLM, not {type(model).__name__}.",
     )
 

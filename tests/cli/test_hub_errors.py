@@ -86,3 +86,12 @@ def test_fetching_a_description_leaves_no_bar_on_a_terminal(monkeypatch, capsys,
     hub.fetch_description("owner/model", None, None)
     tqdm.write("A line of the log.", file=sys.stderr)
     assert capsys.readouterr().err == "A line of the log.\n"
+
+
+def test_asking_for_a_stored_token_that_is_not_there(monkeypatch):
+    def download(*_, **__):
+        raise hub.hub_errors.LocalTokenNotFoundError("none")
+
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    with pytest.raises(ValueError, match="No Hugging Face token is stored"):
+        hub.fetch_description("owner/model", None, True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -160,9 +161,10 @@ def executable(path, text):
 
 def test_the_fp8_script_measures_then_quantizes_and_keeps_arguments_whole(tmp_path):
     python = executable(tmp_path / "python", 'basename "$QUANT_CONFIG"; shift; printf "%s|" "$@"; echo')
-    assert script("fp8.sh", "both", "--prompt", "a $b; c", PYTHON=python).stdout.splitlines() == [
+    said = script("fp8.sh", "both", "--prompt", "a $b; c", PYTHON=python, TMPDIR=str(tmp_path)).stdout
+    assert re.sub(r"/tmp\.\w+", "/scratch", said).splitlines() == [
         "maxabs_measure.json",
-        "--device|hpu|--bf16|--prompt|a $b; c|--warmup|0|--n_iterations|1|",
+        f"--device|hpu|--bf16|--prompt|a $b; c|--warmup|0|--n_iterations|1|--output_dir|{tmp_path}/scratch|",
         "maxabs_quant.json",
         "--device|hpu|--bf16|--prompt|a $b; c|",
     ]

@@ -237,3 +237,9 @@ def test_interrupt_keeps_the_tokens_so_far_and_frees_the_engine(weightless, refe
         weightless.generate([PROMPT], settings=gaudi_spec.Settings(), on_token=interrupt)
     again = weightless.generate([PROMPT], settings=gaudi_spec.Settings(max_new_tokens=3))
     assert seen == again[0, -3:].tolist() == greedy_reference(reference, PROMPT, 3)
+
+
+def test_a_masked_language_model_is_refused():
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    with pytest.raises(InputError, match="must be a causal language model"):
+        gaudi_spec.adapt(transformers.BertLMHeadModel(config))

@@ -102,6 +102,7 @@ def test_one_card(machine):
 def test_resuming_gets_no_new_folder(machine):
     assert machine.run("scripts/run_one_card.sh", "--prompt_file", "a", "--resume").returncode == 0
     assert "--output_dir" not in machine.calls()[-1][1]
+    machine.check_job(machine.run("scripts/run_one_card.sh", "a --resume b"), "python3", ["a --resume b"])
 
 
 @pytest.mark.parametrize(("compiler", "precision"), [("sh", "int8"), ("no-such-compiler", "none")])
