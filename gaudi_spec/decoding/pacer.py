@@ -18,6 +18,7 @@ _STAKE = 4  # plain steps that may go into the backlog at once, and be lost if t
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _REST = 7  # rounds for which an assistant that was not worth asking is not even considered
 _TRIAL_STEPS = 3  # the most that an assistant takes in a round until its step has been timed
+_BATCH_MARGIN = 0.25  # by how much the drafts of a wide batch must promise to beat plain decoding
 _SURE_MATCH = 4  # at a fixed draft length, a match this long is preferred to the assistant
 _MOST_HINTS = 3
 _MEMORY = 0.97
@@ -225,7 +226,10 @@ class Pacer:
 
     def _rate(self) -> float:
         """The going rate, in tokens for each unit of cost. Plain decoding is always on offer."""
-        return max(self._recent_tokens / self._recent_steps, 1) * len(self._rows) / self._plain()
+        rows = len(self._rows)
+        # Narrow gains in a batch are not real: they go to the easy rows, and the slowest still needs all its rounds.
+        least = 1 + _BATCH_MARGIN * (1 - 1 / rows)
+        return max(self._recent_tokens / self._recent_steps, least) * rows / self._plain()
 
     def _plain_size(self) -> int:
         return self._target.size([1] * max(len(self._rows), 1))
