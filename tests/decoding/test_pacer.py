@@ -92,7 +92,8 @@ def test_a_wide_batch_that_waits_for_one_row_takes_no_drafts_for_a_narrow_gain()
         engine = pair(0.05, step=0.04, verify=lambda size: max(1, 0.7 + 0.11 * size))
         settings = [Settings(64, prompt_lookup=False, num_assistant_tokens=length) for length in [0, *[drafts] * 7]]
         requests = [engine.prompts.request([row + 1, *range(30)], one) for row, one in enumerate(settings)]
-        return list(engine.run(requests, batch_size=8))[-1].completion.decoding_seconds
+        times = [engine.target.clock.now for _ in engine.run(requests, batch_size=8)]
+        return times[-1] - times[7]  # from the last first token
 
     assert elapsed(0) / elapsed(None) > 0.95
 
