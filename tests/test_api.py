@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pyarrow
 import pytest
 import torch
 
@@ -48,9 +47,8 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
         ([{"role": "user", "content": [{"type": "image"}]}], 'only those with a "text"'),
         (["Hi", "", "Hi"], "Prompt at index 1: .*empty"),
         ({"Hi", "Ho"}, "A prompt is text.* not set"),
-        (pyarrow.table({"prompt": ["Hi"]}), "Pass the column"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message):
     with pytest.raises(GaudiSpecError, match=message):
@@ -100,10 +98,19 @@ def test_prompts_come_in_the_containers_that_people_have(engine):
     expected = ids(["Hi", "Ho"])
     for prompts in (np.array(["Hi", "Ho"]), iter(["Hi", "Ho"]), torch.tensor(expected), map(np.array, expected)):
         assert ids(prompts, batch_size=np.int64(2)) == expected
-    assert ids(pyarrow.table({"prompt": ["Hi", "Ho"]})["prompt"]) == expected
     assert ids(torch.tensor(expected[0])) == ids(list(torch.tensor(expected[0]))) == expected[0]
     parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": "Ho"}]
     assert ids([{"role": "user", "content": parts}]) == ids("Hi\nHo", chat=True)
+
+
+def test_a_column_gives_prompts_and_a_whole_table_is_refused(engine):
+    import pyarrow  # only the main environment has it
+
+    table = pyarrow.table({"prompt": ["Hi", "Ho"]})
+    answers = engine.generate(table["prompt"], max_new_tokens=1)
+    assert [engine.tokenizer.decode(answer.prompt_ids) for answer in answers] == ["Hi", "Ho"]
+    with pytest.raises(GaudiSpecError, match="Pass the column"):
+        engine.generate(table)
 
 
 def test_a_prompt_given_twice_is_sampled_twice(engine):
