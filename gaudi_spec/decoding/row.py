@@ -36,8 +36,8 @@ class Row:
             self.seen[self.ids] = True
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
-        self._text = TextStream(tokenizer, self.ids, tuple(settings.stop))
-        self._special_stops = _special_ids(tokenizer, tuple(settings.stop))
+        self._text = TextStream(tokenizer, self.ids, settings.stop)
+        self._special_stops = _special_ids(tokenizer, settings.stop)
         self._clock = clock
         self._began = clock()
 
@@ -105,7 +105,7 @@ class Row:
         return None if self.remaining else "length"
 
 
-def _special_ids(tokenizer: Any, stops: tuple[str, ...]) -> set[int]:
+def _special_ids(tokenizer: Any, stops: Sequence[str]) -> set[int]:
     """Special tokens never reach the text, so a stop string that names one is matched by id."""
     added = tokenizer.added_tokens_decoder if stops and tokenizer is not None else {}
     return {token_id for token_id, token in added.items() if token.content in stops}

@@ -11,7 +11,7 @@ _LONGEST_WAIT = 64  # bytes that form no character within this many tokens never
 class TextStream:
     """Decodes only the last few tokens each time, so the cost does not grow with the text."""
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: tuple[str, ...]) -> None:
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops

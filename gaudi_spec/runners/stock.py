@@ -52,6 +52,7 @@ class StockEngine:
 
     name = "stock"
     assistant = None
+    tokenizer = Engine.tokenizer
     # These two only make requests and call `run`.
     generate = Engine.generate
     stream = Engine.stream
@@ -60,7 +61,7 @@ class StockEngine:
         self.target = self  # callers ask `engine.target.name`
         self.model = library.model
         self.generate_kwargs = library.keywords
-        self.prompts, self.tokenizer = prompts, prompts.tokenizer
+        self.prompts = prompts
         self.statistics = Statistics()
         self._library = library
         self._lock = threading.Lock()

@@ -177,7 +177,7 @@ def _keywords(settings: Settings, further: dict[str, Any]) -> dict[str, Any]:
         "max_new_tokens": settings.max_new_tokens,
         "min_new_tokens": settings.min_new_tokens or None,
         "do_sample": not settings.greedy,
-        "repetition_penalty": float(settings.repetition_penalty),
+        "repetition_penalty": settings.repetition_penalty,
         "bad_words_ids": [list(word) for word in settings.bad_words_ids] or None,
         "eos_token_id": ends or None,
         "pad_token_id": ends[0] if ends else 0,
@@ -185,7 +185,7 @@ def _keywords(settings: Settings, further: dict[str, Any]) -> dict[str, Any]:
     }
     if not settings.greedy:
         keywords |= {
-            "temperature": float(settings.temperature),
+            "temperature": settings.temperature,
             "top_p": settings.top_p,
             "min_p": settings.min_p or None,
         }
