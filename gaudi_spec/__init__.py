@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.decoding.request import Completion, Token
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.gaudi.options import GaudiOptions
-from gaudi_spec.loading import load
-from gaudi_spec.statistics import Statistics
+from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.loading.prepare import load
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
     from gaudi_spec.mixin import adapt
 
 __version__ = "0.1.0"
 __all__ = ["Completion", "Engine", "GaudiOptions", "GaudiSpecError", "Settings", "Statistics", "Token", "adapt", "load"]
 
 # These import torch, which reads Gaudi's environment variables once, so `load` must be able to set them first.
-_LAZY = {"Engine": "gaudi_spec.engine", "adapt": "gaudi_spec.mixin"}
+_LAZY = {"Engine": "gaudi_spec.engine.engine", "adapt": "gaudi_spec.mixin"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from gaudi_spec.errors import require, require_fields
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 
 DEVICES = ("auto", "cpu", "hpu")
 RUNNERS = ("auto", "native", "torch", "openvino", "stock")

@@ -39,10 +39,10 @@ def main() -> None:
     from habana_frameworks import card
 
     from gaudi_spec.decoding.settings import Settings
-    from gaudi_spec.engine import Engine
-    from gaudi_spec.gaudi.options import GaudiOptions
+    from gaudi_spec.engine.engine import Engine
+    from gaudi_spec.engine.prompts import PromptEncoder
+    from gaudi_spec.gaudi_options import GaudiOptions
     from gaudi_spec.options import LoadOptions
-    from gaudi_spec.prompts import PromptEncoder
     from gaudi_spec.runners.torch import from_model
     from tests.support.tiny import tiny_model, tiny_tokenizer
 

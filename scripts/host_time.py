@@ -7,8 +7,8 @@ from statistics import median
 
 import torch
 
-from gaudi_spec.engine import Engine
-from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.runners.base import Runner, Window
 
 VOCABULARY = 1024

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.options import LoadOptions

@@ -9,10 +9,10 @@ from gaudi_spec.bench.race import Contender, Heat, engine_contender
 from gaudi_spec.bench.summary import ALL
 from gaudi_spec.bench.workload import Case
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
-from gaudi_spec.loading import PreparedAssistant
-from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.loading.prepare import PreparedAssistant
 
 _WARM_UP_TOKENS = 4
 

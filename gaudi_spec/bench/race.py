@@ -10,8 +10,8 @@ from typing import Any
 from gaudi_spec.bench.energy import measuring_energy
 from gaudi_spec.bench.machine import time_step
 from gaudi_spec.decoding.request import Request
-from gaudi_spec.engine import Engine
-from gaudi_spec.progress import progress_bar
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.host.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from gaudi_spec.bench.race import Result
 from gaudi_spec.bench.summary import ALL, Figures, summarize
-from gaudi_spec.files import atomic_file, write_text
+from gaudi_spec.host.files import atomic_file, write_text
 
 FORMAT_VERSION = 1
 _HEADER = ("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round", "first token", "J/token", "identical")

@@ -18,7 +18,7 @@ from gaudi_spec import __version__
 from gaudi_spec.cli.logs import logging_to_stderr
 from gaudi_spec.cli.parser import Parser
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
 
 __all__ = ["main", "run_program"]
 

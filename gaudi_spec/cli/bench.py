@@ -11,14 +11,15 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from gaudi_spec.bench.workload import read_cases
-from gaudi_spec.cli import flags, hosting, notes
+from gaudi_spec.cli import flags, hosting
 from gaudi_spec.cli.parser import Parser, whole_number
-from gaudi_spec.cli.report import check_output_dir
-from gaudi_spec.cli.terminal import harmless
 from gaudi_spec.errors import require
-from gaudi_spec.files import user_path
-from gaudi_spec.loading import prepare_assistant
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
+from gaudi_spec.host.files import user_path
+from gaudi_spec.host.terminal import harmless
+from gaudi_spec.jobs import notes
+from gaudi_spec.jobs.report import check_output_dir
+from gaudi_spec.loading.prepare import prepare_assistant
 
 if TYPE_CHECKING:
     from gaudi_spec.bench.race import Contender

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gaudi_spec.cli import flags, hosting
 from gaudi_spec.cli.parser import Parser
-from gaudi_spec.extras import require_extra
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
+from gaudi_spec.host.extras import require_extra
 from gaudi_spec.web.listener import is_loopback, listen, url_of
 
 logger = logging.getLogger(__name__)

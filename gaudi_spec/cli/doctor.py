@@ -15,10 +15,10 @@ from typing import NamedTuple
 from gaudi_spec import __version__
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import GaudiSpecError, first_line, require
-from gaudi_spec.files import write_text
 from gaudi_spec.gaudi import detect
-from gaudi_spec.gaudi.options import GaudiOptions
-from gaudi_spec.memory import available_memory, physical_cores
+from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.host.files import write_text
+from gaudi_spec.host.memory import available_memory, physical_cores
 from gaudi_spec.options import DEVICES, LoadOptions
 
 _PAIR = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -139,7 +139,7 @@ def _trial(args: argparse.Namespace) -> Iterator[Finding]:
         gaudi = GaudiOptions(use_hpu_graphs=not args.torch_compile)
         options = LoadOptions(device="hpu", bf16=True, torch_compile=args.torch_compile, gaudi=gaudi)
         detect.prepare_environment(options)
-        from gaudi_spec.gaudi.trial import trial
+        from gaudi_spec.bench.trial import trial
 
         for topic, text in trial(model, assistant, options, args.max_new_tokens):
             while warnings.findings:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings, unescape_stop
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
 from gaudi_spec.runners.base import MAX_DRAFTS
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 
 from gaudi_spec.cli import flags, sources, upstream
-from gaudi_spec.cli.job import Job, Search
 from gaudi_spec.cli.parser import Parser, whole_number
-from gaudi_spec.cli.report import check_no_file_run, check_output_dir
-from gaudi_spec.files import user_path
 from gaudi_spec.gaudi.detect import prepare_environment
-from gaudi_spec.memory import importing
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
+from gaudi_spec.host.files import user_path
+from gaudi_spec.host.memory import importing
+from gaudi_spec.jobs.job import Job, Search
+from gaudi_spec.jobs.report import check_no_file_run, check_output_dir
 
 _REPEATS = {"cpu": (0, 1), "hpu": (3, 5)}  # --warmup and --n_iterations; an HPU keeps upstream's
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
     # torch takes seconds to import, and reads the environment prepared above.
     with importing():
-        from gaudi_spec.cli.execute import execute, follow
+        from gaudi_spec.jobs.execute import execute, follow
 
     if prompts is None:
         follow(job)

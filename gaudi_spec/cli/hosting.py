@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from gaudi_spec import loading
-from gaudi_spec.cli import flags, notes, upstream
+from gaudi_spec.cli import flags, upstream
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.quant_config import measuring
+from gaudi_spec.jobs import notes
+from gaudi_spec.loading import prepare as loading
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from gaudi_spec.cli.terminal import harmless
+from gaudi_spec.host.terminal import harmless
 from gaudi_spec.web.server.options import KEY_VARIABLE
 
 _SHORTEST_SECRET = 6  # hiding every "x" would garble the log and give the secret away

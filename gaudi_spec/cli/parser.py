@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gaudi_spec.cli.terminal import harmless
+from gaudi_spec.host.terminal import harmless
 
 
 class Parser(argparse.ArgumentParser):

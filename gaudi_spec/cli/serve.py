@@ -7,11 +7,11 @@ import logging
 import os
 
 from gaudi_spec.cli import flags, hosting
-from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.errors import require
-from gaudi_spec.extras import require_extra
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
+from gaudi_spec.host.extras import require_extra
+from gaudi_spec.jobs.notes import not_needed
 from gaudi_spec.web.listener import is_loopback, listen, url_of
 from gaudi_spec.web.server.options import KEY_VARIABLE, ServerOptions
 

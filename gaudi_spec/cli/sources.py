@@ -7,9 +7,9 @@ import logging
 import os
 from itertools import cycle, islice
 
-from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import require
+from gaudi_spec.jobs.notes import not_needed
 from gaudi_spec.workloads import PromptSet, read_dataset, read_prompt_file
 from gaudi_spec.workloads.book import read_book
 

@@ -7,8 +7,8 @@ import logging
 from collections.abc import Container
 from typing import Any
 
-from gaudi_spec.cli.notes import not_needed
 from gaudi_spec.errors import require
+from gaudi_spec.jobs.notes import not_needed
 
 logger = logging.getLogger(__name__)
 

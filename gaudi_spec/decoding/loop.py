@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gaudi_spec.decoding import device_sampler, host_sampler
 from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.pacer import Pacer
+from gaudi_spec.decoding.pacing.pacer import Pacer
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.sampling import device_sampler, host_sampler
 from gaudi_spec.decoding.seating import Seating
 from gaudi_spec.errors import require
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from gaudi_spec.decoding import device_sampler, host_sampler
 from gaudi_spec.decoding.draft import Draft, Hint
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import device_sampler, host_sampler
 from gaudi_spec.decoding.seating import common_prefix
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window

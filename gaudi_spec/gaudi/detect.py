@@ -15,8 +15,8 @@ from pathlib import Path
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi.flags import check_flags
 from gaudi_spec.gaudi.quant_config import check_quant_config
+from gaudi_spec.host import launch
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.parallel import launch
 
 SOFTWARE = "1.24"  # the release that optimum-habana 1.21 was validated on
 IMAGE = "vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0"

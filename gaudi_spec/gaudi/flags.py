@@ -2,7 +2,7 @@
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
-from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.options import LoadOptions
 
 _PROFILING = ("profiling_warmup_steps", "profiling_steps", "profiling_record_shapes", "profile_whole_sequences")

@@ -13,7 +13,7 @@ import torch
 
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import TOLERANCES, distances

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi.detect import lazy_mode
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.torch.launch import Launcher, raise_recompile_limit
 from gaudi_spec.runners.torch.shapes import NARROW, Shape
 from gaudi_spec.runners.torch.step import Step

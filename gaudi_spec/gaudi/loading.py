@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
 from gaudi_spec.gaudi.classes import is_optimized, is_unpatched, optimized_class_serves, rehouse, unpatched_class
 from gaudi_spec.gaudi.detect import lazy_mode
@@ -20,6 +19,7 @@ from gaudi_spec.gaudi.placing import open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
 from gaudi_spec.gaudi.sampler_check import sampler_is_sound
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.runner import TorchRunner

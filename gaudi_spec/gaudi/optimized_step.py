@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi.detect import lazy_mode
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.torch import support
 from gaudi_spec.runners.torch.cache import Buffer
 from gaudi_spec.runners.torch.step import Step

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi import quantization
 from gaudi_spec.gaudi.classes import adapt_transformers, share_rotary_tables, unpatched_class
 from gaudi_spec.gaudi.detect import prepare_environment
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.weights import Group, read_model
 

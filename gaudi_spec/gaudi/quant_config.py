@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_spec.errors import InputError, first_line, require
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 
 
 def measuring(gaudi: GaudiOptions) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import transformers
 
-from gaudi_spec.checkpoint import Checkpoint, load_tokenizer
 from gaudi_spec.errors import GaudiSpecError, first_line, require
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.models.checkpoint import Checkpoint, load_tokenizer
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.weights import DTYPE_KEYWORD, Group, read_model
 

@@ -9,11 +9,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from gaudi_spec.decoding import device_sampler, host_sampler
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.sampling import device_sampler, host_sampler
 from gaudi_spec.decoding.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import time
 from itertools import pairwise
 
 from gaudi_spec.gaudi.detect import card_count, hl_smi
-from gaudi_spec.runners.parallel import launch
+from gaudi_spec.host import launch
 
 _GB = 2**30  # as optimum-habana counts
 _SAMPLING_SECONDS = 0.25

@@ -9,19 +9,19 @@ import torch
 import transformers
 from torch import Tensor
 
-from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.classes import adapt_transformers, rehouse
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi.flags import beyond_stock
-from gaudi_spec.gaudi.options import STOCK_ONLY
 from gaudi_spec.gaudi.placing import open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
+from gaudi_spec.gaudi_options import STOCK_ONLY
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.stock_batch import Library
 from gaudi_spec.runners.torch.shapes import round_up
+from gaudi_spec.stock.batch import Library
 
 _PROMPT_BUCKET = 32  # each prompt width costs graphs of its own
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import transformers
 
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.generate import AssistedGenerationMixin

@@ -10,12 +10,12 @@ import torch
 from transformers import StoppingCriteriaList, generation
 
 from gaudi_spec.decoding.request import Request, number_samples
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.columns import Columns
 from gaudi_spec.mixin.processors import stack_column
-from gaudi_spec.sharded import ShardedEngine
+from gaudi_spec.parallel.engine import ShardedEngine
 
 log = logging.getLogger(__name__)
 

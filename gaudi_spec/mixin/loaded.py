@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from gaudi_spec.checkpoint import is_decoder_only
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, UnsupportedError, require
-from gaudi_spec.gaudi.options import STOCK_ONLY
+from gaudi_spec.gaudi_options import STOCK_ONLY
+from gaudi_spec.host import launch
+from gaudi_spec.loading import choose
 from gaudi_spec.mixin import changes
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.source import Source
+from gaudi_spec.models.checkpoint import is_decoder_only
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.prompts import PromptEncoder
-from gaudi_spec.runners import choose
+from gaudi_spec.parallel import loading as parallel
+from gaudi_spec.parallel.engine import ShardedEngine
 from gaudi_spec.runners.base import Runner
-from gaudi_spec.runners.parallel import launch
-from gaudi_spec.runners.parallel import loading as parallel
-from gaudi_spec.sharded import ShardedEngine
 
 
 @dataclass(frozen=True)

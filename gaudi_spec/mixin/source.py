@@ -4,7 +4,7 @@ import logging
 import threading
 from typing import Any
 
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.mixin.call import Call
 

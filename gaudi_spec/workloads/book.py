@@ -4,7 +4,7 @@ from http.client import HTTPException
 from urllib.request import urlopen
 
 from gaudi_spec.errors import GaudiSpecError, first_line
-from gaudi_spec.files import atomic_file, cache_dir
+from gaudi_spec.host.files import atomic_file, cache_dir
 
 BOOK_URL = "https://www.gutenberg.org/cache/epub/2701/pg2701.txt"  # Moby-Dick, about 215,000 words
 

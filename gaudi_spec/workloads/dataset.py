@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from gaudi_spec.errors import InputError, first_line, require
-from gaudi_spec.extras import require_extra
+from gaudi_spec.host.extras import require_extra
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.prompt_set import PromptSet
 

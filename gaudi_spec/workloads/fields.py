@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+from gaudi_spec.engine.prompts import join_parts
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.prompts import join_parts
 from gaudi_spec.workloads.prompt_set import Prompt
 
 # Names that mean the prompt, surest first. Two names of one rank in a file are ambiguous.

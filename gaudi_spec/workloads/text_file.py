@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.files import user_path
+from gaudi_spec.host.files import user_path
 
 logger = logging.getLogger(__name__)
 

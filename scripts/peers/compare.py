@@ -23,7 +23,7 @@ from typing import Any
 from gaudi_spec.cli import bench
 from gaudi_spec.cli.parser import Parser
 from gaudi_spec.errors import GaudiSpecError, require
-from gaudi_spec.memory import physical_cores
+from gaudi_spec.host.memory import physical_cores
 
 _PEER = re.compile(
     r"llama\.cpp:(plain|lookup|\d+(:0\.\d+)?)|genai:(plain|lookup|\d+)|transformers:(plain|assisted):(float32|bfloat16)"

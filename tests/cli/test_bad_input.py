@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 
-from gaudi_spec import cli, loading, memory
+from gaudi_spec import cli
 from gaudi_spec.gaudi import detect
+from gaudi_spec.host import memory
+from gaudi_spec.loading import prepare as loading
 from tests.support.tiny import tiny_checkpoint
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gaudi_spec.workloads.journal import Journal
+from gaudi_spec.jobs.journal import Journal
 
 PROMPTS = [f"Prompt {number}: " + "the lazy dog " * (number * 7 % 5) for number in range(8)]
 SAMPLING = ["--do_sample", "--num_return_sequences", 2, "--stop", "e"]  # the stop makes rows finish out of order

@@ -7,7 +7,7 @@ import pytest
 
 from gaudi_spec.cli import generate, main, upstream
 from gaudi_spec.cli.parser import Parser
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 
 UPSTREAM_FLAGS = """
 device model_name_or_path model_revision token trust_remote_code trust_remote_code_tokenizer assistant_model peft_model

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from gaudi_spec.cli import prompt_run
-from gaudi_spec.engine import Engine
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.host import launch
+from gaudi_spec.jobs import prompt_run
 from gaudi_spec.mixin import AssistedGenerationMixin
-from gaudi_spec.runners.parallel import launch
 from gaudi_spec.workloads import book
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 
@@ -254,7 +254,7 @@ def test_device_statistics_and_energy_are_shown(generate, monkeypatch):
 
     device = {"graphs": 7, "memory_allocated_gb": 1.5, "max_memory_allocated_gb": 2, "total_memory_available_gb": 94.6}
     monkeypatch.setattr(prompt_run, "EnergyMeter", Meter)
-    monkeypatch.setattr("gaudi_spec.cli.execute.device_statistics", lambda _: device)
+    monkeypatch.setattr("gaudi_spec.jobs.execute.device_statistics", lambda _: device)
     run = generate("--prompt", "a", "--n_iterations", 2)
     shown = {"Number of HPU graphs": "7", "Max memory allocated": "2.00 GB", "Energy a token": "0.500 J"}
     assert stats(run).items() >= shown.items() and run.results["joules_per_token"] == 0.5

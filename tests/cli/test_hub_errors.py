@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from tqdm import tqdm
 
-from gaudi_spec import hub
+from gaudi_spec.models import hub
 
 
 class Hub(BaseHTTPRequestHandler):

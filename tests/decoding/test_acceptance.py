@@ -10,8 +10,9 @@ import transformers
 from scipy import stats
 
 from gaudi_spec import Settings
-from gaudi_spec.decoding import host_sampler, noise
+from gaudi_spec.decoding import noise
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import host_sampler
 from tests.support.toy import ToyRunner, table, toy_engine
 
 GRID = 120  # every probability below is a whole number of these parts, and so is every ratio of two

@@ -213,7 +213,7 @@ def test_an_assistant_that_gives_nan_does_not_stop_the_target(rule, asynchronous
 
 def test_a_request_refused_for_memory_leaves_the_engine_usable(monkeypatch):
     engine = toy_pair()
-    monkeypatch.setattr("gaudi_spec.memory.available_memory", lambda: 3000)
+    monkeypatch.setattr("gaudi_spec.host.memory.available_memory", lambda: 3000)
     with pytest.raises(GaudiSpecError, match="Too little memory"):
         engine.generate(PROMPT, max_new_tokens=2000)
     assert engine.generate(PROMPT, max_new_tokens=3).token_ids == engine.target.greedy(PROMPT, 3)

@@ -15,8 +15,8 @@ from gaudi_spec.cli import main
 from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.gaudi import detect, statistics
 from gaudi_spec.gaudi.flags import unneeded_flags
-from gaudi_spec.gaudi.options import GaudiOptions
-from gaudi_spec.gaudi.profiler import FOLDER, Profiler
+from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.host.profiler import FOLDER, Profiler
 from gaudi_spec.options import LoadOptions
 from tests.gaudi.rig import ROOT, STANDIN
 

@@ -119,7 +119,7 @@ def test_a_refusal_is_remembered(model, monkeypatch):
         attempts.append(arguments)
         raise UnsupportedError("It failed the self-check.")
 
-    monkeypatch.setattr("gaudi_spec.runners.choose.from_model", refuse)
+    monkeypatch.setattr("gaudi_spec.loading.choose.from_model", refuse)
     for _ in range(2):
         assert model.generate(torch.tensor([PROMPT]), max_new_tokens=2).shape == (1, 6)
     assert len(attempts) == 1

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tests.gaudi.rig import STANDIN, card_environment
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["transformers.models.llama.modeling_llama", "deepspeed", "gaudi_spec.cli.execute"])
+_FORKS.set_forkserver_preload(["transformers.models.llama.modeling_llama", "deepspeed", "gaudi_spec.jobs.execute"])
 
 
 class Outcome(NamedTuple):

@@ -8,9 +8,9 @@ import transformers
 
 import gaudi_spec
 from gaudi_spec.errors import InputError
+from gaudi_spec.host import launch
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.parallel import launch
-from gaudi_spec.runners.parallel.config import Sharding, check_shardable, read_sharding
+from gaudi_spec.parallel.config import Sharding, check_shardable, read_sharding
 from tests.support.tiny import tiny_checkpoint
 
 CONFIGS = Path(__file__).parents[2] / "ds_configs"

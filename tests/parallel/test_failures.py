@@ -57,7 +57,7 @@ def test_a_fault_on_one_rank_ends_both(tmp_path, tiny_target, victim, fault):
 
 def failing_check(rank, target, device):
     """The command line, with an error in the first step that rank 1 takes as it loads."""
-    from gaudi_spec.runners.parallel import group
+    from gaudi_spec.parallel import group
     from gaudi_spec.runners.torch.step import Step
 
     if device == "hpu":

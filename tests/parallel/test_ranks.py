@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import gaudi_spec
+from gaudi_spec.parallel.config import TESTED_FAMILIES
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.parallel.config import TESTED_FAMILIES
 from tests.parallel.ranks import on_two_ranks, results_of
 from tests.support.tiny import SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
 
@@ -46,7 +46,7 @@ def logits(engine):
 
 
 def skewed(rank, target, assistant):
-    from gaudi_spec.runners.parallel.group import Group
+    from gaudi_spec.parallel.group import Group
 
     random.seed(rank)
     torch.manual_seed(rank)
@@ -143,7 +143,7 @@ def test_each_family_and_layout_gives_the_whole_models_logits(tmp_path):
 def idle(rank, target, notes):
     import deepspeed
 
-    from gaudi_spec import checkpoint
+    from gaudi_spec.models import checkpoint
 
     fetch = checkpoint.fetch_weights
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from gaudi_spec.engine import Engine
-from gaudi_spec.prompts import PromptEncoder
+from gaudi_spec.engine.engine import Engine
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.runners.base import Runner
 
 _STATES = 997

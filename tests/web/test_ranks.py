@@ -8,8 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 
-from gaudi_spec import loading
 from gaudi_spec.cli import main
+from gaudi_spec.loading import prepare as loading
 from tests.parallel.ranks import free_port, on_two_ranks, results_of
 from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
 from tests.web.rig import Api, until

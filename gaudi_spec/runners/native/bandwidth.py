@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
-from gaudi_spec.memory import available_memory, physical_cores
+from gaudi_spec.host.memory import available_memory, physical_cores
 from gaudi_spec.runners.native.abi import SCAN_BLOCK
 from gaudi_spec.runners.native.arena import allocate
 from gaudi_spec.runners.native.build import load_library

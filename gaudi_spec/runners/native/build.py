@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gaudi_spec.errors import UnsupportedError, require
-from gaudi_spec.files import atomic_file, cache_dir
+from gaudi_spec.host.files import atomic_file, cache_dir
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.self_test import self_test
 

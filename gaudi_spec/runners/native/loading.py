@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gaudi_spec.checkpoint import Checkpoint, open_weights
 from gaudi_spec.errors import UnsupportedError, require
-from gaudi_spec.memory import physical_cores, require_memory
+from gaudi_spec.host.memory import physical_cores, require_memory
+from gaudi_spec.models.checkpoint import Checkpoint, open_weights
 from gaudi_spec.options import PRECISIONS, LoadOptions
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.families import describe

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gaudi_spec.progress import progress_bar
+from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.native.abi import SCAN_BLOCK, round_up
 from gaudi_spec.runners.native.arena import allocate
 from gaudi_spec.runners.native.library import Library

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gaudi_spec.errors import require
-from gaudi_spec.memory import require_memory
+from gaudi_spec.host.memory import require_memory
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, PAGE, TOKEN_FIELDS, Op, Pass, round_up
 from gaudi_spec.runners.native.architecture import Architecture

@@ -19,9 +19,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from gaudi_spec.checkpoint import Checkpoint
-from gaudi_spec.files import atomic_file, cache_dir
-from gaudi_spec.progress import progress_bar
+from gaudi_spec.host.files import atomic_file, cache_dir
+from gaudi_spec.host.progress import progress_bar
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.runners.native.arena import prefer_huge_pages
 from gaudi_spec.runners.native.build import SOURCE
 from gaudi_spec.runners.native.library import Library

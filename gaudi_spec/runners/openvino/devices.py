@@ -9,7 +9,7 @@ from typing import Any
 import openvino as ov
 
 from gaudi_spec.errors import require
-from gaudi_spec.memory import physical_cores
+from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.options import LoadOptions
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.extras import require_extra
-from gaudi_spec.files import cache_dir
-from gaudi_spec.memory import require_memory
+from gaudi_spec.host.extras import require_extra
+from gaudi_spec.host.files import cache_dir
+from gaudi_spec.host.memory import require_memory
+from gaudi_spec.host.progress import progress_bar
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.progress import progress_bar
 
 _log = logging.getLogger(__name__)
 _FORMAT = "v1"  # changes with the way that exports are made

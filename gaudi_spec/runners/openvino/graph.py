@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from gaudi_spec.checkpoint import OPENVINO_FILES
 from gaudi_spec.errors import InputError, require
+from gaudi_spec.models.checkpoint import OPENVINO_FILES
 from gaudi_spec.runners.openvino.devices import core
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}

@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
-from gaudi_spec.checkpoint import Checkpoint, fetch_weights
 from gaudi_spec.errors import UnsupportedError, require
-from gaudi_spec.extras import require_extra
+from gaudi_spec.host.extras import require_extra
+from gaudi_spec.models.checkpoint import Checkpoint, fetch_weights
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.openvino.export import cached_export, export

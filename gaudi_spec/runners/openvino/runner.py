@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
-from gaudi_spec.memory import require_memory
+from gaudi_spec.host.memory import require_memory
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.openvino.devices import place

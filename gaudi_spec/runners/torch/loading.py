@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from gaudi_spec.checkpoint import Checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line, require
 from gaudi_spec.gaudi.detect import resolve_device
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.launch import CompilingLauncher
 from gaudi_spec.runners.torch.runner import TorchRunner

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.progress import progress_bar
+from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, FixedShapes, Shape, Shapes, slots_for

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 import transformers
 
-from gaudi_spec.checkpoint import Checkpoint, open_weights
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
-from gaudi_spec.extras import require_extra
-from gaudi_spec.memory import physical_cores, require_memory
+from gaudi_spec.host.extras import require_extra
+from gaudi_spec.host.memory import physical_cores, require_memory
+from gaudi_spec.models.checkpoint import Checkpoint, open_weights
 from gaudi_spec.options import LoadOptions
 
 DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"

@@ -14,15 +14,15 @@ import gradio as gr
 from fastapi import FastAPI
 
 from gaudi_spec.decoding.settings import Settings, unescape_stop
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
-from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.demo import views
 from gaudi_spec.web.demo.race import Race, Track
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
 
 _REFRESH_SECONDS = 0.2  # the browser often runs on the cores that are being timed
 _EXAMPLES = {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gaudi_spec.decoding.request import Request, Token
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
 
 _NAP_SECONDS = 0.5  # on some systems a signal does not end a wait
 

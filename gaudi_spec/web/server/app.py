@@ -14,8 +14,8 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gaudi_spec.decoding import request as decoding
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, PromptTooLongError
-from gaudi_spec.prompts import PromptEncoder
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.answers import Answer, ChatAnswer, Json, TextAnswer
 from gaudi_spec.web.server.dispatcher import Dispatcher
@@ -28,7 +28,7 @@ from gaudi_spec.web.server.spelling import token_bytes
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
 
 
 def build_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> Service:

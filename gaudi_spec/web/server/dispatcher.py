@@ -18,7 +18,7 @@ from gaudi_spec.web.server.metrics import Metrics
 
 if TYPE_CHECKING:
     from gaudi_spec.decoding.loop import Loop
-    from gaudi_spec.engine import Engine
+    from gaudi_spec.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from gaudi_spec.decoding.settings import MAX_LOGPROBS, Settings
-from gaudi_spec.prompts import Prompt, join_parts
+from gaudi_spec.engine.prompts import Prompt, join_parts
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.server.errors import ApiError
 

@@ -8,7 +8,7 @@ from habana_frameworks import card
 from habana_frameworks.torch import hpu
 
 import gaudi_spec
-from gaudi_spec.decoding import device_sampler
+from gaudi_spec.decoding.sampling import device_sampler
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.runners.base import Window

@@ -62,8 +62,8 @@ def test_measure_then_quantize_with_an_assistant_in_bf16(checkpoint, generate, m
 
 
 def test_the_torch_runner_measures_too_and_a_broken_off_run_saves_nothing(checkpoint):
-    from gaudi_spec.checkpoint import fetch_weights, open_checkpoint
-    from gaudi_spec.gaudi.options import GaudiOptions
+    from gaudi_spec.gaudi_options import GaudiOptions
+    from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
     from gaudi_spec.options import LoadOptions
     from gaudi_spec.runners import torch as torch_runner
     from gaudi_spec.runners.base import Window

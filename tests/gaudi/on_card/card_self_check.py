@@ -9,10 +9,11 @@ import transformers
 from habana_frameworks import card
 
 import gaudi_spec
-from gaudi_spec.decoding import device_sampler, noise
+from gaudi_spec.decoding import noise
+from gaudi_spec.decoding.sampling import device_sampler
 from gaudi_spec.gaudi import optimized_step, sampler_check
 from gaudi_spec.gaudi.classes import adapt_transformers
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners import torch as torch_runner
 from gaudi_spec.runners.torch.cache import Cursor

@@ -7,7 +7,7 @@ import transformers
 
 import gaudi_spec
 from gaudi_spec.gaudi.classes import unpatched_class
-from gaudi_spec.gaudi.options import GaudiOptions
+from gaudi_spec.gaudi_options import GaudiOptions
 from tests.support.slots import FAMILIES
 from tests.support.tiny import tiny_model, tiny_tokenizer
 

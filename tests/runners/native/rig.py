@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import torch
 
-from gaudi_spec.checkpoint import fetch_weights, open_checkpoint
+from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners import native
 from gaudi_spec.runners.base import Window

@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from gaudi_spec import memory
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
+from gaudi_spec.host import memory
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners import native
 from gaudi_spec.runners.base import Window

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import gaudi_spec
-from gaudi_spec.checkpoint import open_checkpoint
 from gaudi_spec.errors import GaudiSpecError, InputError
-from gaudi_spec.loading import prepare
+from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.models.checkpoint import open_checkpoint
 from gaudi_spec.options import LoadOptions
 from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
 

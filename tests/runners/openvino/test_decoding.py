@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import gaudi_spec
-from gaudi_spec.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
+from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from tests.support.slots import check_against

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 import gaudi_spec
-from gaudi_spec.checkpoint import fetch_weights
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.loading import prepare
+from gaudi_spec.loading import choose
+from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.models.checkpoint import fetch_weights
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import choose
 from gaudi_spec.runners.openvino import export as exports
 from gaudi_spec.runners.openvino import exporter
 from tests.support.slots import check_against

@@ -1,0 +1,1 @@
+"""Chooses who drafts and how much, from measured time."""

@@ -1,0 +1,113 @@
+"""What callers pass to `generate` and `stream`, turned into requests."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+from numbers import Integral
+from typing import Any, Protocol
+
+from gaudi_spec.decoding.request import Request, number_samples
+from gaudi_spec.decoding.settings import Settings, unused_sampling
+from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.errors import InputError, require, require_fields
+
+_log = logging.getLogger(__name__)
+
+# Other libraries' names for our settings.
+_OURS = {
+    "max_tokens": "max_new_tokens",
+    "max_length": "max_new_tokens",
+    "stop_strings": "stop",
+    "use_chat_template": "chat",
+    "assistant_model": "gaudi_spec.load(model, assistant)",
+    "num_return_sequences": "a list that repeats the prompt",
+    "n": "a list that repeats the prompt",
+    "num_beams": "gaudi_spec.adapt(model), whose generate has beam search",
+}
+
+
+class _Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Tokenized = _Array | Mapping[str, Any]  # only its shape says whether it is one prompt or several
+
+
+def split_prompts(given: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether they came as several. A list of messages or of ids is one prompt."""
+    given = _as_list(given)
+    if not isinstance(given, list):
+        return [given], False
+    items = [_as_list(one) for one in given]
+    return ([items], False) if items and isinstance(items[0], Mapping | Integral) else (items, True)
+
+
+def merge_settings(settings: Settings | None, changes: Mapping[str, Any]) -> Settings:
+    require(
+        settings is None or isinstance(settings, Settings),
+        f"settings must be a gaudi_spec.Settings, not {type(settings).__name__}. Or pass its fields as keywords.",
+    )
+    require_fields(changes, Settings, "a setting", _OURS)
+    if changes.get("num_assistant_tokens") == "auto":  # the flag's word for it
+        changes = {**changes, "num_assistant_tokens": None}
+    settings = replace(settings or Settings(), **changes)
+    if not settings.do_sample and (unused := unused_sampling(settings)):
+        _warn_once(f"Decoding is greedy without do_sample=True, so it does not use {', '.join(unused)}.")
+    return settings
+
+
+def make_requests(
+    encoder: PromptEncoder, prompts: list[Any], settings: Settings, chat: bool, system_prompt: str | None
+) -> list[Request]:
+    requests = []
+    for index, prompt in enumerate(prompts):
+        try:
+            requests.append(encoder.request(encoder.encode(prompt, chat=chat, system_prompt=system_prompt), settings))
+        except InputError as error:
+            raise type(error)(f"Prompt at index {index}: {error}" if len(prompts) > 1 else str(error)) from None
+    if _look_padded(prompts, getattr(encoder.tokenizer, "pad_token_id", None)):
+        _warn_once("These ids look padded, and pads are read as prompt. Pass the tokenizer's whole output instead.")
+    return number_samples(requests)
+
+
+def check_batch_size(size: Any) -> int:
+    require(isinstance(size, Integral) and int(size) > 0, f"batch_size must be a whole number from 1, not {size!r}.")
+    return int(size)
+
+
+def _as_list(value: Any) -> Any:
+    """Tensors, arrays, columns of tables, generators and what a tokenizer returns."""
+    if isinstance(value, Mapping) and "input_ids" in value:
+        return _unpadded(_as_list(value["input_ids"]), _as_list(value.get("attention_mask")))
+    is_table = hasattr(value, "columns") or hasattr(value, "column_names")
+    require(not is_table, f"This {type(value).__name__} is a whole table. Pass the column that holds the prompts.")
+    for method in ("to_pylist", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    whole = isinstance(value, str | bytes | bytearray | Mapping | set | frozenset)  # a set has no order for answers
+    return list(value) if isinstance(value, Iterable) and not whole else value
+
+
+def _unpadded(ids: Any, mask: Any) -> Any:
+    if mask is None or not isinstance(ids, list):
+        return ids
+    require(isinstance(mask, list) and len(mask) == len(ids), "attention_mask must have the shape of input_ids.")
+    if ids and not isinstance(ids[0], Integral):
+        return [_unpadded(_as_list(row), _as_list(kept)) for row, kept in zip(ids, mask, strict=True)]
+    return [token for token, kept in zip(ids, mask, strict=True) if kept]
+
+
+def _look_padded(prompts: list[Any], pad: int | None) -> bool:
+    """Rows of one length, with pads at an edge. A single one that starts every row is the start-of-text token."""
+    if len(prompts) < 2 or not all(isinstance(row, list) and len(row) == len(prompts[0]) for row in prompts):
+        return False
+    starts = [row[0] == pad for row in prompts]
+    return any(row[-1] == pad or row[:2] == [pad, pad] for row in prompts) or (any(starts) and not all(starts))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

@@ -1,0 +1,243 @@
+"""The public face of the loop: a loaded target with its drafters."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any, overload
+from weakref import WeakKeyDictionary
+
+from gaudi_spec.decoding.loop import Loop
+from gaudi_spec.decoding.pacing.pacer import Pacer
+from gaudi_spec.decoding.request import Completion, Request, Token
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.drafters.assistant import AssistantModel
+from gaudi_spec.drafters.bridge import choose_bridge
+from gaudi_spec.drafters.lookup import SuffixLookup
+from gaudi_spec.engine.arguments import Tokenized, check_batch_size, make_requests, merge_settings, split_prompts
+from gaudi_spec.engine.prompts import Prompt, PromptEncoder
+from gaudi_spec.engine.statistics import Statistics
+from gaudi_spec.errors import GaudiSpecError, require
+from gaudi_spec.host.memory import require_memory
+from gaudi_spec.runners.base import Runner
+
+_CAPACITY_STEP = 128
+_locks: WeakKeyDictionary[Runner, threading.Lock] = WeakKeyDictionary()  # engines that share a target share its cache
+
+
+class Engine:
+    """Made by `gaudi_spec.load`. One call runs at a time; a batch is the way to decode several prompts at once."""
+
+    def __init__(
+        self,
+        target: Runner,
+        prompts: PromptEncoder,
+        assistant: Runner | None = None,
+        assistant_tokenizer: Any = None,
+        *,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.target = target
+        self.assistant = assistant
+        self.prompts = replace(
+            prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
+        )
+        self._drafter = None
+        if assistant:
+            bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
+            self._drafter = AssistantModel(assistant, target.vocab_size, bridge)
+        self._clock = clock
+        self._pacer = Pacer(target, SuffixLookup(), self._drafter, clock)
+        self._lock = _locks.setdefault(target, threading.Lock())
+        self._mark = object()  # stands for this engine, without keeping it alive
+        self._closed = False
+        self.reset()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The target's."""
+        return self.prompts.tokenizer
+
+    @overload
+    def generate(
+        self,
+        prompt: Tokenized,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: Any,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any:
+        """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
+
+        Further keywords set fields of `settings`.
+        """
+        prompts, several = split_prompts(prompt)
+        requests = make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt)
+        done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
+        completions = [done[request] for request in requests]
+        return completions if several else completions[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Tokenized,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        **changes: Any,
+    ) -> Iterator[Token]:
+        """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
+        prompts, _ = split_prompts(prompt)
+        require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
+        return self.run(make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt))
+
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+        """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
+
+        The caches grow to fit a list. An iterator is read as rows fall free, and needs `reserve` first.
+        """
+        batch_size = check_batch_size(batch_size)
+        capacity = self.target.capacity
+        if isinstance(requests, Sequence):
+            batch_size = max(min(batch_size, len(requests)), 1)
+            capacity = max((len(one.prompt_ids) + one.settings.max_new_tokens for one in requests), default=0)
+        with self.session(batch_size, capacity) as loop:
+            pending = iter(requests)
+            while True:
+                for request in islice(pending, loop.free_rows):
+                    loop.submit(request)
+                if not loop.busy:
+                    return
+                self._require_open()
+                for token in loop.advance():
+                    if token.finish_reason:
+                        self.statistics.add(token.completion)
+                    yield token
+
+    @contextmanager
+    def session(self, rows: int, capacity: int) -> Iterator[Loop]:
+        """The loop itself, for callers whose requests come and go, as a server's do."""
+        self._require_open()
+        if not self._lock.acquire(blocking=False):
+            raise GaudiSpecError(
+                "This model is already decoding. Finish or close the other stream, pass the prompts as one list, "
+                "or load it once for each thread."
+            )
+        try:
+            self._fit(rows, capacity)
+            self._loop.width = rows
+            yield self._loop
+        finally:
+            self._loop.cancel()
+            self._lock.release()
+
+    def reserve(self, rows: int, capacity: int) -> None:
+        """Make room for `rows` texts of `capacity` tokens, and compile what that needs, ahead of any timing."""
+        with self.session(rows, capacity):
+            pass
+
+    def reset(self) -> None:
+        """Start clean: no cached prefix, no record of drafts and no statistics. What steps cost is kept."""
+        self.statistics = Statistics()
+        self._pacer.forget()
+        self._forget_caches()
+
+    def advice(self) -> str | None:
+        """Why the assistant did not pay in the latest run, or None if it did, or if it is too early to say."""
+        return self._pacer.advice()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for runner in filter(None, (self.assistant, self.target)):
+                runner.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise GaudiSpecError("This engine is closed. Load the model again.")
+
+    def _fit(self, rows: int, capacity: int) -> None:
+        """Grow the caches if they are too small. Growing empties them, so it is done by doubling."""
+        target, largest = self.target, self.prompts.max_context
+        capacity = min(max(capacity, 1), largest)
+        if rows <= target.rows and capacity <= target.capacity:
+            rows, capacity = target.rows, target.capacity
+        else:
+            doubled = 2 * target.capacity if rows <= target.rows else 0
+            capacity = min(max(-(-capacity // _CAPACITY_STEP) * _CAPACITY_STEP, doubled), largest)
+        capacities = {target: capacity}
+        if self._drafter:
+            capacities[self._drafter.runner] = self._drafter.capacity(capacity)
+        stale = {
+            runner: slots for runner, slots in capacities.items() if (runner.rows, runner.capacity) != (rows, slots)
+        }
+        if stale:
+            growth = sum(_growth(runner, rows, slots) for runner, slots in stale.items())
+            require_memory(growth, f"a cache of {rows} x {capacity} tokens", "lower --batch_size or --max_context")
+        for runner in capacities:
+            if runner in stale:
+                runner.last_user = None
+                runner.reserve(rows, stale[runner])
+                runner.warm_up()
+            if runner.last_user is not self._mark:
+                runner.last_user = self._mark
+                self._forget_caches()
+
+    def _forget_caches(self) -> None:
+        self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)
+        if self._drafter:
+            self._drafter.forget()
+
+
+def _growth(runner: Runner, rows: int, capacity: int) -> int:
+    """The host memory that a new cache adds. A device's memory is its runner's to check."""
+    if runner.asynchronous:
+        return 0
+    return runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))

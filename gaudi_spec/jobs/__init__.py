@@ -1,0 +1,1 @@
+"""The `generate` job, with its journal and its report."""

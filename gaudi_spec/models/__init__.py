@@ -1,0 +1,1 @@
+"""Checkpoints, the Hub, and the facts that a config gives."""

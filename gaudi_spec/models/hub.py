@@ -1,0 +1,90 @@
+"""Downloads from the Hugging Face Hub, with its failures put plainly."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from gaudi_spec.errors import GaudiSpecError, InputError
+from gaudi_spec.host.progress import HiddenBar
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "openvino_model.xml"]
+
+
+def fetch_description(name: str, revision: str | None, token: str | None) -> Path:
+    """Download a model's config and tokenizer, but no weights. Returns the snapshot's folder."""
+    with _plain_errors(name, revision):
+        try:
+            folder = huggingface_hub.snapshot_download(
+                name,
+                revision=revision,
+                token=token,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=["*/*"],
+                # huggingface_hub 2.8 never closes these bars, so every later line of the log would redraw them.
+                tqdm_class=HiddenBar,  # type: ignore[arg-type]
+            )
+        except hub_errors.LocalEntryNotFoundError:
+            # Offline, a snapshot that transformers cached serves, though it lacks some of those files.
+            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(config, str):
+                raise
+            return Path(config).parent
+    return Path(folder)
+
+
+def fetch_file(name: str, snapshot: Path, filename: str, token: str | None) -> bool:
+    """Download one more file into the snapshot. False if the model has no such file."""
+    with _plain_errors(name, snapshot.name):
+        try:
+            huggingface_hub.hf_hub_download(name, filename, revision=snapshot.name, token=token)
+        except hub_errors.EntryNotFoundError as error:
+            if isinstance(error, hub_errors.LocalEntryNotFoundError):
+                raise
+            return False
+    return True
+
+
+@contextmanager
+def _plain_errors(name: str, revision: str | None) -> Iterator[None]:
+    """The Hub's own messages run to many lines, with request ids and addresses."""
+    try:
+        yield
+    except hub_errors.HFValidationError:
+        raise InputError(f"{name!r} is neither a folder nor a Hub name such as owner/model. Check the path.") from None
+    except Exception as error:
+        raise _explain(error, name, revision) from None
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> GaudiSpecError:
+    cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, hub_errors.GatedRepoError):
+        return InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then set HF_TOKEN or pass --token with a token of that account."
+        )
+    if isinstance(cause, hub_errors.LocalTokenNotFoundError):
+        return InputError("No Hugging Face token is stored. Log in with `hf auth login`, or set HF_TOKEN.")
+    if isinstance(cause, hub_errors.RevisionNotFoundError):
+        return InputError(f"{name} has no revision {revision!r}. Check --model_revision.")
+    if isinstance(cause, hub_errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return InputError(
+            f"{name} is not a folder here, and the Hugging Face Hub has no such model for you. "
+            "Check the name; for a private model, set HF_TOKEN or pass --token."
+        )
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return GaudiSpecError(
+            f"Cannot store {name} in the Hugging Face cache: {cause.strerror}. Set HF_HOME to another folder."
+        )
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return GaudiSpecError(
+            f"{name} is not fully cached, and HF_HUB_OFFLINE is set. Unset it, or pass a local folder."
+        )
+    return GaudiSpecError(
+        f"{name} is not fully cached, and the Hugging Face Hub cannot be reached ({status or type(cause).__name__}). "
+        "Check the network and try again, or pass a local folder."
+    )

@@ -1,0 +1,131 @@
+"""The DeepSpeed inference config, and whether a launch can shard a model. This module imports nothing heavy."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.host.files import user_path
+from gaudi_spec.options import LoadOptions
+
+log = logging.getLogger(__name__)
+
+_MAX_BYTES = 2**20
+_IS_BF16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False, "float": False}
+_ALIASES = {"tp": "tensor_parallel", "kernel_inject": "replace_with_kernel_inject"}
+_MUST_BE_OFF = {
+    "replace_with_kernel_inject": "DeepSpeed's kernels have a cache of their own, which cannot take back a draft",
+    "enable_cuda_graph": "the runner captures its own graphs, with --use_hpu_graphs",
+}
+# These have a layer each for queries, keys and values, and take the number of heads from its size.
+_UNEVEN_FAMILIES = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
+# Sharded, these give the logits that they give whole.
+TESTED_FAMILIES = (*_UNEVEN_FAMILIES, "falcon", "gpt_neox", "gptj", "opt", "phi", "starcoder2")
+_UNSHARDABLE_FAMILIES = ("gpt2", "gpt_bigcode", "olmo2", "phi3")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    bf16: bool
+    keep_module_on_host: bool = False  # until it has been quantized
+    tensor_parallel: dict[str, Any] = field(default_factory=dict)  # DeepSpeed's section of that name
+
+
+def read_sharding(options: LoadOptions, ranks: int) -> Sharding:
+    """From `options.deepspeed_config`. What it leaves out follows from the launch and the options."""
+    name = options.deepspeed_config
+    settings = {} if name is None else _read(name)
+    for key, reason in _MUST_BE_OFF.items():
+        require(not settings.pop(key, False), f"{name} turns on {key}. Set it to false: {reason}.")
+
+    section = settings.pop("tensor_parallel", {})
+    require(
+        isinstance(section, dict) and section.keys() <= {"tp_size", "tp_grain_size", "enabled"},
+        f'In {name}, tensor_parallel must be like {{"tp_size": 8}}, with tp_grain_size if you wish.',
+    )
+    require(section.pop("enabled", True) is True, f"{name} turns tensor_parallel off. Launch one rank instead.")
+    section.setdefault("tp_size", settings.pop("mp_size", ranks))
+    for key, value in section.items():
+        require(type(value) is int and value > 0, f"In {name}, {key} must be a positive whole number, not {value!r}.")
+    size = section["tp_size"]
+    require(
+        size == ranks,
+        f"{name} shards the model over {size} ranks, but {ranks} {'is' if ranks == 1 else 'are'} running. "
+        f"Start it with `deepspeed --num_gpus {size}`, or choose another config.",
+    )
+
+    dtype = settings.pop("dtype", "bf16" if options.bf16 else "fp32")
+    bf16 = _IS_BF16.get(str(dtype).lower().removeprefix("torch."))
+    require(bf16 is not None, f"{name} has dtype {dtype!r}. Use bf16 or fp32; FP8 comes from QUANT_CONFIG.")
+    require(bf16 or not options.bf16, f"{name} has dtype {dtype}, against --bf16. Drop one of them.")
+    on_host = settings.pop("keep_module_on_host", False)
+    require(isinstance(on_host, bool), f"In {name}, keep_module_on_host must be true or false.")
+    require(
+        not settings,
+        f"{name} has {', '.join(sorted(settings))}, which would have no effect here. "
+        "An inference config takes dtype, tensor_parallel and keep_module_on_host; see ds_configs/.",
+    )
+    return Sharding(bool(bf16), on_host, section)
+
+
+def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
+    """Refuse, before any weights are fetched, what cannot run on this many ranks."""
+    alone = "or start one process, without the launcher"
+    require(
+        options.runner in ("auto", "torch"),
+        f"The {options.runner} runner cannot be sharded over {ranks} ranks. Use --runner torch, {alone}.",
+    )
+    quantized = options.quantize != "none" or options.gaudi.loader or getattr(config, "quantization_config", None)
+    require(
+        not quantized,
+        f"DeepSpeed shards only unquantized weights. Use those, with QUANT_CONFIG for FP8 on a Gaudi, {alone}.",
+    )
+    text = config.get_text_config()
+    family = text.model_type
+    require(family not in _UNSHARDABLE_FAMILIES, f"DeepSpeed cannot shard {family} models. Choose another, {alone}.")
+    heads = _key_value_heads(text)
+    require(
+        heads is None or ranks <= heads,
+        f"The model cannot be split over {ranks} ranks: each needs a key-value head, and it has {heads}. "
+        f"Use at most {heads}.",
+    )
+    require(
+        heads is None or heads % ranks == 0 or family in _UNEVEN_FAMILIES,
+        f"The model cannot be split over {ranks} ranks: {family} needs its {heads} key-value heads shared evenly. "
+        f"Use a number that divides {heads}.",
+    )
+    if family not in TESTED_FAMILIES:
+        log.warning("Sharding is untested for %s models. Compare a short answer with that of one process.", family)
+
+
+def _key_value_heads(config: Any) -> int | None:
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    names = ("num_key_value_heads", "num_kv_heads", "num_attention_heads")
+    return next((getattr(config, name) for name in names if getattr(config, name, None)), None)
+
+
+def _read(name: str) -> dict[str, Any]:
+    try:
+        with user_path(name).open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        require(len(data) <= _MAX_BYTES, "it is larger than 1 MB")
+        settings = json.loads(data)  # from bytes, it detects UTF-16 and a byte order mark
+        require(isinstance(settings, dict), "it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read the DeepSpeed config {name}: {first_line(error)} See ds_configs/.") from None
+    return {_ALIASES.get(key, key): value for key, value in settings.items()}

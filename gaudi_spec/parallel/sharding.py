@@ -1,0 +1,168 @@
+"""A checkpoint's way into DeepSpeed's shards, one block at a time.
+
+DeepSpeed can read a checkpoint into a meta model itself, but it maps each whole file on every rank, and leaves
+uninitialised any layer whose class is not on its list, such as gemma's norms (0.16 to 0.20). So we read, and it splits.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.gaudi.parallel import scope_reductions
+from gaudi_spec.host import launch
+from gaudi_spec.host.memory import require_memory
+from gaudi_spec.host.progress import progress_bar
+from gaudi_spec.models.checkpoint import Checkpoint, open_weights
+from gaudi_spec.parallel.config import Sharding
+from gaudi_spec.parallel.group import Group
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sharder:
+    """What the torch runner takes as its `group`."""
+
+    group: Group
+    checkpoint: Checkpoint
+    sharding: Sharding
+    device: str
+    has_adapter: bool
+
+    def agree(self, holds: bool, error: str | None = None) -> bool:
+        return self.group.agree(holds, error)
+
+    def load(self, build: Callable[[bool], Any]) -> Any:
+        """This rank's share of the model. `build(meta)` makes the whole one, with or without its weights."""
+        model, names = self.group.jointly(lambda: self._build(build))
+        policy = _policy(model)
+        blocks = {name: block for name, block in model.named_modules() if type(block) in policy}
+        # DeepSpeed casts buffers along with the weights, and RoPE's frequencies need their precision.
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        hidden = None if launch.is_leader() else True
+        for name, block in progress_bar(blocks.items(), description="Sharding", unit="layer", disable=hidden):
+            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"{name}.")})
+            holder = nn.ModuleDict({"block": block})
+            holder.config = model.config
+            self._split(holder, {type(block): policy[type(block)]})
+            _return_freed_memory()
+        self._fill(model, names)
+        head = model.get_output_embeddings()
+        if head is not None and head.weight is model.get_input_embeddings().weight:
+            # DeepSpeed splits the head and not the embedding. Habana's fork leaves both whole.
+            head.weight = nn.Parameter(head.weight.data, requires_grad=False)
+        self._split(model, policy)
+        for name, buffer in buffers.items():
+            owner, _, leaf = name.rpartition(".")
+            module = model.get_submodule(owner)
+            setattr(module, leaf, buffer.to(getattr(module, leaf).device))
+        scope_reductions(model)
+        return model.requires_grad_(False)
+
+    def _build(self, build: Callable[[bool], Any]) -> tuple[Any, dict[str, str]]:
+        """The model, and the checkpoint's name for each tensor that it still lacks."""
+        model = build(True)
+        model.tie_weights()
+        names = None if self.has_adapter else _stored_names(model, open_weights(self.checkpoint))
+        size = sum(weight.numel() for weight in model.parameters()) * (2 if self.sharding.bf16 else 4)
+        if names is None:
+            self._require_memory(size, "a whole model on each rank")
+            reason = "its adapter must be merged" if self.has_adapter else "transformers must convert its checkpoint"
+            log.warning("Each rank reads the whole model into host memory before it is sharded, since %s.", reason)
+            return build(False), {}
+        if self.device == "cpu" or self.sharding.keep_module_on_host:
+            self._require_memory(size // launch.world_size(), "the ranks' shares of the model")
+        return model, names
+
+    def _require_memory(self, each: int, what: str) -> None:
+        require_memory(each * launch.local_world_size(), what, "use --bf16 or a smaller model")
+
+    def _fill(self, model: nn.Module, names: Mapping[str, str]) -> None:
+        # Opened anew each time, so that the pages read do not stay mapped.
+        weights = open_weights(self.checkpoint) if names else {}
+        for name, stored in names.items():
+            owner, _, leaf = name.rpartition(".")
+            empty, value = getattr(model.get_submodule(owner), leaf), weights[stored]
+            require(
+                value.shape == empty.shape,
+                f"In {self.checkpoint.name}, {stored} is {list(value.shape)}, but config.json makes it "
+                f"{list(empty.shape)}. Copy the model again.",
+            )
+            if isinstance(empty, nn.Parameter):
+                # Swapping keeps the parameter's identity, and with it any tie.
+                torch.utils.swap_tensors(empty, nn.Parameter(value.to(self._dtype, copy=True), requires_grad=False))
+            else:
+                empty.copy_(value)
+
+    def _split(self, module: nn.Module, policy: dict[type, tuple[str, ...]]) -> None:
+        import deepspeed
+
+        with self.group.in_step(), _without_routers(module):
+            deepspeed.init_inference(
+                module,
+                dtype=self._dtype,
+                tensor_parallel=dict(self.sharding.tensor_parallel),
+                keep_module_on_host=self.sharding.keep_module_on_host,
+                injection_policy=policy,
+                enable_cuda_graph=False,
+            )
+        if self.sharding.keep_module_on_host:  # DeepSpeed then leaves each shard a view of the whole tensor
+            for weight in module.parameters():
+                if weight.untyped_storage().nbytes() > weight.nbytes:
+                    weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.sharding.bf16 else torch.float32
+
+
+@contextmanager
+def _without_routers(module: nn.Module) -> Iterator[None]:
+    """Every rank must choose among all experts, but DeepSpeed 0.16 splits qwen3_moe's router like any other layer."""
+    routers = {part: part.gate for part in module.modules() if {"gate", "experts"} <= part._modules.keys()}
+    for part in routers:
+        part.gate = nn.Identity()
+    yield
+    for part, router in routers.items():
+        part.gate = router
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the gaps that whole tensors leave between the shards, which added a fifth to a rank's memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _policy(model: Any) -> dict[type, tuple[str, ...]]:
+    """For each class of block, the layers whose outputs are summed over the ranks."""
+    from deepspeed.module_inject.auto_tp import AutoTP
+
+    try:
+        return {kind: tuple(sorted(layers)) for kind, layers in AutoTP.tp_parser(model)}
+    except AssertionError as error:
+        raise InputError(
+            f"DeepSpeed cannot shard {model.config.model_type} models: {first_line(error)} Start one process instead."
+        ) from None
+
+
+def _stored_names(model: Any, stored: Iterable[str]) -> dict[str, str] | None:
+    """None if some weight is not in the checkpoint under its own name, with or without the base model's prefix."""
+    available, prefix = set(stored), f"{model.base_model_prefix}."
+    tensors = model.state_dict(keep_vars=True)
+    found: dict[int, tuple[str, str]] = {}  # tied weights are stored under any one of their names
+    for name, tensor in tensors.items():
+        if key := next((key for key in (name, name.removeprefix(prefix)) if key in available), None):
+            found.setdefault(id(tensor), (name, key))
+    if any(tensor.is_meta and id(tensor) not in found for tensor in (*model.parameters(), *model.buffers())):
+        return None
+    return dict(found.values())

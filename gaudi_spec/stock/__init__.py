@@ -1,0 +1,1 @@
+"""The library's own `generate`, as an engine."""

@@ -1,0 +1,194 @@
+"""One call of the library's `generate`, with its tokens passed through our commit path."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.errors import GaudiSpecError, first_line, require
+from gaudi_spec.host.profiler import Profiler
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.torch.twin import twin
+
+
+class Library:
+    """transformers' `generate`. optimum-habana's is a subclass."""
+
+    asynchronous = False  # reading a token back stalls the device
+    finish: Callable[[], None] | None = None
+    profiled = True
+
+    def __init__(self, model: Any, options: LoadOptions) -> None:
+        self.model = twin(model).eval()
+        # Settings alone decide how to decode, whatever the checkpoint suggests.
+        self.model.generation_config = transformers.GenerationConfig()
+        self.keywords: dict[str, Any] = {}
+        self.options = options
+
+    @property
+    def searches(self) -> bool:
+        """Whether a token is only known at the end, as in a beam search."""
+        return self.keywords.get("num_beams", 1) > 1
+
+    def prompt_width(self, longest: int, limit: int) -> int:
+        return longest
+
+    def generate(self, ids: Tensor, mask: Tensor, settings: Settings, seed: int, **keywords: Any) -> Tensor:
+        if settings.ignore_eos and not settings.min_new_tokens:
+            keywords["eos_token_id"] = None
+        elif settings.ignore_eos:  # the minimum length must know the end-of-text tokens, and the stop must not
+            ban = transformers.MinNewTokensLengthLogitsProcessor(
+                ids.shape[1], settings.min_new_tokens, list(settings.eos_token_ids or ())
+            )
+            keywords |= {"eos_token_id": None, "min_new_tokens": None, "logits_processor": [ban]}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            return self.model.generate(ids, attention_mask=mask, **keywords)
+
+
+class Batch:
+    """Requests with the same settings, padded on the left."""
+
+    def __init__(self, library: Library, requests: Sequence[Request], prompts: PromptEncoder) -> None:
+        self._library = library
+        self._settings = settings = requests[0].settings
+        require(not any(one.processor for one in requests), "The stock runner takes no logits processors.")
+        require(
+            settings.logprobs is None or not (library.asynchronous or library.searches),
+            "The stock runner has no log-probabilities here. Use --runner torch, and no beams.",
+        )
+        self._now = time.perf_counter()  # as the rows see it, since tokens may be committed after they were made
+        self._first_at: float | None = None
+        vocab_size = library.model.config.get_text_config().vocab_size
+        self._rows = [Row(one, at, prompts.tokenizer, vocab_size, lambda: self._now) for at, one in enumerate(requests)]
+        longest = max(len(one.prompt_ids) for one in requests)
+        self._width = library.prompt_width(longest, prompts.max_context - settings.max_new_tokens)
+        ends_early = not settings.ignore_eos or settings.stop or any(one.should_stop for one in requests)
+        self._stepwise = not library.searches and bool(ends_early or not library.asynchronous)
+        self._steps = 0
+        self._logits = torch.empty(0)
+        self._cancelled = False
+        self._committed: queue.SimpleQueue[Token | BaseException | None] = queue.SimpleQueue()
+
+    def tokens(self) -> Iterator[Token]:
+        """Streamed from a thread on a CPU. An HPU's streams and the profiler belong to the calling thread."""
+        worker = threading.Thread(target=self._work, daemon=True)
+        if self._library.asynchronous or self._library.options.gaudi.profiling_steps:
+            self._work()
+        else:
+            worker.start()
+        try:
+            while (item := self._committed.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield item
+        finally:
+            self._cancelled = True
+            if worker.is_alive():
+                worker.join()
+
+    def _work(self) -> None:
+        hook = self._library.model.register_forward_hook(self._keep_logits)
+        try:
+            self._generate()
+            self._committed.put(None)
+        except (AssertionError, ImportError, NotImplementedError, OSError, ValueError) as error:
+            refusal = GaudiSpecError(f"The stock runner's generate refused: {first_line(error)} Change those settings.")
+            self._committed.put(error if isinstance(error, GaudiSpecError) else refusal)
+        except BaseException as error:  # Ctrl-C too, which then follows the tokens so far
+            self._committed.put(error)
+        finally:
+            hook.remove()
+
+    def _generate(self) -> None:
+        library, width = self._library, self._width
+        texts = [row.request.prompt_ids for row in self._rows]
+        if library.searches:  # a prompt's samples are its best beams, and a repeated prompt starts from the best again
+            samples = library.keywords.get("num_return_sequences", 1)
+            texts = list(dict.fromkeys(texts))
+        else:
+            samples = 1
+        # A row is padded with its own first token, which a repetition penalty has seen anyway.
+        ids = torch.tensor([[text[0]] * (width - len(text)) + list(text) for text in texts])
+        mask = torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts])
+        keywords = _keywords(self._settings, library.keywords) | {"num_return_sequences": samples}
+        keywords["stopping_criteria"] = transformers.StoppingCriteriaList([self._after_step])
+        seed = self._rows[0].noise.key(0)[0] % 2**31
+        sequences = library.generate(ids, mask, self._settings, seed, **keywords)[:, width:].tolist()
+        if self._stepwise:
+            return
+        ended = time.perf_counter()
+        for row in self._rows:
+            at = row.index
+            if library.searches:
+                at = texts.index(row.request.prompt_ids) * samples + row.request.sample % samples
+            for step, token in enumerate([*sequences[at], *(self._settings.eos_token_ids or ())[:1]]):
+                self._now = ended if step else self._first_at or ended
+                self._commit(row, Choice(token))
+
+    def _after_step(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        """The stopping criterion, which the library calls once for each new token."""
+        if self._cancelled:
+            raise KeyboardInterrupt
+        self._steps += 1
+        if self._library.profiled:
+            Profiler.step_for_library()
+        if self._stepwise or self._first_at is None:
+            tokens = input_ids.cpu()[:, self._width + self._steps - 1].tolist()
+            self._now = time.perf_counter()
+            self._first_at = self._first_at or self._now
+        if not self._stepwise:
+            return False
+        for row, token in zip(self._rows, tokens, strict=True):
+            self._commit(row, self._choice(row, token))
+        return all(row.completion.finish_reason for row in self._rows)
+
+    def _keep_logits(self, _: Any, __: Any, output: Any) -> None:
+        if self._settings.logprobs is not None:
+            self._logits = output.logits[:, -1].float()
+
+    def _choice(self, row: Row, token: int) -> Choice:
+        if self._settings.logprobs is None:
+            return Choice(token)
+        logprobs = self._logits[row.index].log_softmax(-1)
+        top, ids = logprobs.topk(self._settings.logprobs)
+        return Choice(token, float(logprobs[token]), tuple(zip(ids.tolist(), top.tolist(), strict=True)))
+
+    def _commit(self, row: Row, choice: Choice) -> None:
+        if not row.completion.finish_reason:
+            row.completion.rounds = len(row.completion.token_ids)
+            self._committed.put(row.commit(choice, "target"))
+
+
+def _keywords(settings: Settings, further: dict[str, Any]) -> dict[str, Any]:
+    ends = list(settings.eos_token_ids or ())
+    keywords = {
+        "max_new_tokens": settings.max_new_tokens,
+        "min_new_tokens": settings.min_new_tokens or None,
+        "do_sample": not settings.greedy,
+        "repetition_penalty": settings.repetition_penalty,
+        "bad_words_ids": [list(word) for word in settings.bad_words_ids] or None,
+        "eos_token_id": ends or None,
+        "pad_token_id": ends[0] if ends else 0,
+        "use_cache": True,
+    }
+    if not settings.greedy:
+        keywords |= {
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "min_p": settings.min_p or None,
+        }
+    if not settings.greedy or further.get("penalty_alpha"):
+        keywords["top_k"] = settings.top_k
+    return keywords | further

@@ -1,0 +1,72 @@
+import pytest
+
+from gaudi_spec.errors import InputError
+from gaudi_spec.jobs.generation import Effort, Generation
+from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, open_journal
+
+GENERATED = [
+    Generation(1, 0, "b\u2028\n", "é", "bé", [3], "eos", statistics=Effort(rounds=2)),
+    Generation(0, 1, "\ud800", error="not Unicode"),
+    Generation(0, 0, [{"role": "user", "content": "a"}], "x", "ax", [1, 2], "length"),
+]
+
+
+def journal(folder, resume=True, **settings):
+    return open_journal(folder, {"stop": ("a",), **settings}, prompts=2, samples=2, resume=resume)
+
+
+@pytest.fixture
+def written(tmp_path):
+    with journal(tmp_path) as book:
+        for seconds, generation in enumerate(GENERATED):
+            book.append(generation, seconds)
+    return tmp_path / GENERATIONS
+
+
+def test_reopened_journal_is_in_input_order(written):
+    with journal(written.parent) as book:
+        assert list(book) == GENERATED[::-1]
+        assert (len(book), 3 in book, book.seconds) == (3, False, 2)
+
+
+def test_a_cut_at_any_byte_loses_only_the_unfinished_line(written):
+    whole = written.read_bytes()
+    for size in range(0, len(whole), 7):
+        written.write_bytes(whole[:size])
+        with journal(written.parent) as book:
+            kept = len(book)
+            assert kept == whole[:size].count(b"\n")
+            for seconds, generation in list(enumerate(GENERATED))[kept:]:
+                book.append(generation, seconds)
+        assert written.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"resume": False}, "add --resume"), ({"seed": 2}, "seed was null and is now 2")]
+)
+def test_earlier_run_is_never_overwritten(written, options, message):
+    before = written.read_bytes()
+    with pytest.raises(InputError, match=message), journal(written.parent, **options):
+        pass
+    assert written.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        (GENERATIONS, b'"format_version": 1', b'"format_version": 2', "line 1, is damaged or of another format"),
+        (GENERATIONS, b'"index": 0', b'"index": 9', "line 2, is damaged"),
+        (SETTINGS, b"{", b"", "missing or damaged"),
+        (SETTINGS, b'"format_version": 1', b'"format_version": 2', "format version 2"),
+    ],
+)
+def test_damage_is_named(written, name, old, new, message):
+    path = written.with_name(name)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(InputError, match=message), journal(written.parent):
+        pass
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with journal(tmp_path), pytest.raises(InputError, match="Another run"), journal(tmp_path):
+        pass
