@@ -22,8 +22,8 @@ def time_rollback(export: str, context: int, width: int = 5, repeats: int = 7) -
     for kind in (PagedRunner, StatefulRunner):
         runner = kind(graph, place(LoadOptions(), graph.quantized), context + width * repeats)
         runner.reserve(1, runner.max_context)
-        for start in range(0, context, runner.chunk):
-            runner.step([Window(0, start, [1] * min(runner.chunk, context - start), 0)])
+        for start in range(0, context, runner.traits.chunk):
+            runner.step([Window(0, start, [1] * min(runner.traits.chunk, context - start), 0)])
         times: tuple[list[float], ...] = ([], [])
         for start in range(context, runner.max_context, width):
             for seconds in times:

@@ -18,8 +18,8 @@ _PIECE = 512
 
 
 def losses(runner: Runner, ids: list[int]) -> torch.Tensor:
-    for start in range(0, _PIECE // 2, runner.chunk):
-        runner.step([Window(0, start, ids[start : start + runner.chunk], 0)])
+    for start in range(0, _PIECE // 2, runner.traits.chunk):
+        runner.step([Window(0, start, ids[start : start + runner.traits.chunk], 0)])
     logits = []
     for start in range(_PIECE // 2, _PIECE - 1, MAX_DRAFTS + 1):
         tokens = ids[start : min(start + MAX_DRAFTS + 1, _PIECE - 1)]

@@ -46,8 +46,8 @@ def step_seconds(runner: Runner) -> dict[int, float]:
     """The median time of a step at each window width, from sweeps over all the widths."""
     runner.last_user = None  # this overwrites the cache
     start = _first_slot(runner)
-    for at in range(0, start, runner.chunk):
-        runner.step([Window(0, at, [0] * min(runner.chunk, start - at), 0)])
+    for at in range(0, start, runner.traits.chunk):
+        runner.step([Window(0, at, [0] * min(runner.traits.chunk, start - at), 0)])
     times = defaultdict(list)
     for width in [width for width in _WIDTHS if start + width <= runner.capacity] * _SWEEPS:
         times[width].append(time_step(runner, start, width))

@@ -65,17 +65,17 @@ class Loop:
             self._seating.take(Row(request, index, self._tokenizer, self._target.vocab_size, self._clock))
         rows = list(self._seating.taken)
         for row in rows:
-            switch = self._target.rope_switch
+            switch = self._target.traits.rope_switch
             if row.long != (switch is not None and len(row.ids) > switch):
                 row.long, row.read = not row.long, 0  # the cached keys were rotated by the other factors
                 if not row.completion.token_ids:
                     row.completion.cached_tokens = 0
-            if row.unread > 1 + self._target.takes_seconds or not row.completion.token_ids:
+            if row.unread > 1 + self._target.traits.runner_ups or not row.completion.token_ids:
                 return self._read_prompt(row)
         return self._round(rows) if rows else []
 
     def _read_prompt(self, row: Row) -> list[Token]:
-        chunk = row.ids[row.read : row.read + self._target.chunk]
+        chunk = row.ids[row.read : row.read + self._target.traits.chunk]
         with self._pacer.reading(len(chunk)):
             if row.read + len(chunk) == len(row.ids):
                 return self._commit(row, Draft(), *self._verify([row], [Draft()]))
@@ -97,7 +97,7 @@ class Loop:
     def _verify(self, rows: list[Row], drafts: list[Draft]) -> list[Iterator[Choice]]:
         """One step of the target gives its own token at every position of every window."""
         windows = [_window(row, draft) for row, draft in zip(rows, drafts, strict=True)]
-        on_device = self._target.asynchronous and not any(row.request.processor for row in rows)
+        on_device = self._target.traits.device_logits and not any(row.request.processor for row in rows)
         return (device_sampler if on_device else host_sampler).choose(self._target.step(windows), rows, drafts)
 
     def _commit(self, row: Row, draft: Draft, choices: Iterator[Choice]) -> list[Token]:
@@ -118,12 +118,20 @@ class Loop:
 
     def _room(self, row: Row) -> int:
         """How many drafts could be of use: the target adds a token of its own."""
-        room = min(row.remaining - 1, MAX_DRAFTS, self._target.chunk - row.unread)
-        if self._target.rope_switch is not None and not row.long:
-            room = min(room, self._target.rope_switch - len(row.ids))
+        room = min(row.remaining - 1, MAX_DRAFTS, self._target.traits.chunk - row.unread)
+        if self._target.traits.rope_switch is not None and not row.long:
+            room = min(room, self._target.traits.rope_switch - len(row.ids))
         return room
 
 
 def _window(row: Row, draft: Draft) -> Window:
     seconds = [(len(row.ids) + depth, token) for depth, token in draft.seconds]
-    return Window(row.index, row.read, row.ids[row.read :] + draft.tokens, len(draft.tokens) + 1, row.long, seconds)
+    return Window(
+        row.index,
+        row.read,
+        row.ids[row.read :] + draft.tokens,
+        len(draft.tokens) + 1,
+        row.long,
+        seconds,
+        len(draft.tokens),
+    )

@@ -45,7 +45,7 @@ class AssistantModel:
             self._texts[row] = self._bridge(row.ids)
         text = self._texts[row]
         # The last slot takes the writes of a row that has run out of room while others draft on.
-        last = min(self.runner.capacity, self.runner.rope_switch or self.runner.capacity)
+        last = min(self.runner.capacity, self.runner.traits.rope_switch or self.runner.capacity)
         return last - len(text.ids) if text.update() else 0
 
     def backlog(self, row: Row) -> int:
@@ -56,16 +56,20 @@ class AssistantModel:
     ) -> tuple[list[Draft], int]:
         runner, texts = self.runner, [self._texts[row] for row in rows]
         translated = texts[0].translates
-        chain = (device_sampler if runner.asynchronous else host_sampler).Chain(rows, translated)
-        windows = [self._catch_up(row, widest=runner.chunk if len(rows) == 1 else MAX_DRAFTS + 1) for row in rows]
+        chain = (device_sampler if runner.traits.device_logits else host_sampler).Chain(rows, translated)
+        windows = [
+            self._catch_up(row, widest=runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1) for row in rows
+        ]
         steps = depth = 0
         while True:
             hinted = hint(chain.drafts()[0].tokens)[: length - depth - 1] if hint and not translated else []
             depth += self._step(chain, windows, hinted, None if translated else self._target_vocab_size)
             steps += 1
-            if depth == length or not (runner.asynchronous or go_on(chain.drafts())):
+            if depth == length or not (runner.traits.device_logits or go_on(chain.drafts())):
                 break
-            latest = [[0]] * len(rows) if runner.asynchronous else [draft.tokens[-1:] for draft in chain.drafts()]
+            latest = (
+                [[0]] * len(rows) if runner.traits.device_logits else [draft.tokens[-1:] for draft in chain.drafts()]
+            )
             windows = [
                 Window(row.index, min(len(text.ids) + depth - 1, runner.capacity - 1), tokens, 1)
                 for row, text, tokens in zip(rows, texts, latest, strict=True)
@@ -80,7 +84,9 @@ class AssistantModel:
     def _step(self, chain: _Chain, windows: list[Window], hinted: list[int], vocab_size: int | None) -> int:
         """Draft one token, and one more for each hinted token that it drafts itself. Returns how many."""
         runner, first = self.runner, windows[0]
-        hinted = list(takewhile(lambda token: token < runner.vocab_size, hinted[: runner.chunk - len(first.tokens)]))
+        hinted = list(
+            takewhile(lambda token: token < runner.vocab_size, hinted[: runner.traits.chunk - len(first.tokens)])
+        )
         if not hinted:
             chain.extend(runner.step(windows, chain.feed)[:, :vocab_size])
             return 1
@@ -94,8 +100,8 @@ class AssistantModel:
     def _catch_up(self, row: Row, widest: int) -> Window:
         """Read the backlog, but for the last window, which is read together with the other rows'."""
         ids, cached = self._texts[row].ids, self._rewind(row)
-        while len(ids) - len(cached) > min(widest, self.runner.chunk):
-            chunk = ids[len(cached) : min(len(cached) + self.runner.chunk, len(ids) - 1)]
+        while len(ids) - len(cached) > min(widest, self.runner.traits.chunk):
+            chunk = ids[len(cached) : min(len(cached) + self.runner.traits.chunk, len(ids) - 1)]
             self.runner.step([Window(row.index, len(cached), chunk, 0)])
             cached += chunk
         return Window(row.index, len(cached), ids[len(cached) :], 1)

@@ -238,6 +238,6 @@ class Engine:
 
 def _growth(runner: Runner, rows: int, capacity: int) -> int:
     """The host memory that a new cache adds. A device's memory is its runner's to check."""
-    if runner.asynchronous:
+    if runner.traits.accelerator:
         return 0
     return runner.cache_bytes(rows, capacity) - (runner.rows and runner.cache_bytes(runner.rows, runner.capacity))

@@ -106,27 +106,27 @@ def is_unpatched(model: Any) -> bool:
     return any(name.endswith("_unpatched") or name.startswith("transformers_modules") for name in modules)
 
 
-def rehouse(model: Any, model_class: Any, attention: str) -> Any:
+def convert_class(model: Any, model_class: Any, attention: str) -> Any:
     """The same weights in another class of the same family, with no copy. Quantized layers move over whole."""
     from accelerate import init_empty_weights
 
     dtype = model.get_input_embeddings().weight.dtype
     with init_empty_weights(include_buffers=False):
-        house = build_empty(
+        rebuilt = build_empty(
             model_class, copy.deepcopy(model.config), attn_implementation=attention, **{DTYPE_KEYWORD: dtype}
         )
-    for name, room in list(house.named_modules()):
-        if room._parameters:
-            tenant = model.get_submodule(name)
-            is_projection = isinstance(room, torch.nn.Linear | Conv1D)
-            if is_projection and type(tenant).__name__ != type(room).__name__:
+    for name, module in list(rebuilt.named_modules()):
+        if module._parameters:
+            original = model.get_submodule(name)
+            is_projection = isinstance(module, torch.nn.Linear | Conv1D)
+            if is_projection and type(original).__name__ != type(module).__name__:
                 parent, _, leaf = name.rpartition(".")
-                setattr(house.get_submodule(parent), leaf, tenant)
+                setattr(rebuilt.get_submodule(parent), leaf, original)
             else:
-                room._parameters.update({key: getattr(tenant, key) for key in room._parameters})
-    share_rotary_tables(house)
-    for room in house.modules():
-        for key, buffer in room._buffers.items():
+                module._parameters.update({key: getattr(original, key) for key in module._parameters})
+    share_rotary_tables(rebuilt)
+    for module in rebuilt.modules():
+        for key, buffer in module._buffers.items():
             if buffer is not None and buffer.device.type != model.device.type:
-                room._buffers[key] = buffer.to(model.device)
-    return house
+                module._buffers[key] = buffer.to(model.device)
+    return rebuilt

@@ -66,7 +66,7 @@ class GraphRunner(TorchRunner):
         rows = range(self.rows - shape.batch, self.rows)
         windows = [Window(row, 0, self._draw.choices(vocabulary, k=length), 1) for row in rows]
         feed = torch.tensor([window.tokens[0] for window in windows]).to(self.device)
-        inputs = self._inputs(windows, shape, feed if self.asynchronous and shape.width == 1 else None)
+        inputs = self._inputs(windows, shape, feed if self.traits.device_logits and shape.width == 1 else None)
         # The graph goes first, or it would find the right keys and values in the cache without writing them.
         got, expected = (way.launch(shape, inputs)[: shape.batch].cpu() for way in (self._launcher, self._ungraphed))
         error, tolerance = float(distances(got, expected).max()), TOLERANCES[self.precision]

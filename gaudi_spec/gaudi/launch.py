@@ -21,7 +21,7 @@ from gaudi_spec.runners.torch.step import Step
 class HpuLauncher(Launcher):
     """Without graphs. Shapes stay fixed, since the bridge compiles a recipe for each."""
 
-    asynchronous = True
+    accelerator = True
     fixed_shapes = True
 
     def __init__(self, step: Step, gaudi: GaudiOptions) -> None:

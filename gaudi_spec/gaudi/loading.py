@@ -6,11 +6,12 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
-from gaudi_spec.gaudi.classes import is_optimized, is_unpatched, optimized_class_serves, rehouse, unpatched_class
+from gaudi_spec.gaudi.classes import convert_class, is_optimized, is_unpatched, optimized_class_serves, unpatched_class
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi.graph_runner import GraphRunner
 from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
@@ -35,28 +36,28 @@ def load(checkpoint: Checkpoint, options: LoadOptions, assistant: bool, group: G
     # Remote code is neither library's class, and the auto class finds it.
     optimized = optimized_class_serves(checkpoint.config) or _is_remote(checkpoint.config, options)
     read = partial(place, checkpoint, options, assistant=assistant, group=group)
-    ladder = _Ladder(checkpoint.name, options, assistant, group)
-    ladder.model = read(optimized=optimized)
+    fallbacks = _Fallbacks(checkpoint.name, options, assistant, group)
+    fallbacks.model = read(optimized=optimized)
     if measuring(options.gaudi) and not assistant:
         # The check's random tokens would be measured too, so there is none, and no graph either.
-        runner = ladder.build(HpuLauncher)
-        runner.on_close = partial(finish_measuring, ladder.model)
+        runner = fallbacks.build(HpuLauncher)
+        runner.on_close = partial(finish_measuring, fallbacks.model)
         return runner
     # A shard's layers are tied to their class's way of reducing, so a sharded model is read again.
-    return ladder.descend(partial(read, optimized=False) if group else None)
+    return fallbacks.first_passing(partial(read, optimized=False) if group else None)
 
 
 def from_model(model: Any, options: LoadOptions, assistant: bool, group: Group | None) -> TorchRunner:
-    ladder = _Ladder(type(model).__name__, options, assistant, group)
-    ladder.model = model
-    return ladder.descend(None)
+    fallbacks = _Fallbacks(type(model).__name__, options, assistant, group)
+    fallbacks.model = model
+    return fallbacks.first_passing(None)
 
 
 def _is_remote(config: Any, options: LoadOptions) -> bool:
     return options.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
 
 
-class _Ladder:
+class _Fallbacks:
     """From optimum-habana's class to transformers' own, then from graphs to none."""
 
     model: Any
@@ -65,7 +66,7 @@ class _Ladder:
         self._name, self._options, self._assistant, self._group = name, options, assistant, group
         self._failures = 0
 
-    def descend(self, read_again: Callable[[], Any] | None) -> TorchRunner:
+    def first_passing(self, read_again: Callable[[], Any] | None) -> TorchRunner:
         fastest = self._fastest_launcher()
         runner = None
         if is_optimized(self.model) and optimized_class_serves(self.model.config):
@@ -142,7 +143,7 @@ class _Ladder:
             self.model = read_again()
         elif not self._group:
             attention = self._options.attn_implementation or "eager"
-            self.model = rehouse(self.model, unpatched_class(self.model.config.model_type), attention)
+            self.model = convert_class(self.model, unpatched_class(self.model.config.model_type), attention)
 
     def _finish(self, runner: TorchRunner) -> TorchRunner:
         gaudi = self._options.gaudi
@@ -156,7 +157,7 @@ class _Ladder:
             log.warning("--use_flash_attention is not used: optimum-habana's is wrong for gemma's scores.")
         if not self._agree(sampler_is_sound()):
             log.warning("SELF-CHECK FAILED for sampling on the Gaudi. Logits go to the host instead, which is slower.")
-            runner.asynchronous = False
+            runner.traits = replace(runner.traits, device_logits=False)
         return runner
 
     def _agree(self, ok: bool, error: str | None = None) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
-from gaudi_spec.gaudi.classes import adapt_transformers, rehouse
+from gaudi_spec.gaudi.classes import adapt_transformers, convert_class
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi.flags import beyond_stock
 from gaudi_spec.gaudi.placing import open_device, place
@@ -49,7 +49,7 @@ class GaudiLibrary(Library):
         from gaudi_spec.gaudi.launch import compile_for_hpu
 
         if type(model).__module__.endswith("_unpatched"):
-            model = rehouse(model, transformers.AutoModelForCausalLM, options.attn_implementation or "eager")
+            model = convert_class(model, transformers.AutoModelForCausalLM, options.attn_implementation or "eager")
         super().__init__(model, options)
         gaudi, static = options.gaudi, model_is_optimized(model.config)
         graphs = gaudi.use_hpu_graphs and not options.torch_compile

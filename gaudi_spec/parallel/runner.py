@@ -15,7 +15,7 @@ from gaudi_spec.runners.base import Runner, Window
 
 Result = TypeVar("Result")
 
-_SHARED = ("name", "vocab_size", "max_context", "chunk", "asynchronous", "rope_switch", "weight_bytes")
+_SHARED = ("name", "vocab_size", "max_context", "traits", "weight_bytes")
 
 
 class ShardedRunner(Runner):
@@ -82,6 +82,9 @@ class ShardedRunner(Runner):
     def cache_bytes(self, rows: int, capacity: int) -> int:
         return self.shard.cache_bytes(rows, capacity)
 
+    def reusable(self, row: int, length: int) -> int:
+        return self.shard.reusable(row, length)
+
     def size(self, widths: Sequence[int]) -> int:
         return self.shard.size(widths)
 
@@ -105,6 +108,9 @@ class ShardedRunner(Runner):
         if feed is not None:
             raise ValueError("only an assistant takes a feed, and an assistant is not sharded")
         return self._call("step", list(windows))
+
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        self._call("copy_prefix", source, row, length)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         if not launch.is_leader():

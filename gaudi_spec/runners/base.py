@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -19,17 +20,47 @@ class Window(NamedTuple):
     start: int  # the slot of the first token
     tokens: list[int]
     wanted: int  # logits for this many of the last positions; 0 for none
-    long: bool = False  # the whole text is past `Runner.rope_switch`
+    long: bool = False  # the whole text is past `Traits.rope_switch`
     # Second choices, as (slot, token). Each is read as if it stood in that slot of the window, but is not stored.
     # Their logits follow the window's own.
-    seconds: Sequence[tuple[int, int]] = ()
+    runner_ups: Sequence[tuple[int, int]] = ()
+    # How many of the row's last tokens, up to this window's end, are drafts: at most MAX_DRAFTS. The next window may
+    # start anywhere among them. All before them is kept, so a recurrent layer may fold it into its state.
+    drafts: int = 0
+    # Save the state at this window's end, so that a prefix of that length stays `reusable`. It has no drafts.
+    checkpoint: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def kept(self) -> int:
+        """The slots that no later window goes back into."""
+        return self.end - self.drafts
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a runner differs from the others, as far as the loop can tell."""
+
+    chunk: int = 64  # the widest window; prompts are prefilled in pieces of this size
+    ragged: bool = False  # windows of any widths share one pass, without padding
+    accelerator: bool = False  # the cache is in the device's memory, and a chunk costs about as much as two tokens
+    device_logits: bool = False  # logits stay on the device, padded, as reading back stalls it; it takes a feed
+    width_invariant: bool = False  # a token's logits are the same bits in any window
+    runner_ups: bool = False  # it honours `Window.runner_ups`
+    copies_prefix: bool = True  # `copy_prefix` works between different rows
+    checkpoints: bool = False  # only some prefixes are `reusable`, so it wants `Window.checkpoint`
+    rope_switch: int | None = None  # a text longer than this is encoded with other RoPE factors (LongRoPE)
 
 
 class Runner(ABC):
-    """Executes one model on one device, over a KV cache of fixed capacity.
+    """Executes one model on one device, over a cache of fixed capacity.
 
-    A step writes each token at its slot, and a token sees the slots up to its own in its own row. Rejected
-    drafts are simply overwritten later, so there is no rollback call.
+    A step writes each token at its slot, and a token sees the slots up to its own in its own row. A window starts at
+    slot 0, or where the row's last one ended, or among that one's drafts: rejected drafts are simply overwritten. To
+    start anywhere else, call `copy_prefix` first.
     """
 
     name: str  # as in --runner
@@ -37,11 +68,7 @@ class Runner(ABC):
     vocab_size: int  # the width of the logits, and the bound on token ids
     max_context: int  # the longest text that the model can read
     weight_bytes: int
-    chunk: int = 64  # the widest window; prompts are read in pieces of this size
-    asynchronous: bool = False  # reading a value back stalls the device, as on an HPU
-    width_invariant: bool = False  # a token's logits are the same bits in any window
-    takes_seconds: bool = False  # it honours `Window.seconds`
-    rope_switch: int | None = None  # a text longer than this is encoded with other RoPE factors (LongRoPE)
+    traits: Traits = Traits()
     compilations: int = 0  # grows whenever a step compiles or captures, so that its time is not trusted
     last_user: object = None  # engines may share a runner, and must not trust a cache that another has written
     rows: int = 0
@@ -56,25 +83,29 @@ class Runner(ABC):
     def step(self, windows: Sequence[Window], feed: Tensor | None = None) -> Tensor:
         """Read the windows and return the wanted logits, in order: float32 [positions, vocab_size].
 
-        The caller owns the result. An asynchronous runner may pad it with further positions to keep shapes
-        fixed. It also takes `feed`, token ids on its device, padded like the logits that they were chosen
-        from: `feed[i]` stands for the single token of `windows[i]`.
+        The caller owns the result. A runner with `device_logits` may pad it with further positions to keep shapes
+        fixed. It also takes `feed`, token ids on its device, padded like the logits that they were chosen from:
+        `feed[i]` stands for the single token of `windows[i]`.
         """
         if not windows or len({window.row for window in windows}) < len(windows):
             raise ValueError("a step takes at least one window, and at most one for each row")
-        for row, start, tokens, wanted, _, seconds in windows:
-            if not (0 <= row < self.rows and 0 <= start <= self.capacity - len(tokens)):
-                raise ValueError(f"row {row}, slots {start}+{len(tokens)}: outside {self.rows} by {self.capacity}")
-            if not (0 < len(tokens) <= self.chunk and 0 <= wanted <= min(len(tokens), MAX_DRAFTS + 1)):
-                raise ValueError(f"cannot take {wanted} logits from a window of {len(tokens)} tokens")
-            if not all(self.takes_seconds and start <= slot < start + len(tokens) for slot, _ in seconds):
-                raise ValueError("a second choice needs a runner that takes them, and a slot of its window")
-            ids = [*tokens, *(token for _, token in seconds)]
-            if min(ids) < 0 or max(ids) >= self.vocab_size:
-                raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")
-        if feed is not None and not self.asynchronous:
-            raise ValueError("only an asynchronous runner takes a feed")
+        for window in windows:
+            self._check(window)
+        if feed is not None and not self.traits.device_logits:
+            raise ValueError("only a runner whose logits stay on its device takes a feed")
         return self._step(windows, feed)
+
+    def reusable(self, row: int, length: int) -> int:
+        """The longest prefix of the row, of at most `length` slots that it has read, from which reading can go on."""
+        return length
+
+    def copy_prefix(self, source: int, row: int, length: int) -> None:
+        """Make `row` hold a `reusable` prefix of `source`, and nothing after it. Within one row, this rewinds."""
+        if not (0 <= source < self.rows and 0 <= row < self.rows and 0 < length == self.reusable(source, length)):
+            raise ValueError(f"cannot copy {length} slots from row {source} to row {row}")
+        if length > self.capacity or not (source == row or self.traits.copies_prefix):
+            raise ValueError(f"this runner cannot copy {length} slots to another row")
+        self._copy_prefix(source, row, length)
 
     def size(self, widths: Sequence[int]) -> int:
         """The positions that a step with windows this wide computes, padding included."""
@@ -95,3 +126,20 @@ class Runner(ABC):
 
     @abstractmethod
     def _step(self, windows: Sequence[Window], feed: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def _copy_prefix(self, source: int, row: int, length: int) -> None: ...
+
+    def _check(self, window: Window) -> None:
+        row, start, tokens = window.row, window.start, window.tokens
+        if not (0 <= row < self.rows and 0 <= start <= self.capacity - len(tokens)):
+            raise ValueError(f"row {row}, slots {start}+{len(tokens)}: outside {self.rows} by {self.capacity}")
+        if not (0 < len(tokens) <= self.traits.chunk and 0 <= window.wanted <= min(len(tokens), MAX_DRAFTS + 1)):
+            raise ValueError(f"cannot take {window.wanted} logits from a window of {len(tokens)} tokens")
+        if not 0 <= window.drafts <= (0 if window.checkpoint else min(window.end, MAX_DRAFTS)):
+            raise ValueError(f"this window cannot end in {window.drafts} drafts")
+        if not all(self.traits.runner_ups and start <= slot < window.end for slot, _ in window.runner_ups):
+            raise ValueError("a runner-up needs a runner that takes them, and a slot of its window")
+        ids = [*tokens, *(token for _, token in window.runner_ups)]
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")

@@ -148,7 +148,7 @@ def test_embedding_tables_may_be_padded_differently(target_size, assistant_size,
 
 def test_a_text_is_read_again_when_it_passes_the_rope_switch():
     engine = toy_pair(noise=0)
-    engine.target.rope_switch = 20
+    engine.target.change(rope_switch=20)
     assert engine.generate(PROMPT, max_new_tokens=40, **BLOCKS).token_ids == engine.target.greedy(PROMPT, 40)
     windows = [window for step in engine.target.steps for window in step]
     assert max(window.start + len(window.tokens) for window in windows if not window.long) == 20
@@ -157,7 +157,7 @@ def test_a_text_is_read_again_when_it_passes_the_rope_switch():
 
 def test_a_turn_that_crosses_the_rope_switch_counts_no_cached_tokens():
     engine = toy_pair()
-    engine.target.rope_switch = 20
+    engine.target.change(rope_switch=20)
     longer = [*PROMPT, *engine.generate(PROMPT, max_new_tokens=10).token_ids, *range(10)]
     answer = engine.generate(longer, max_new_tokens=5)
     assert (answer.cached_tokens, answer.token_ids) == (0, engine.target.greedy(longer, 5))

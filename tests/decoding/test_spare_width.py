@@ -26,24 +26,24 @@ def windows(runner):
 
 def test_seconds_give_the_same_text_in_less_time():
     engine, without = pair(), pair()
-    without.target.takes_seconds = False
+    without.target.change(runner_ups=False)
     answers = [one.generate(PROMPT, max_new_tokens=400, prompt_lookup=False) for one in (engine, without)]
     assert answers[0].token_ids == answers[1].token_ids == engine.target.greedy(PROMPT, 400)
     assert answers[0].decoding_seconds < 0.9 * answers[1].decoding_seconds
-    assert not any(window.seconds for window in windows(without.target))
+    assert not any(window.runner_ups for window in windows(without.target))
 
 
 def test_seconds_are_left_out_where_width_is_dear():
     engine = pair(free_width=2)
     answer = engine.generate(PROMPT, max_new_tokens=400, prompt_lookup=False)
-    assert sum(len(window.seconds) for window in windows(engine.target)) < 0.1 * answer.rounds
+    assert sum(len(window.runner_ups) for window in windows(engine.target)) < 0.1 * answer.rounds
 
 
 @pytest.mark.parametrize("changes", [{"num_assistant_tokens": 3}, {"do_sample": True, "acceptance": "rejection"}])
 def test_no_seconds_at_a_fixed_length_or_under_the_rejection_rule(changes):
     engine = pair()
     assert engine.generate(PROMPT, seed=0, **changes).accepted > 10
-    assert not any(window.seconds for window in windows(engine.target))
+    assert not any(window.runner_ups for window in windows(engine.target))
 
 
 @given(
@@ -71,7 +71,7 @@ def test_a_conversation_is_as_plain_whatever_follows_a_second(settings, memory):
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "seed": 1}], ids=["greedy", "sampled"])
 def test_hints_save_steps_of_the_assistant_and_change_no_draft(sampling):
     engine, without = (pair(memory=1, vocab_size=400) for _ in range(2))
-    without.assistant.width_invariant = False
+    without.assistant.change(width_invariant=False)
     job = Settings(max_new_tokens=300, num_assistant_tokens=5, temperature=0.3, **sampling)
     for one in (engine, without):
         one._pacer._prefers_lookup = lambda *_: False

@@ -66,7 +66,7 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
     """Read three texts at uneven paces, with rejected drafts and idle rows in between, to the last slot."""
     texts = [[draw.randrange(VOCAB_SIZE) for _ in range(length)] for length in lengths]
     expected = [model(torch.tensor([text]), use_cache=False).logits[0] for text in texts]
-    is_long = [length > (runner.rope_switch or length) for length in lengths]
+    is_long = [length > (runner.traits.rope_switch or length) for length in lengths]
     runner.reserve(len(texts), max(lengths))
     done = [0] * len(texts)
     while active := [row for row, text in enumerate(texts) if done[row] < len(text)]:
@@ -76,13 +76,26 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
             kept = texts[row][start : start + draw.choice([1, 3, 7, 20 if start else 70])]
             rejected = [draw.randrange(VOCAB_SIZE) for _ in range(min(draw.randrange(4), room - len(kept)))]
             wanted = min(len(kept + rejected), draw.choice([0, 1, 16, 16, 16]))
-            windows.append(Window(row, start, kept + rejected, wanted, is_long[row]))
+            windows.append(Window(row, start, kept + rejected, wanted, is_long[row], drafts=len(rejected)))
             end = start + len(kept + rejected)
             done[row] += len(kept)
             right += [expected[row][slot] if slot < done[row] else None for slot in range(end - wanted, end)]
         logits = runner.step(windows).cpu()
         assert logits.dtype == torch.float32
-        assert len(logits) == len(right) or (runner.asynchronous and len(logits) > len(right))
+        assert len(logits) == len(right) or (runner.traits.device_logits and len(logits) > len(right))
         for got, truth in zip(logits, right, strict=False):
             if truth is not None:
                 torch.testing.assert_close(got, truth, atol=tolerance, rtol=tolerance)
+    _check_prefixes(runner, texts[0], expected[0], is_long[0], tolerance)
+
+
+def _check_prefixes(runner, text, expected, is_long, tolerance):
+    """A prefix that ends at a checkpoint serves another row, and then its own."""
+    cut = len(text) // 2
+    runner.step([Window(0, 0, text[:cut], 0, is_long, checkpoint=runner.traits.checkpoints)])
+    runner.step([Window(0, cut, text[:cut:-1], 0, is_long)])
+    for row in sorted({runner.rows - 1 if runner.traits.copies_prefix else 0, 0}, reverse=True):
+        assert runner.reusable(0, cut) == cut
+        runner.copy_prefix(0, row, cut)
+        got = runner.step([Window(row, cut, text[cut : cut + 4], 4, is_long)]).cpu()[:4]
+        torch.testing.assert_close(got, expected[cut : cut + 4], atol=tolerance, rtol=tolerance)

@@ -1,11 +1,13 @@
 """A model that is a table, on a runner with a real slot cache and a make-believe clock."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.base import Runner, Traits
 
 _STATES = 997
 
@@ -32,12 +34,17 @@ class ToyRunner(Runner):
 
     def __init__(self, logits, *, memory=None, max_context=8192, chunk=24, asynchronous=False, clock=None, cost=None):
         self.logits, self.memory = logits, memory
-        self.vocab_size, self.max_context, self.chunk = logits.shape[1], max_context, chunk
-        self.asynchronous = asynchronous
-        self.width_invariant = self.takes_seconds = not asynchronous
+        self.vocab_size, self.max_context = logits.shape[1], max_context
+        like_card = dict.fromkeys(("accelerator", "device_logits"), asynchronous)
+        self.traits = Traits(
+            chunk, **like_card, **dict.fromkeys(("ragged", "width_invariant", "runner_ups"), not asynchronous)
+        )
         self.clock, self.cost = clock, cost or (lambda size: 1.0)
         self.weight_bytes = round(1e6 * self.cost(1))
         self.steps = []
+
+    def change(self, **traits):
+        self.traits = replace(self.traits, **traits)
 
     def next_logits(self, ids):
         return self.logits[hash(tuple(ids[-self.memory :] if self.memory else ids)) % _STATES]
@@ -54,17 +61,20 @@ class ToyRunner(Runner):
     def _allocate(self, rows, capacity):
         self.cache = [[-1] * capacity for _ in range(rows)]
 
+    def _copy_prefix(self, source, row, length):
+        self.cache[row] = self.cache[source][:length] + [-1] * (self.capacity - length)
+
     def _step(self, windows, feed):
         self.steps.append(list(windows))
         if self.clock:
-            self.clock.now += self.cost(sum(len(window.tokens) + len(window.seconds) for window in windows))
+            self.clock.now += self.cost(sum(len(window.tokens) + len(window.runner_ups) for window in windows))
         wanted = []
-        for at, (row, start, tokens, count, _, seconds) in enumerate(windows):
+        for at, (row, start, tokens, count, _, runner_ups, *_) in enumerate(windows):
             end = start + len(tokens)
             self.cache[row][start:end] = tokens if feed is None else [int(feed[at])]
             wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
-            wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in seconds]
-        if self.asynchronous:  # padded, as a runner with fixed shapes does
+            wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in runner_ups]
+        if self.traits.device_logits:  # padded, as a runner with fixed shapes does
             wanted += [np.zeros(self.vocab_size, np.float32)] * (-len(wanted) % 4)
         return torch.tensor(np.array(wanted, np.float32).reshape(-1, self.vocab_size))
 

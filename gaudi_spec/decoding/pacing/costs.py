@@ -27,9 +27,9 @@ class Costs:
         # Until they are measured: the assistant's step as a share of the target's, and a token of its backlog as
         # a share of its step. An accelerator reads a whole chunk in about the time of two steps.
         self._assistant_share = assistant.weight_bytes / target.weight_bytes if assistant else 0
-        self._reading_share = 2 / assistant.chunk if assistant and assistant.asynchronous else 0.35
+        self._reading_share = 2 / assistant.traits.chunk if assistant and assistant.traits.accelerator else 0.35
         # A CPU reads a prompt in a time that goes with the weights, so the target's own reading is a better guide.
-        self._bound_by_arithmetic = not (target.asynchronous or (assistant and assistant.asynchronous))
+        self._bound_by_arithmetic = not (target.traits.accelerator or (assistant and assistant.traits.accelerator))
         self._steps: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self._curve: dict[int, float] = {}

@@ -145,7 +145,7 @@ class Pacer:
             stake = (_STAKE + _STAKE_A_TOKEN * max(_least_tokens(rows[at]) for at in rooms)) * self._plain()
             if reading <= stake and gain * rounds_ahead > self._rate() * reading:
                 # Where confidence is dear to read back, the length is settled now.
-                most = planned if assistant.runner.asynchronous else max(rooms.values())
+                most = planned if assistant.runner.traits.device_logits else max(rooms.values())
                 steps = max(steps, most if self._costs.knows_assistant() else min(most, _TRIAL_STEPS))
             elif not steps:
                 self._verdict = "backlog" if gain > 0.15 * len(rooms) else "not worth it"
@@ -171,7 +171,7 @@ class Pacer:
     def _hint(self, assistant: Assistant) -> Hint | None:
         """Lookup's guesses at the assistant's next drafts, as many as fit into the idle arithmetic of its step."""
         row = self._rows[0]
-        if len(self._rows) > 1 or not (assistant.runner.width_invariant and self._looks_up(row)):
+        if len(self._rows) > 1 or not (assistant.runner.traits.width_invariant and self._looks_up(row)):
             return None
         spare = min(self._costs.assistant_spare_width(), _MOST_HINTS)
 
@@ -184,7 +184,7 @@ class Pacer:
     def _cut(self, drafts: list[Draft], limits: list[int], payoff: Payoff) -> list[Draft]:
         """The part of each draft that is worth verifying. Only a single row has positions to spare for seconds."""
         offers, row = self._offers(drafts), self._rows[0]
-        if len(drafts) > 1 or not (drafts[0].seconds and self._target.takes_seconds):
+        if len(drafts) > 1 or not (drafts[0].seconds and self._target.traits.runner_ups):
             return [draft.head(length) for draft, length in zip(drafts, payoff.best_cut(offers).lengths, strict=True)]
         chances = self._seconds_records[row.settings.greedy].chances(drafts[0], offers[0].survival)
         return [drafts[0].head(*payoff.best_branching_cut(offers[0].survival, chances, limits[0]))]

@@ -9,7 +9,7 @@ import torch
 
 from gaudi_spec.errors import require
 from gaudi_spec.host.memory import require_memory
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Runner, Traits, Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, PAGE, TOKEN_FIELDS, Op, Pass, round_up
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.arena import address, allocate
@@ -24,8 +24,6 @@ class NativeRunner(Runner):
     """A token's logits depend on the tokens before it and on nothing else, bit for bit."""
 
     name = "native"
-    chunk = MAX_TOKENS
-    width_invariant = takes_seconds = True
     grain = 1 << 16  # the least work worth handing to a thread, in multiplications
 
     def __init__(
@@ -46,7 +44,8 @@ class NativeRunner(Runner):
         precision = plan[-1].numbers["format"].name.lower() if quantize == "none" else quantize
         self.description = f"{precision}, {library.instructions}, {threads} thread{'s' * (threads > 1)}"
         self.vocab_size, self.max_context, self.weight_bytes = model.vocab_size, model.max_context, packed.nbytes
-        self.rope_switch = next((rope.switch for rope in self._ropes if rope.switch), None)
+        switch = next((rope.switch for rope in self._ropes if rope.switch), None)
+        self.traits = Traits(MAX_TOKENS, ragged=True, width_invariant=True, runner_ups=True, rope_switch=switch)
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
         pages = rows * self._model.kv_heads * round_up(capacity, PAGE) // PAGE
@@ -64,6 +63,17 @@ class NativeRunner(Runner):
     def step(self, windows: Sequence[Window], feed: torch.Tensor | None = None) -> torch.Tensor:
         with pool_lock:  # from the checks on, so that no other thread replaces the cache that they were made for
             return super().step(windows, feed)
+
+    def copy_prefix(self, source: int, row: int, length: int) -> None:
+        with pool_lock:
+            super().copy_prefix(source, row, length)
+
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        if source != row:
+            layers = self._memory[0].reshape(len(self._model.layers), self.rows, self._model.kv_heads, -1)
+            used = round_up(length, PAGE) // PAGE * self._page_bytes
+            for layer in layers:  # one by one, or numpy would copy through a temporary
+                layer[row, :, :used] = layer[source, :, :used]
 
     def _allocate(self, rows: int, capacity: int) -> None:
         require(self._packed.size, "This model has been closed. Load it again.")
@@ -98,14 +108,16 @@ class NativeRunner(Runner):
 
     def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
         tokens = []  # (is its logit wanted, the C struct's fields)
-        for row, start, ids, wanted, long, seconds in windows:
-            end, shift = start + len(ids), self.capacity if long and self.rope_switch else 0
+        for row, start, ids, wanted, long, runner_ups, *_ in windows:
+            end, shift = start + len(ids), self.capacity if long and self.traits.rope_switch else 0
             if end > self.max_context and self._model.names.positions:
                 raise ValueError(f"slot {end - 1} is past the model's {self.max_context} positions")
             tokens += [(at >= end - wanted, (token, row, at, at + shift, 0)) for at, token in enumerate(ids, start)]
-            tokens += [(True, (token, row, at, at + shift, 1)) for at, token in seconds]
+            tokens += [(True, (token, row, at, at + shift, 1)) for at, token in runner_ups]
 
-        logits = np.empty((sum(window.wanted + len(window.seconds) for window in windows), self.vocab_size), np.float32)
+        logits = np.empty(
+            (sum(window.wanted + len(window.runner_ups) for window in windows), self.vocab_size), np.float32
+        )
         out = address(logits)
         for first in range(0, len(tokens), MAX_TOKENS):
             some = tokens[first : first + MAX_TOKENS]

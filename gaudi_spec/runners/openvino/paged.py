@@ -16,7 +16,7 @@ import torch
 from openvino._offline_transformations import paged_attention_transformation
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Runner, Traits, Window
 from gaudi_spec.runners.openvino.devices import Placement
 from gaudi_spec.runners.openvino.graph import Graph
 
@@ -28,7 +28,6 @@ _AFTER_THE_HEAD = {"Add", "Convert", "Divide", "Multiply", "Tanh"}  # a bias, a 
 
 class PagedRunner(Runner):
     name = "openvino"
-    chunk = 256
 
     def __init__(self, graph: Graph, placement: Placement, max_context: int) -> None:
         self.description = f"{graph.precision}, {placement}, paged cache"
@@ -39,6 +38,7 @@ class PagedRunner(Runner):
         self._caches = [port for port in compiled.inputs if port.any_name.startswith(_CACHES)]
         self._block = compiled.input("value_cache.0").partial_shape[2].get_length()  # [blocks, heads, slots, size]
         self._widths: set[int] = set()
+        self.traits = Traits(256, ragged=True, copies_prefix=self._context is None)
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
         shapes = ((port, _shape(port, rows * self._blocks(capacity))) for port in self._caches)
@@ -77,6 +77,17 @@ class PagedRunner(Runner):
         self.compilations = len(self._widths)
         logits = self._request.infer(inputs, share_outputs=True)[0]  # [wanted, 1, vocab_size]
         return torch.from_numpy(logits[: len(wanted), 0].astype(np.float32))
+
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        if source != row:
+            start, to, count = (
+                source * self._blocks(self.capacity),
+                row * self._blocks(self.capacity),
+                self._blocks(length),
+            )
+            for port in self._caches:
+                blocks = self._request.get_tensor(port.any_name).data
+                blocks[to : to + count] = blocks[start : start + count]
 
     def _blocks(self, slots: int) -> int:
         return -(-slots // self._block)

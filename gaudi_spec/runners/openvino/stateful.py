@@ -12,14 +12,14 @@ import numpy as np
 import openvino as ov
 import torch
 
-from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Traits, Window
 from gaudi_spec.runners.openvino.devices import Placement
 from gaudi_spec.runners.openvino.graph import Graph
 
 
 class StatefulRunner(Runner):
     name = "openvino"
-    chunk = 128
+    traits = Traits(128)
 
     def __init__(self, graph: Graph, placement: Placement, max_context: int) -> None:
         self.description = f"{graph.precision}, {placement}, a cache for each row"
@@ -45,6 +45,11 @@ class StatefulRunner(Runner):
     def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([self._read(window) for window in windows], dtype=np.float32))
 
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        if source != row:
+            _copy_states(self._requests[source], self._requests[row], length)
+            self._lengths[row] = length
+
     def _read(self, window: Window) -> np.ndarray:
         request, start, end = self._requests[window.row], window.start, window.start + len(window.tokens)
         if start > self._lengths[window.row]:
@@ -64,18 +69,14 @@ class StatefulRunner(Runner):
     def _roll_back(self, request: Any, length: int) -> None:
         if not length:
             request.reset_state()
-            return
-        for state in request.query_state():
-            whole = state.state  # [1, heads, slots, head size]
-            kept = ov.Tensor(whole.element_type, [1, whole.shape[1], length, whole.shape[3]])
-            kept.data[...] = whole.data[:, :, :length]
-            state.state = kept
+        else:
+            _copy_states(request, request, length)
 
 
 class NpuRunner(StatefulRunner):
     """The NPU's plug-in compiles fixed shapes around a cache of its own, which it cuts at a call's first position."""
 
-    chunk = MAX_DRAFTS + 1
+    traits = Traits(MAX_DRAFTS + 1, copies_prefix=False)
     _PREFILL = 64  # the width of the plug-in's graph for slot 0, which reads only our first chunk
 
     def _compile(self, graph: Graph, placement: Placement) -> Any:
@@ -88,8 +89,17 @@ class NpuRunner(StatefulRunner):
             NPUW_LLM_SEQ_LEN_DIM=2,
             NPUW_LLM_MAX_PROMPT_LEN=self._PREFILL,
             NPUW_LLM_MIN_RESPONSE_LEN=self.max_context,
-            NPUW_LLM_MAX_GENERATION_TOKEN_LEN=self.chunk,
+            NPUW_LLM_MAX_GENERATION_TOKEN_LEN=self.traits.chunk,
         )
 
     def _roll_back(self, request: Any, length: int) -> None:
         pass
+
+
+def _copy_states(source: Any, request: Any, length: int) -> None:
+    wholes = {state.name: state for state in source.query_state()}
+    for state in request.query_state():
+        whole = wholes[state.name].state  # [1, heads, slots, head size]
+        kept = ov.Tensor(whole.element_type, [1, whole.shape[1], length, whole.shape[3]])
+        kept.data[...] = whole.data[:, :, :length]
+        state.state = kept

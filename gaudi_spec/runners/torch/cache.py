@@ -68,6 +68,12 @@ class Buffer:
             stored = stored[:, :, : cursor.span]
         return stored if batch == cursor.row_count else stored.index_select(0, cursor.rows)
 
+    def copy_row(self, source: Tensor, row: Tensor, length: int | None) -> None:
+        stored = self.lines.view(self.cursor.row_count, self.heads, self.cursor.slot_count, -1)
+        if length is not None:
+            stored = stored[:, :, :length]
+        stored.index_copy_(0, row, stored.index_select(0, source))
+
     def _zero(self, like: Tensor) -> None:
         # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
         count = self.cursor.row_count * self.heads * self.cursor.slot_count
@@ -94,6 +100,12 @@ class SlotCache(Cache):
             for pair in self.buffers.values():
                 for buffer in pair:
                     buffer.allocate(self.cursor)
+
+    def copy_row(self, source: Tensor, row: Tensor, length: int | None) -> None:
+        """The rows are tensors, [1], and None stands for all slots, so that an HPU compiles one recipe for any copy."""
+        for pair in self.buffers.values():
+            for buffer in pair:
+                buffer.copy_row(source, row, length)
 
     def layer(self, index: int) -> tuple[Buffer, Buffer]:
         if index not in self.buffers:

@@ -17,7 +17,7 @@ _RECOMPILE_LIMIT = 4096  # dynamo counts over all shapes, layers and models, and
 class Launcher:
     """Calls the step as it is, on a CPU. An HPU has subclasses."""
 
-    asynchronous = False
+    accelerator = False
     fixed_shapes = False
 
     def __init__(self, step: Step) -> None:

@@ -52,7 +52,9 @@ def _on_cpu(model: Any, options: LoadOptions, assistant: bool, group: Group | No
         from gaudi_spec.gaudi import classes
 
         if not classes.is_unpatched(model):  # optimum-habana's classes and patches are for an HPU
-            model = classes.rehouse(model, classes.unpatched_class(family), options.attn_implementation or "eager")
+            model = classes.convert_class(
+                model, classes.unpatched_class(family), options.attn_implementation or "eager"
+            )
     trusted = family in TESTED_FAMILIES and type(model).__module__.startswith("transformers.")
     runner = problem = raised = None
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Runner, Traits, Window
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, FixedShapes, Shape, Shapes, slots_for
 from gaudi_spec.runners.torch.step import Step
@@ -21,7 +22,6 @@ class TorchRunner(Runner):
     """Any transformers model, on a CPU or an HPU."""
 
     name = "torch"
-    chunk = CHUNK
 
     def __init__(
         self, model: Any, step: Step, launcher: Callable[[Step], Launcher] = Launcher, *, assistant: bool = False
@@ -30,7 +30,7 @@ class TorchRunner(Runner):
         self.device: torch.device = model.device
         self.precision = _precision(model)
         self.max_context = step.max_context
-        self.rope_switch = step.ropes[0].switch if step.ropes else None
+        self.traits = Traits(CHUNK, rope_switch=step.ropes[0].switch if step.ropes else None)
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in model.parameters())
         self.verdict: Any = None  # the self-check's, where one has run
         self.on_close: Callable[[], None] | None = None
@@ -49,7 +49,8 @@ class TorchRunner(Runner):
 
         self._launcher = launcher(step)
         self._launcher.flush()
-        self.asynchronous = self._launcher.asynchronous
+        on_card = self._launcher.accelerator
+        self.traits = replace(self.traits, accelerator=on_card, device_logits=on_card)
         self.description = f"{self.precision}, {self._launcher.description}"
 
     @property
@@ -68,6 +69,8 @@ class TorchRunner(Runner):
         for shape in progress_bar(fresh, description="Compiling", unit="shape"):
             self._run([], shape, None)
             self._rehearse(shape)
+        if fresh and self.rows > 1:
+            self._copy_prefix(0, 1, 1)
         self._launcher.flush()
 
     def close(self) -> None:
@@ -85,7 +88,7 @@ class TorchRunner(Runner):
     def _rehearse(self, shape: Shape) -> None:
         """A replay, and a feed, have small programs of their own around the graph."""
         feed = torch.zeros(self._shapes.rows, dtype=torch.long, device=self.device)
-        self._run([], shape, feed if self.asynchronous and shape.width == 1 else None)
+        self._run([], shape, feed if self.traits.device_logits and shape.width == 1 else None)
 
     def _allocate(self, rows: int, capacity: int) -> None:
         self.release()
@@ -104,14 +107,21 @@ class TorchRunner(Runner):
         width = max(len(window.tokens) for window in windows)
         end = max(window.start + len(window.tokens) for window in windows)
         logits = self._run(windows, self._shapes.fit(len(windows), width, wanted, end), feed)
-        return logits if self.asynchronous else logits.cpu()[:wanted]
+        return logits if self.traits.device_logits else logits.cpu()[:wanted]
+
+    @torch.no_grad()
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        if source != row:
+            rows = torch.tensor([source]).to(self.device), torch.tensor([row]).to(self.device)
+            self.module.cache.copy_row(*rows, None if self._launcher.fixed_shapes else length)
+            self._launcher.flush()
 
     def _narrowed(self, window: Window) -> Window:
         """Read the head of a wide window alone, so that the other rows are not padded to it."""
         if len(window.tokens) <= NARROW:
             return window
-        cut = len(window.tokens) - max(window.wanted, 1)
-        self._step([window._replace(tokens=window.tokens[:cut], wanted=0)], None)
+        cut = len(window.tokens) - max(window.wanted, window.drafts, 1)
+        self._step([Window(window.row, window.start, window.tokens[:cut], 0, window.long)], None)
         return window._replace(start=window.start + cut, tokens=window.tokens[cut:])
 
     @torch.no_grad()
@@ -149,7 +159,7 @@ class TorchRunner(Runner):
             send(slots, batch, width),
             send(rows),
             send(picks),
-            send(is_long) if self.rope_switch else None,
+            send(is_long) if self.traits.rope_switch else None,
             shape.span,
         )
 

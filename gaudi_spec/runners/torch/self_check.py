@@ -75,7 +75,7 @@ def self_check(runner: TorchRunner) -> Verdict:
         verified.append(read(windows))
     singles = [Window(row, start + _WIDTH, [texts[row][start + _WIDTH]], 1) for row, start in enumerate(_PROMPTS)]
     runner.step([window._replace(tokens=noise(1)) for window in singles])
-    if runner.asynchronous:
+    if runner.traits.device_logits:
         feed = torch.tensor([window.tokens[0] for window in singles]).to(runner.device)
         read([window._replace(tokens=[0]) for window in singles], feed)
     else:

@@ -127,7 +127,7 @@ def test_integers_that_do_not_wrap_move_only_the_noise_to_the_host(checkpoint, u
     monkeypatch.setattr(noise, "_mix", lambda word: mix(word.clamp(min=0) if torch.is_tensor(word) else word))
     engine = load(checkpoint("llama")[0])
     assert "sampling noise" in caplog.text
-    assert engine.target.asynchronous
+    assert engine.target.traits.device_logits
     settings = {"max_new_tokens": 6, "do_sample": True, "seed": 1}
     on_host = gaudi_spec.load(checkpoint("llama")[0], device="cpu", runner="torch")
     assert engine.generate(PROMPTS[0], **settings).token_ids == on_host.generate(PROMPTS[0], **settings).token_ids
@@ -137,7 +137,7 @@ def test_a_wrong_sampler_sends_logits_to_the_host(checkpoint, unchecked_sampler,
     monkeypatch.setattr(device_sampler._Penalties, "apply", lambda self, logits: logits)
     folder, reference = checkpoint("llama")
     engine = load(folder)
-    assert not engine.target.asynchronous
+    assert not engine.target.traits.device_logits
     assert decodes_rightly(engine, reference)
 
 

@@ -69,7 +69,7 @@ def record_calls():
             offsets = Layout(runner._plan).offsets
             weights = [(address(runner._packed) + offset, weight.nbytes) for weight, offset in offsets.items()]
             runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._memory)]
-            last_id, long = runner.vocab_size - 1, bool(runner.rope_switch)
+            last_id, long = runner.vocab_size - 1, bool(runner.traits.rope_switch)
             runner.step([Window(1, 0, text(64), 0, long)])
             runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [(64, 5), (126, last_id)])])
             runner.step([Window(1, 127, [last_id], 1, long)])

@@ -87,7 +87,7 @@ def text(length, seed=0):
 
 def read(runner, ids, width=16, *, row=0, begin=0):
     """The logits of every token from `begin` on."""
-    long = runner.rope_switch is not None and len(ids) > runner.rope_switch
+    long = runner.traits.rope_switch is not None and len(ids) > runner.traits.rope_switch
     pieces = [(at, ids[at : at + width]) for at in range(begin, len(ids), width)]
     return torch.cat([runner.step([Window(row, at, piece, len(piece), long)]) for at, piece in pieces])
 

@@ -47,22 +47,22 @@ def test_a_second_choice_gets_the_logits_of_its_own_text_and_leaves_no_trace(nam
     expected = [read(alone, [*ids[:slot], token])[-1:] for slot, token in seconds]
     straight = read(alone, ids)
     read(runner, ids[: first + 1])
-    logits = runner.step([Window(0, first, ids[first : first + 8], 6, seconds=seconds)])
+    logits = runner.step([Window(0, first, ids[first : first + 8], 6, runner_ups=seconds)])
     assert torch.equal(logits, torch.cat([straight[first + 2 : first + 8], *expected]))
     assert torch.equal(read(runner, ids, begin=first + 8), straight[first + 8 :])
 
 
 @pytest.mark.parametrize("second", [(1, 5), (4, 5), (2, -1), (2, 10**6)])
 def test_a_second_choice_outside_its_window_or_the_vocabulary_is_refused(second):
-    with pytest.raises(ValueError, match=r"second choice|vocabulary"):
-        start(build("smollm2")).step([Window(0, 2, [1, 2], 1, seconds=[second])])
+    with pytest.raises(ValueError, match=r"runner-up|vocabulary"):
+        start(build("smollm2")).step([Window(0, 2, [1, 2], 1, runner_ups=[second])])
 
 
 def test_long_rope_follows_each_window_alone():
     model, short, long = build("phi-4-mini"), text(10), text(70)
     runner = start(model, rows=2)
     expected = torch.cat([read(runner, short), read(runner, long)[:10]])
-    assert runner.rope_switch == 64
+    assert runner.traits.rope_switch == 64
     assert torch.equal(runner.step([Window(0, 0, short, 10), Window(1, 0, long[:10], 10, long=True)]), expected)
     assert not torch.equal(expected[:10], expected[10:])
 

@@ -24,20 +24,20 @@ typedef void Work(const void *context, int begin, int end);
 typedef struct {
     _Alignas(128) _Atomic uint64_t range; /* end << 32 | next */
     atomic_int asleep;
-    pthread_cond_t alarm;
-} Seat;
+    pthread_cond_t wake_up;
+} Worker;
 
 static struct {
-    Seat seats[MAX_THREADS];        /* the first is the caller's */
-    _Alignas(128) atomic_uint jobs; /* counts them, so that a change is news */
+    Worker workers[MAX_THREADS];        /* the first is the caller's */
+    _Alignas(128) atomic_uint jobs; /* counts them, so that a worker notices a new one */
     atomic_int threads, piece;
     Work *work; /* read only while holding a piece, which keeps the job from ending */
     const void *context;
     _Alignas(128) atomic_int unfinished;
-    _Alignas(128) int workers;
+    _Alignas(128) int started; /* threads, the caller aside */
 } pool;
 
-static pthread_mutex_t bedroom = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t sleep_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static double seconds(void) {
     struct timespec now;
@@ -71,10 +71,10 @@ static double spin(Wait *wait, double patience) {
 static void take_pieces(int thread) {
     int threads = pool.threads, finished = 0;
     for (int i = 0; i < threads; i++) {
-        Seat *seat = &pool.seats[(thread + i) % threads];
-        for (uint64_t range; range = seat->range, (uint32_t)range < range >> 32;) {
+        Worker *worker = &pool.workers[(thread + i) % threads];
+        for (uint64_t range; range = worker->range, (uint32_t)range < range >> 32;) {
             int begin = (uint32_t)range, size = min(pool.piece, (int)(range >> 32) - begin);
-            if (atomic_compare_exchange_weak(&seat->range, &range, range + size)) {
+            if (atomic_compare_exchange_weak(&worker->range, &range, range + size)) {
                 pool.work(pool.context, begin, begin + size);
                 finished += size;
             }
@@ -83,23 +83,23 @@ static void take_pieces(int thread) {
     if (finished) pool.unfinished -= finished;
 }
 
-static void sleep_until_news(Seat *seat, unsigned seen) {
-    pthread_mutex_lock(&bedroom);
-    seat->asleep = 1;
-    while (seat->asleep && pool.jobs == seen) pthread_cond_wait(&seat->alarm, &bedroom);
-    seat->asleep = 0;
-    pthread_mutex_unlock(&bedroom);
+static void sleep_until_job(Worker *worker, unsigned seen) {
+    pthread_mutex_lock(&sleep_mutex);
+    worker->asleep = 1;
+    while (worker->asleep && pool.jobs == seen) pthread_cond_wait(&worker->wake_up, &sleep_mutex);
+    worker->asleep = 0;
+    pthread_mutex_unlock(&sleep_mutex);
 }
 
-static void wake(Seat *seat) {
-    pthread_mutex_lock(&bedroom);
-    seat->asleep = 0;
-    pthread_mutex_unlock(&bedroom);
-    pthread_cond_signal(&seat->alarm);
+static void wake(Worker *worker) {
+    pthread_mutex_lock(&sleep_mutex);
+    worker->asleep = 0;
+    pthread_mutex_unlock(&sleep_mutex);
+    pthread_cond_signal(&worker->wake_up);
 }
 
 static void *serve(void *own) {
-    int thread = (int)((Seat *)own - pool.seats);
+    int thread = (int)((Worker *)own - pool.workers);
     Wait wait = {0};
     for (unsigned seen = 0;;) {
         unsigned jobs = pool.jobs;
@@ -107,24 +107,24 @@ static void *serve(void *own) {
             take_pieces(thread);
             wait = (Wait){0};
         } else if (spin(&wait, STEP_WAIT) > SLEEP_AFTER) {
-            sleep_until_news(own, jobs);
+            sleep_until_job(own, jobs);
         }
         seen = jobs;
     }
     return NULL;
 }
 
-/* A forked child has none of the workers, and hires its own. */
+/* A forked child has none of the workers, and starts its own. */
 static void forget_workers(void) {
-    pool.workers = 0;
-    pthread_mutex_init(&bedroom, NULL);
+    pool.started = 0;
+    pthread_mutex_init(&sleep_mutex, NULL);
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
 /* Returns how many threads there are to use, which is fewer if the system refuses more. */
-static int hire(int threads) {
-    if (pool.workers + 1 >= threads) return threads;
+static int start_workers(int threads) {
+    if (pool.started + 1 >= threads) return threads;
     pthread_attr_t settings;
     pthread_attr_init(&settings);
     pthread_attr_setstacksize(&settings, STACK_BYTES); /* some systems' default is too small for packing */
@@ -132,17 +132,17 @@ static int hire(int threads) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for Python's threads */
-    while (pool.workers + 1 < min(threads, MAX_THREADS)) {
-        Seat *seat = &pool.seats[pool.workers + 1];
-        pthread_t worker;
-        seat->asleep = 0;
-        pthread_cond_init(&seat->alarm, NULL);
-        if (pthread_create(&worker, &settings, serve, seat)) break;
-        pool.workers++;
+    while (pool.started + 1 < min(threads, MAX_THREADS)) {
+        Worker *worker = &pool.workers[pool.started + 1];
+        pthread_t thread;
+        worker->asleep = 0;
+        pthread_cond_init(&worker->wake_up, NULL);
+        if (pthread_create(&thread, &settings, serve, worker)) break;
+        pool.started++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&settings);
-    return pool.workers + 1;
+    return pool.started + 1;
 }
 
 /* Do `items` items of work, in pieces of `piece`, on up to `threads` threads. */
@@ -151,7 +151,7 @@ static void share(Work *work, const void *context, int items, int piece, int thr
         work(context, 0, items);
         return;
     }
-    threads = min(hire(threads), items);
+    threads = min(start_workers(threads), items);
     pool.work = work;
     pool.context = context;
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
@@ -159,11 +159,11 @@ static void share(Work *work, const void *context, int items, int piece, int thr
     atomic_store_explicit(&pool.unfinished, items, memory_order_relaxed);
     for (uint64_t i = 0; i < (uint64_t)threads; i++) {
         uint64_t range = (i + 1) * items / threads << 32 | i * items / threads;
-        atomic_store_explicit(&pool.seats[i].range, range, memory_order_release);
+        atomic_store_explicit(&pool.workers[i].range, range, memory_order_release);
     }
     pool.jobs++;
     for (int i = 1; i < threads; i++)
-        if (pool.seats[i].asleep) wake(&pool.seats[i]);
+        if (pool.workers[i].asleep) wake(&pool.workers[i]);
     take_pieces(0);
     for (Wait wait = {0}; pool.unfinished;) spin(&wait, PIECE_WAIT);
 }
