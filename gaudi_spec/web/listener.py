@@ -6,7 +6,7 @@ import socket
 
 from gaudi_spec.errors import GaudiSpecError, InputError
 
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -17,7 +17,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"--host {host!r} is not an address. Give one of this machine's, such as 127.0.0.1.") from None
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     try:
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and os.name == "posix" else error
         raise GaudiSpecError(f"Cannot listen on {host} port {port}: {reason}. Try another --port or --host.") from None

@@ -8,16 +8,19 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import uvicorn
 
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.web.connections import PATIENCE_SECONDS, Connection, limited_connections
+from gaudi_spec.web.listener import BACKLOG
 
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # for telling clients that their answers were cut short
+_ACCEPTED_AT_ONCE = 16  # each takes a file before the limit on connections sees it
 
 
 class Worker(Protocol):
@@ -33,9 +36,29 @@ class Worker(Protocol):
 class Service:
     """The worker keeps the thread that loaded the model, as devices and thread pools are set up per thread."""
 
-    def __init__(self, app: Any, worker: Worker, listener: socket.socket, drain_seconds: float) -> None:
-        config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False, ws="none")
-        self._http = _Http(config, worker.stop, drain_seconds)
+    def __init__(
+        self,
+        app: Any,
+        worker: Worker,
+        listener: socket.socket,
+        drain_seconds: float,
+        most_requests: int = 0,
+        draining: asyncio.Event | None = None,
+    ) -> None:
+        """The worker holds up to `most_requests` at once. `draining` is set when no more connections are taken."""
+        config = uvicorn.Config(
+            app,
+            http=limited_connections(most_requests),
+            loop="asyncio",
+            ws="none",
+            backlog=_ACCEPTED_AT_ONCE,
+            timeout_keep_alive=PATIENCE_SECONDS,
+            log_config=None,
+            log_level="error",  # or any client could fill the log with warnings about malformed HTTP
+            access_log=False,
+            server_header=False,
+        )
+        self._http = _Http(config, worker.stop, drain_seconds, draining or asyncio.Event())
         self._worker = worker
         self._listener = listener
 
@@ -50,6 +73,8 @@ class Service:
                 asked = self._http.should_exit
             finally:
                 self._http.should_exit = True
+                thread.join(_LAST_WORDS_SECONDS)
+                self._http.hang_up()
                 thread.join(_LAST_WORDS_SECONDS)
                 self._http.force_exit = True
                 thread.join(_LAST_WORDS_SECONDS)
@@ -70,16 +95,47 @@ class Service:
 
 
 class _Http(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, give_up: Callable[[], None], drain_seconds: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, give_up: Callable[[], None], drain_seconds: float, draining: asyncio.Event
+    ) -> None:
         super().__init__(config)
         self._give_up = give_up
         self._drain_seconds = drain_seconds
+        self._draining = draining
+        self._events: asyncio.AbstractEventLoop | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._events = asyncio.get_running_loop()
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has cut the kernel's queue to the number that it accepts at once
+        self._close_stalled()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         patience = f" Requests in hand have {self._drain_seconds:g} seconds; a second signal ends them now."
         logger.info("Stopping.%s", patience if self.server_state.tasks and self._drain_seconds else "")
+        self._draining.set()
         asyncio.get_running_loop().call_later(self._drain_seconds, self._give_up)
         await super().shutdown(sockets)
+
+    def hang_up(self) -> None:
+        """From any thread. Requests then end as if their clients had left; cancelling them would log tracebacks."""
+
+        def abort_all() -> None:
+            for connection in self._connections():
+                connection.abort()
+
+        if self._events:
+            with suppress(RuntimeError):  # the HTTP thread has ended
+                self._events.call_soon_threadsafe(abort_all)
+
+    def _close_stalled(self) -> None:
+        for connection in self._connections():
+            connection.close_if_stalled()
+        asyncio.get_running_loop().call_later(1, self._close_stalled)
+
+    def _connections(self) -> list[Connection]:
+        return [one for one in self.server_state.connections if isinstance(one, Connection)]
 
 
 @contextmanager
