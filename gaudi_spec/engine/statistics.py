@@ -1,12 +1,16 @@
-"""Totals over finished requests."""
+"""The one set of counters. A `Completion` holds its own share of them, and every total is a `Statistics`."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
 
 from gaudi_spec.decoding.request import Completion
 
 
 @dataclass
 class Statistics:
+    """Sums over requests. `Completion` explains the fields that it shares."""
+
     requests: int = 0
     tokens: int = 0  # new tokens really produced
     rounds: int = 0
@@ -15,16 +19,18 @@ class Statistics:
     tokens_past_eos: int = 0
     first_token_seconds: float = 0.0
     decoding_seconds: float = 0.0  # summed over requests, so rows of one batch each count
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     def add(self, completion: Completion) -> None:
         self.requests += 1
         self.tokens += len(completion.token_ids)
-        self.rounds += completion.rounds
-        self.drafted += completion.drafted
-        self.accepted += completion.accepted
-        self.tokens_past_eos += completion.tokens_past_eos
-        self.first_token_seconds += completion.first_token_seconds
-        self.decoding_seconds += completion.decoding_seconds
+        self.prompt_tokens += len(completion.request.prompt_ids)
+        for name in _SHARED:
+            setattr(self, name, getattr(self, name) + getattr(completion, name))
+
+    def __add__(self, other: Statistics) -> Statistics:
+        return Statistics(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
 
     @property
     def acceptance(self) -> float:
@@ -33,10 +39,13 @@ class Statistics:
 
     @property
     def tokens_per_round(self) -> float:
-        """1 for plain decoding. First tokens come from reading the prompt, and are left out."""
+        """1 for plain decoding. First tokens come from the prefill, and are left out."""
         return (self.tokens - self.requests) / self.rounds if self.rounds else 0.0
 
     @property
     def tokens_per_second(self) -> float:
         """One row's speed, from the first token on."""
         return (self.tokens - self.requests) / self.decoding_seconds if self.decoding_seconds else 0.0
+
+
+_SHARED = {one.name for one in fields(Statistics)} & {one.name for one in fields(Completion)}
