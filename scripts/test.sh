@@ -9,6 +9,7 @@ export DS_ACCELERATOR=cpu DS_BUILD_OPS=0 PIP_NO_COMPILE=0
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 export GAUDI_SPEC_CACHE=$logs/cache # the kernels are then compiled once for all three
+report=(--durations=5 -rfEs)        # failures, errors, and each skip with its reason
 
 # Run two functions at once, one for each of two cores, and fail if either does.
 side_by_side() {
@@ -35,14 +36,16 @@ test_main() {
     .venv/bin/ruff format --check .
     .venv/bin/lint-imports
     .venv/bin/mypy
-    .venv/bin/python -m pytest -q --durations=5
+    .venv/bin/python -m pytest -q "${report[@]}"
+    .venv/bin/python -m pytest -v "${report[@]}" --card
     tests/check_wheel.sh
 }
 
 test_others() {
-    .venv-gaudi/bin/python -m pytest -q --durations=5 -p no:cacheprovider
+    .venv-gaudi/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider
+    .venv-gaudi/bin/python -m pytest -v "${report[@]}" -p no:cacheprovider --card
     tests/runners/openvino/make_env.sh
-    .venv-openvino/bin/python -m pytest -q --durations=5 -p no:cacheprovider tests/runners/openvino
+    .venv-openvino/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/runners/openvino
 }
 
 side_by_side install_main install_gaudi

@@ -12,6 +12,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", action="store_true", help="run tests/gaudi/on_card alone, on the stand-in for a Gaudi")
+
+
+def pytest_configure(config):
+    """The stand-in and optimum-habana each patch a whole process, so their tests get a run of their own."""
+    if config.getoption("card"):
+        from tests.gaudi.rig import ROOT, insert_card
+
+        insert_card()
+        config.getini("python_files")[:] = ["card_*.py"]
+        config.addinivalue_line("filterwarnings", "ignore")
+        if config.args_source != pytest.Config.ArgsSource.ARGS:
+            config.args = [str(ROOT / "tests/gaudi/on_card")]
+
+
 def pytest_collection_modifyitems(config, items):
     """Each environment runs its own share of the tests."""
     second = any(importlib.metadata.distributions(name="optimum-habana"))

@@ -1,4 +1,4 @@
-"""Everything that needs the stand-in runs in a process of its own, since optimum-habana patches a whole process."""
+"""The real commands, each in a new process that finds the stand-in as its Gaudi."""
 
 import json
 import subprocess
@@ -23,12 +23,6 @@ def run(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout[-12000:] + done.stderr[-4000:]
     return done
-
-
-def test_the_suite_on_the_card_passes(pytestconfig):
-    chosen = ["-m", pytestconfig.getoption("markexpr")]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "python_files=card_*.py", "-W", "ignore", *chosen]
-    assert " passed" in run("-m", "pytest", *options, "tests/gaudi/on_card", PT_HPU_LAZY_MODE="1").stdout
 
 
 def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp_path):

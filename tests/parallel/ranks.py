@@ -4,12 +4,11 @@ import multiprocessing
 import os
 import pickle
 import socket
-import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tests.gaudi.rig import STANDIN, card_environment
+from tests.gaudi import rig
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["transformers.models.llama.modeling_llama", "deepspeed", "gaudi_spec.jobs.execute"])
@@ -32,14 +31,11 @@ def shared_memory():
     return {path.name for path in Path("/dev/shm").iterdir()}
 
 
-def insert_card():
+def insert_card(upstream=False):
     """DeepSpeed stays on gloo, whose sum becomes one operation that a graph can record, as hccl's is."""
-    os.environ.update(card_environment(PT_HPU_LAZY_MODE="1", DS_ACCELERATOR="cpu"))
-    sys.path.insert(0, str(STANDIN))
-    import habana_frameworks
+    rig.insert_card(upstream)
     import torch
 
-    habana_frameworks.autoload()
     all_reduce = torch.distributed.all_reduce
 
     @torch.library.custom_op("standin::all_reduce", mutates_args=["tensor"])

@@ -1,12 +1,26 @@
-"""These tests run inside one process that sees the stand-in; `test_on_card.py` starts it.
+"""`pytest --card` runs these tests, in a process that sees the stand-in. Markers choose the environment, as elsewhere.
 
-optimum-habana patches transformers for the whole process, so references come from `unpatched_class`, on the host.
+Where it is installed, optimum-habana patches transformers for the whole process, so references come from
+`unpatched_class`, on the host.
 """
 
 import functools
+import importlib.metadata
 import json
 
 import pytest
+
+from tests.gaudi.rig import UPSTREAM
+
+
+@pytest.fixture
+def upstream_torch(monkeypatch):
+    """For one test, the image with upstream's torch: no lazy mode, and so no HPU graphs."""
+    import habana_frameworks
+
+    monkeypatch.syspath_prepend(UPSTREAM)
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
+    monkeypatch.setattr(habana_frameworks, "lazy", False)
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +34,8 @@ def checkpoint(tmp_path_factory):
 
     for family, _ in FAMILIES.values():  # a run looks its model up before it opens the card
         assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
-    adapt_transformers()
+    if any(importlib.metadata.distributions(name="optimum-habana")):
+        adapt_transformers()
     return functools.cache(lambda name, noise=0.0: save_family(tmp_path_factory.mktemp(name), name, noise))
 
 

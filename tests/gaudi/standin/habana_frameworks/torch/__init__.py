@@ -1,3 +1,5 @@
+import threading
+
 import torch
 from torch.overrides import _pop_mode_temporarily
 
@@ -7,7 +9,7 @@ from habana_frameworks import card
 from . import core, fp8, hpu
 
 __all__ = ["core", "fp8", "hpu"]
-_compile = torch.compile
+_compile, _start = torch.compile, threading.Thread.start
 
 
 def _compile_for_card(function=None, *, backend="inductor", options=None, **keywords):
@@ -31,6 +33,19 @@ def _compile_for_card(function=None, *, backend="inductor", options=None, **keyw
     return call
 
 
+def _start_with_card(thread):
+    """A torch function mode holds in one thread, and a card in all of them."""
+    run = thread.run
+
+    def run_with_card():
+        with card.Card():
+            run()
+
+    thread.run = run_with_card
+    _start(thread)
+
+
+threading.Thread.start = _start_with_card
 torch.compile = _compile_for_card
 torch._register_device_module("hpu", hpu)
 card.Card().__enter__()

@@ -1,6 +1,9 @@
+from collections import Counter
 from types import SimpleNamespace
 
 from habana_frameworks import card
+
+fallbacks = Counter()  # by operation; the stand-in refuses what would fall back, so only a test adds to it
 
 
 def metric_global(name):
@@ -8,4 +11,8 @@ def metric_global(name):
         number = card.counts["graphs"] + len(card.recipes)
         return [("TotalNumber", number), ("TotalTime", 1000 * number), ("AvgTime", 1000)]
 
-    return SimpleNamespace(stats=stats) if name == "graph_compilation" else None
+    def fallback_stats():
+        return [("TotalNumber", fallbacks.total()), ("FallbackOps", dict(fallbacks))]
+
+    source = {"graph_compilation": stats, "cpu_fallback": fallback_stats}.get(name)
+    return source and SimpleNamespace(stats=source)
