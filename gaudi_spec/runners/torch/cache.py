@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from gaudi_spec.runners.torch.recurrent import Recurrence
+
 
 class Cursor:
     """Where the current step writes and what it reads. All layers share one."""
@@ -85,7 +87,8 @@ class SlotCache(Cache):
 
     is_compileable = True
 
-    def __init__(self) -> None:  # the parent's arguments differ between releases, and none applies
+    def __init__(self, recurrence: Recurrence | None) -> None:  # the parent's arguments differ between releases
+        self.recurrence = recurrence
         self.layers: list[Any] = []
         self.cursor = Cursor(1, 1)
         self.buffers: dict[int, tuple[Buffer, Buffer]] = {}
@@ -94,12 +97,17 @@ class SlotCache(Cache):
     def slot_bytes(self) -> int:
         return sum(buffer.slot_bytes for pair in self.buffers.values() for buffer in pair)
 
+    def nbytes(self, rows: int, slots: int) -> int:
+        return rows * (slots * self.slot_bytes + (self.recurrence.row_bytes if self.recurrence else 0))
+
     def allocate(self, rows: int, slots: int) -> None:
         for size in ((0, 0), (rows, slots)):  # let go of all the old memory before taking new
             self.cursor = Cursor(*size)
             for pair in self.buffers.values():
                 for buffer in pair:
                     buffer.allocate(self.cursor)
+            if self.recurrence:
+                self.recurrence.allocate(size[0])
 
     def copy_row(self, source: Tensor, row: Tensor, length: int | None) -> None:
         """The rows are tensors, [1], and None stands for all slots, so that an HPU compiles one recipe for any copy."""

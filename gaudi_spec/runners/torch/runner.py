@@ -13,6 +13,7 @@ from torch import Tensor
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.base import Runner, Traits, Window
+from gaudi_spec.runners.torch.history import History, RecurrentHistory
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, FixedShapes, Shape, Shapes, slots_for
 from gaudi_spec.runners.torch.step import Step
@@ -30,12 +31,15 @@ class TorchRunner(Runner):
         self.device: torch.device = model.device
         self.precision = _precision(model)
         self.max_context = step.max_context
-        self.traits = Traits(CHUNK, rope_switch=step.ropes[0].switch if step.ropes else None)
+        self.traits = Traits(
+            CHUNK, checkpoints=bool(step.cache.recurrence), rope_switch=step.ropes[0].switch if step.ropes else None
+        )
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in model.parameters())
         self.verdict: Any = None  # the self-check's, where one has run
         self.on_close: Callable[[], None] | None = None
         self.module, self._assistant = step, assistant
         self._shapes = Shapes(1, 1)
+        self._history = History()
         self._seen: set[Shape] = set()
         self._new_shapes = 0
 
@@ -58,7 +62,10 @@ class TorchRunner(Runner):
         return self._new_shapes + self._launcher.compilations()
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
-        return rows * slots_for(capacity) * self.module.cache.slot_bytes
+        return self.module.cache.nbytes(rows, slots_for(capacity))
+
+    def reusable(self, row: int, length: int) -> int:
+        return self._history.reusable(row, length)
 
     def size(self, widths: Sequence[int]) -> int:
         shape = self._shapes.fit(len(widths), max(widths), len(widths) if self._assistant else sum(widths), 0)
@@ -70,7 +77,9 @@ class TorchRunner(Runner):
             self._run([], shape, None)
             self._rehearse(shape)
         if fresh and self.rows > 1:
-            self._copy_prefix(0, 1, 1)
+            self._copy_slots(0, 1, 1)
+        if fresh:
+            self._history.rehearse()
         self._launcher.flush()
 
     def close(self) -> None:
@@ -97,10 +106,16 @@ class TorchRunner(Runner):
         self._launcher.flush()
         self._shapes = (FixedShapes if self._launcher.fixed_shapes else Shapes)(rows, capacity, self._assistant)
         self._seen.clear()
+        if recurrence := self.module.cache.recurrence:
+            self._history = RecurrentHistory(recurrence, rows, self._launcher.flush)
 
     def _step(self, windows: Sequence[Window], feed: Tensor | None) -> Tensor:
         if feed is not None and any(len(window.tokens) > 1 for window in windows):
             raise ValueError("a feed stands for single tokens")
+        with self._history.reading(windows):
+            return self._read(windows, feed)
+
+    def _read(self, windows: Sequence[Window], feed: Tensor | None) -> Tensor:
         if len(windows) > 1 or windows[0].wanted > 1:
             windows = [self._narrowed(window) for window in windows]
         wanted = sum(window.wanted for window in windows)
@@ -109,8 +124,12 @@ class TorchRunner(Runner):
         logits = self._run(windows, self._shapes.fit(len(windows), width, wanted, end), feed)
         return logits if self.traits.device_logits else logits.cpu()[:wanted]
 
-    @torch.no_grad()
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        self._history.copy(source, row, length)
+        self._copy_slots(source, row, length)
+
+    @torch.no_grad()
+    def _copy_slots(self, source: int, row: int, length: int) -> None:
         if source != row:
             rows = torch.tensor([source]).to(self.device), torch.tensor([row]).to(self.device)
             self.module.cache.copy_row(*rows, None if self._launcher.fixed_shapes else length)
@@ -121,7 +140,7 @@ class TorchRunner(Runner):
         if len(window.tokens) <= NARROW:
             return window
         cut = len(window.tokens) - max(window.wanted, window.drafts, 1)
-        self._step([Window(window.row, window.start, window.tokens[:cut], 0, window.long)], None)
+        self._read([Window(window.row, window.start, window.tokens[:cut], 0, window.long)], None)
         return window._replace(start=window.start + cut, tokens=window.tokens[cut:])
 
     @torch.no_grad()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.twin import twin
 
@@ -16,8 +17,8 @@ from gaudi_spec.runners.torch.twin import twin
 # gives under 0.03, and a slot that is off by one 0.2 to 0.66.
 TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.12, "float8": 0.35}
 _PROMPTS = (19, 17)  # uneven, and wider than a verified window
+_RECURRENT_PROMPTS = (47, 41)  # so that most of each has been folded into the state
 _WIDTH = 4
-_LENGTH = max(_PROMPTS) + _WIDTH + 1
 
 
 class Verdict(NamedTuple):
@@ -53,7 +54,9 @@ def self_check(runner: TorchRunner) -> Verdict:
     def noise(count: int) -> list[int]:
         return [draw.randrange(runner.vocab_size // 8, runner.vocab_size // 2) for _ in range(count)]
 
-    texts = [noise(_LENGTH) for _ in _PROMPTS]
+    recurrent = runner.traits.checkpoints
+    prompts = _RECURRENT_PROMPTS if recurrent else _PROMPTS
+    texts = [noise(max(prompts) + _WIDTH + 1) for _ in prompts]
     expected = _uncached(runner, texts)
     errors = []
 
@@ -63,23 +66,29 @@ def self_check(runner: TorchRunner) -> Verdict:
         errors.append(distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
         return got
 
-    runner.reserve(len(texts), _LENGTH + _WIDTH)
-    for row, length in enumerate(_PROMPTS):
+    runner.reserve(len(texts), len(texts[0]) + _WIDTH)
+    for row, length in enumerate(prompts):
         read([Window(row, 0, texts[row][:length], 1)])
     verified = []
     for _ in range(2):
-        for row, length in enumerate(_PROMPTS):  # through another shape, which a fault in the narrow one cannot undo
-            runner.step([Window(row, 0, texts[row][:length] + noise(_WIDTH), 0)])
-        runner.step([Window(row, start, noise(_WIDTH), _WIDTH) for row, start in enumerate(_PROMPTS)])
-        windows = [Window(row, start, texts[row][start : start + _WIDTH], _WIDTH) for row, start in enumerate(_PROMPTS)]
-        verified.append(read(windows))
-    singles = [Window(row, start + _WIDTH, [texts[row][start + _WIDTH]], 1) for row, start in enumerate(_PROMPTS)]
-    runner.step([window._replace(tokens=noise(1)) for window in singles])
+        for row, length in enumerate(prompts):  # through another shape, which a fault in the narrow one cannot undo
+            runner.step([Window(row, 0, texts[row][:length] + noise(_WIDTH), 0, drafts=_WIDTH)])
+        runner.step([Window(row, start, noise(_WIDTH), _WIDTH, drafts=_WIDTH) for row, start in enumerate(prompts)])
+        windows = [Window(row, start, texts[row][start : start + _WIDTH], _WIDTH) for row, start in enumerate(prompts)]
+        verified.append(read([window._replace(checkpoint=recurrent) for window in windows]))
+    singles = [Window(row, start + _WIDTH, [texts[row][start + _WIDTH]], 1) for row, start in enumerate(prompts)]
+    runner.step([window._replace(tokens=noise(1), drafts=1) for window in singles])
     if runner.traits.device_logits:
         feed = torch.tensor([window.tokens[0] for window in singles]).to(runner.device)
         read([window._replace(tokens=[0]) for window in singles], feed)
     else:
         read(singles)
+    if recurrent:  # each row goes on from the first one's checkpoint
+        runner.step([Window(0, singles[0].end, noise(_WIDTH), 0)])
+        for row in (1, 0):
+            runner.copy_prefix(0, row, singles[0].start)
+        expected[1] = expected[0]
+        read([singles[0], singles[0]._replace(row=1)])
     runner.release()
     return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
 
@@ -90,8 +99,10 @@ def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
     model.config.get_text_config()._attn_implementation = step.model.config.get_text_config()._attn_implementation
     inputs = {"input_ids": torch.tensor(texts).to(runner.device)}
     if runner.device.type != "cpu":  # transformers builds its own mask with `vmap` and a `cumsum` of bools
-        positions = torch.arange(_LENGTH).repeat(len(texts), 1).to(runner.device)
-        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, _LENGTH)}
+        length = len(texts[0])
+        positions = torch.arange(length).repeat(len(texts), 1).to(runner.device)
+        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, length)}
+        fix_expert_shapes(model)  # and its default for experts is a grouped product, which an HPU lacks
     return model(**inputs, use_cache=False).logits.float().cpu()
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.torch import support
 from gaudi_spec.runners.torch.cache import SlotCache
+from gaudi_spec.runners.torch.families import adapt_layers
+from gaudi_spec.runners.torch.masks import Masks
 from gaudi_spec.runners.torch.rope import settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
 from gaudi_spec.runners.torch.twin import twin
@@ -28,9 +30,10 @@ class Step(nn.Module):
         text = self.model.config.get_text_config()
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
         self.max_context = support.max_context(text)
-        self.windows = support.attention_windows(text)
+        self.masks = Masks(text, self.dtype)
+        self.windows = self.masks.windows
         self.ropes = settle_ropes(self.model)
-        self.cache = SlotCache()
+        self.cache = SlotCache(adapt_layers(self.model))
         self.capacity = 1
         self.picks: Tensor | None = None
         # transformers 5 is renaming this argument.
@@ -58,6 +61,8 @@ class Step(nn.Module):
         rows in rising order. picks: indices into `tokens`. is_long: [batch], for LongRoPE.
         """
         self.cache.cursor.move(rows, slots, span)
+        if self.cache.recurrence:
+            self.cache.recurrence.move(rows, slots, self.capacity)
         self.picks = picks
         if is_long is not None:
             for rope in self.ropes:
@@ -67,18 +72,11 @@ class Step(nn.Module):
         return logits.reshape(picks.shape[0], -1).float()
 
     def attention_mask(self, positions: Tensor, span: int) -> Any:
-        """Additive, [batch, 1, width, span]; for a model with several kinds of layer, one for each."""
-        distances = positions[:, None, :, None] - torch.arange(span, device=positions.device)
-        masks = {kind: self._mask(distances, window) for kind, window in self.windows.items()}
-        return masks if len(masks) > 1 else next(iter(masks.values()))
+        return self.masks.build(positions, span)
 
     def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
         cache = {self._cache_name: self.cache}
         return self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=True, **cache).logits
-
-    def _mask(self, distances: Tensor, window: int | None) -> Tensor:
-        hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
-        return hidden.to(self.dtype) * torch.finfo(self.dtype).min
 
     def _pick(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Spare the output layer the positions whose logits nobody wants."""
