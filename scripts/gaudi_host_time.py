@@ -41,15 +41,15 @@ def main() -> None:
     from gaudi_spec.decoding.settings import Settings
     from gaudi_spec.engine.engine import Engine
     from gaudi_spec.engine.prompts import PromptEncoder
+    from gaudi_spec.gaudi.backend import GaudiBackend
     from gaudi_spec.gaudi_options import GaudiOptions
     from gaudi_spec.options import LoadOptions
-    from gaudi_spec.runners.torch import from_model
     from tests.support.tiny import tiny_model, tiny_tokenizer
 
     assert habana_frameworks.lazy
     options = LoadOptions(gaudi=GaudiOptions(use_hpu_graphs=True))
     model = tiny_model(vocab_size=args.vocabulary, hidden_size=16, num_hidden_layers=1, head_dim=4).to("hpu")
-    target, assistant = (from_model(model, options, "none", assistant=role) for role in (False, True))
+    target, assistant = (GaudiBackend().from_model(model, options, "none", assistant=role) for role in (False, True))
     target.warm_up = assistant.warm_up = lambda: None  # the first rounds capture the shapes that are used
     prompts = PromptEncoder(tiny_tokenizer(), 256, (0,))
     engine = Engine(target, prompts, assistant)

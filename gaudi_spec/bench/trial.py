@@ -8,10 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.gaudi.statistics import EnergyMeter, device_statistics, synchronize
+from gaudi_spec.loading import stock
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.stock import engine as stock
+from gaudi_spec.runners.torch.runner import TorchRunner
 
 _PROMPT = "Alan Turing theorized that computers would one day become"
 _REPEATS = 3
@@ -20,11 +23,12 @@ _REPEATS = 3
 def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: int) -> Iterator[tuple[str, str]]:
     """Findings as they come, so that those before a crash are kept."""
     with prepare(model, assistant, replace(options, runner="torch")).load() as engine:
+        assert isinstance(engine, Engine) and isinstance(engine.target, TorchRunner)
         for role, runner in (("Target", engine.target), ("Assistant", engine.assistant)):
-            if verdict := getattr(runner, "verdict", None):
-                yield role, f"{runner.description}; {verdict}"
+            if isinstance(runner, TorchRunner) and runner.verdict:
+                yield role, f"{runner.description}; {runner.verdict}"
         plain = Settings(max_new_tokens=new_tokens, ignore_eos=True, num_assistant_tokens=0)
-        sides = {
+        sides: dict[str, tuple[BaseEngine, Settings]] = {
             "optimum-habana": (stock.from_model(engine.target.model, options, engine.prompts), plain),
             "Plain": (engine, plain),
             "Assisted": (engine, replace(plain, num_assistant_tokens=None, prompt_lookup=not assistant)),
@@ -47,7 +51,7 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
         yield "Card", ", ".join(f"{name} {value:.4g}" for name, value in device_statistics("hpu").items())
 
 
-def _decode(engine: Any, settings: Settings) -> Any:
+def _decode(engine: BaseEngine, settings: Settings) -> Any:
     engine.reset()
     answer = engine.generate(_PROMPT, settings)
     synchronize("hpu")

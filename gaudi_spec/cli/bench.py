@@ -58,7 +58,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
         "Nothing would draft, so there is nothing to compare. Give --assistant_model or --prompt_lookup.",
     )
     if not launch.is_leader():
-        hosting.prepare(args, None).load().follow()
+        hosting.prepare(args, None).load_follower().follow()
         return 0
     cases = read_cases(args.prompt_file, args.column_name, args.per_category)
     folder = args.output_dir and user_path(args.output_dir)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import os
 import platform
 import re
@@ -20,6 +19,7 @@ from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host.files import write_text
 from gaudi_spec.host.memory import available_memory, physical_cores
 from gaudi_spec.options import DEVICES, LoadOptions
+from gaudi_spec.runners.checks import FailedCheck, recorded_failures
 
 _PAIR = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _REQUIRED = {"torch": (2, 6), "transformers": (4, 55)}
@@ -119,22 +119,23 @@ def _gaudi(args: argparse.Namespace) -> Iterator[Finding]:
         yield from _trial(args)
 
 
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.findings: list[Finding] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if "SELF-CHECK" in (message := record.getMessage()):
-            self.findings.append(Finding("Self-check", f"{message} Please file this report.", True))
-
-
 def _trial(args: argparse.Namespace) -> Iterator[Finding]:
     model = args.model_name_or_path or _PAIR[0]
     assistant = args.assistant_model or (None if args.model_name_or_path else _PAIR[1])
     yield Finding("Trial", f"{model} with {assistant or 'prompt lookup'}; compiling takes some minutes")
-    warnings, logger = _Warnings(), logging.getLogger("gaudi_spec")
-    logger.addHandler(warnings)
+    with recorded_failures() as failures:
+        for finding in _race(model, assistant, args):
+            yield from _self_checks(failures)
+            yield finding
+        yield from _self_checks(failures)
+
+
+def _self_checks(failures: list[FailedCheck]) -> Iterator[Finding]:
+    while failures:
+        yield Finding("Self-check", f"{failures.pop(0)} Please file this report.", True)
+
+
+def _race(model: str, assistant: str | None, args: argparse.Namespace) -> Iterator[Finding]:
     try:
         gaudi = GaudiOptions(use_hpu_graphs=not args.torch_compile)
         options = LoadOptions(device="hpu", bf16=True, torch_compile=args.torch_compile, gaudi=gaudi)
@@ -142,13 +143,8 @@ def _trial(args: argparse.Namespace) -> Iterator[Finding]:
         from gaudi_spec.bench.trial import trial
 
         for topic, text in trial(model, assistant, options, args.max_new_tokens):
-            while warnings.findings:
-                yield warnings.findings.pop(0)
             yield Finding(topic, text)
     except GaudiSpecError as error:
-        warnings.findings.append(Finding("Trial", str(error), True))
+        yield Finding("Trial", str(error), True)
     except Exception:  # the very thing that a report is for
-        warnings.findings.append(Finding("Trial", f"crashed. Please file this report.\n{traceback.format_exc()}", True))
-    finally:
-        logger.removeHandler(warnings)
-    yield from warnings.findings
+        yield Finding("Trial", f"crashed. Please file this report.\n{traceback.format_exc()}", True)

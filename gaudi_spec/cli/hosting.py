@@ -7,7 +7,7 @@ import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gaudi_spec.cli import flags, upstream
 from gaudi_spec.cli.parser import whole_number
@@ -44,14 +44,11 @@ def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared
     require(
         not measuring(options.gaudi), "QUANT_CONFIG asks for FP8 measurements. Take them with `gaudi-spec generate`."
     )
-    require(prepared.runner != "stock", f"The stock runner was chosen, {prepared.selection.reason}. {_STOCK}")
-    return prepared
+    return prepared.drafting(_STOCK)
 
 
 def load(prepared: loading.Prepared) -> Engine:
-    engine: Engine = prepared.load()
-    require(engine.target.name != "stock", f"Only the stock runner takes this model. {_STOCK}")
-    return engine
+    return cast("Engine", prepared.load())  # `prepare` has ruled out the stock engine
 
 
 @contextmanager
@@ -67,7 +64,7 @@ def loaded(args: argparse.Namespace) -> Iterator[Engine]:
 
 def follow(args: argparse.Namespace) -> int:
     """On the other ranks: execute rank 0's steps until it is done."""
-    engine = prepare(args, args.assistant_model).load()
+    engine = prepare(args, args.assistant_model).load_follower()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs the others while it drains
     engine.follow()
     return 0

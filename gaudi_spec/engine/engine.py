@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import Any, overload
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacing.pacer import Pacer
-from gaudi_spec.decoding.request import Completion, Request, Token
-from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import choose_bridge
 from gaudi_spec.drafters.lookup import SuffixLookup
-from gaudi_spec.engine.arguments import Tokenized, check_batch_size, make_requests, merge_settings, split_prompts
-from gaudi_spec.engine.prompts import Prompt, PromptEncoder
+from gaudi_spec.engine.arguments import check_batch_size
+from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
-from gaudi_spec.errors import GaudiSpecError, require
+from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.memory import require_memory
 from gaudi_spec.runners.base import Runner
 
@@ -29,7 +29,7 @@ _CAPACITY_STEP = 128
 _locks: WeakKeyDictionary[Runner, threading.Lock] = WeakKeyDictionary()  # engines that share a target share its cache
 
 
-class Engine:
+class Engine(BaseEngine):
     """Made by `gaudi_spec.load`. One call runs at a time; a batch is the way to decode several prompts at once."""
 
     def __init__(
@@ -58,79 +58,8 @@ class Engine:
         self.reset()
 
     @property
-    def tokenizer(self) -> Any:
-        """The target's."""
-        return self.prompts.tokenizer
-
-    @overload
-    def generate(
-        self,
-        prompt: Tokenized,
-        settings: Settings | None = None,
-        *,
-        chat: bool = False,
-        system_prompt: str | None = None,
-        batch_size: int = 1,
-        **changes: Any,
-    ) -> Any: ...
-
-    @overload
-    def generate(
-        self,
-        prompt: Prompt,
-        settings: Settings | None = None,
-        *,
-        chat: bool = False,
-        system_prompt: str | None = None,
-        batch_size: int = 1,
-        **changes: Any,
-    ) -> Completion: ...
-
-    @overload
-    def generate(
-        self,
-        prompt: Iterable[Prompt],
-        settings: Settings | None = None,
-        *,
-        chat: bool = False,
-        system_prompt: str | None = None,
-        batch_size: int = 1,
-        **changes: Any,
-    ) -> list[Completion]: ...
-
-    def generate(
-        self,
-        prompt: Any,
-        settings: Settings | None = None,
-        *,
-        chat: bool = False,
-        system_prompt: str | None = None,
-        batch_size: int = 1,
-        **changes: Any,
-    ) -> Any:
-        """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
-
-        Further keywords set fields of `settings`.
-        """
-        prompts, several = split_prompts(prompt)
-        requests = make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt)
-        done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
-        completions = [done[request] for request in requests]
-        return completions if several else completions[0]
-
-    def stream(
-        self,
-        prompt: Prompt | Tokenized,
-        settings: Settings | None = None,
-        *,
-        chat: bool = False,
-        system_prompt: str | None = None,
-        **changes: Any,
-    ) -> Iterator[Token]:
-        """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
-        prompts, _ = split_prompts(prompt)
-        require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
-        return self.run(make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt))
+    def runner_name(self) -> str:
+        return self.target.name
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
@@ -192,12 +121,6 @@ class Engine:
             self._closed = True
             for runner in filter(None, (self.assistant, self.target)):
                 runner.close()
-
-    def __enter__(self) -> Engine:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _require_open(self) -> None:
         if self._closed:

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
 from gaudi_spec.gaudi.detect import optimum_problem
-from gaudi_spec.runners.torch import support
+from gaudi_spec.models.config import SLIDING, attention_windows, rope_type
 from gaudi_spec.runners.torch.weights import DTYPE_KEYWORD, build_empty
 
 # optimum-habana 1.21's other classes have no `KVCache` (gpt2, opt, gpt_neox), or go wrong with one.
@@ -66,11 +66,11 @@ def is_optimized(model: Any) -> bool:
 def optimized_class_serves(config: Any) -> bool:
     """Whether optimum-habana's class for this model is right on a window of drafts, once patched."""
     text = config.get_text_config()
-    if text.model_type.startswith("qwen") and support.SLIDING in support.attention_windows(text):
+    if text.model_type.startswith("qwen") and SLIDING in attention_windows(text):
         return False  # it ignores the window
     if getattr(text, "new_decoder_architecture", False) and text.num_kv_heads not in (8, text.num_attention_heads):
         return False  # falcon repeats any other number of KV heads twice over
-    return config.model_type in _OPTIMIZED_FAMILIES and support.rope_type(text) in _OPTIMIZED_ROPES
+    return config.model_type in _OPTIMIZED_FAMILIES and rope_type(text) in _OPTIMIZED_ROPES
 
 
 def share_rotary_tables(model: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import random
 from contextlib import suppress
 from functools import partial
@@ -11,17 +10,15 @@ from typing import Any
 
 import torch
 
-from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import TOLERANCES, distances
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.weights import Group
-
-log = logging.getLogger(__name__)
 
 
 class GraphRunner(TorchRunner):
@@ -38,23 +35,15 @@ class GraphRunner(TorchRunner):
         if self._launcher is self._ungraphed:
             super().warm_up()
             return
-        raised = None
-        try:
-            super().warm_up()
-        except GaudiSpecError:
-            raise
-        except Exception as error:  # the bridge raises many kinds
-            log.debug("Warm-up raised:", exc_info=True)
-            raised = f"{type(error).__name__}: {first_line(error)}"
-        problem = raised or self._mismatch
-        if not (self._group.agree(not problem, raised) if self._group else not problem):
-            log.warning(
-                "SELF-CHECK FAILED for the %s's HPU graphs in warm-up: %s Decoding without graphs, which is slower.",
-                "assistant" if self._assistant else "target",
-                problem or "it failed on another rank.",
-            )
+        if problem := find_problem(self._warm_up_graphs, self._group):
+            subject = f"the {'assistant' if self._assistant else 'target'}'s HPU graphs in warm-up"
+            report(FailedCheck(subject, problem, "Decoding without graphs, which is slower."))
             self._drop_graphs()
             super().warm_up()
+
+    def _warm_up_graphs(self) -> str | None:
+        super().warm_up()
+        return self._mismatch
 
     @torch.no_grad()
     def _rehearse(self, shape: Shape) -> None:

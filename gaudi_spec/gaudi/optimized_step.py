@@ -12,7 +12,7 @@ from torch import Tensor
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
-from gaudi_spec.runners.torch import support
+from gaudi_spec.models.config import FULL, SLIDING
 from gaudi_spec.runners.torch.cache import Buffer
 from gaudi_spec.runners.torch.step import Step
 
@@ -84,4 +84,4 @@ def _let_masks_through(module: Any) -> None:
 def _given_or_built(build: Any, mask: Any, *arguments: Any, **keywords: Any) -> Any:
     if not isinstance(mask, dict):
         return build(mask, *arguments, **keywords)
-    return mask.get(support.FULL, mask.get(support.SLIDING))  # classes with both kinds of layer take the dict itself
+    return mask.get(FULL, mask.get(SLIDING))  # classes with both kinds of layer take the dict itself

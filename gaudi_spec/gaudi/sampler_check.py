@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from functools import cache
 
@@ -15,8 +14,8 @@ from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.row import Choice, Row
 from gaudi_spec.decoding.sampling import device_sampler, host_sampler
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 
-log = logging.getLogger(__name__)
 _VOCABULARY = 1000
 _SETTINGS = (
     Settings(repetition_penalty=3.0, bad_words_ids=((7,),)),
@@ -27,10 +26,10 @@ _SETTINGS = (
 
 
 @cache
-def sampler_is_sound() -> bool:
+def sampler_problem() -> str | None:
     """If only the noise is off, it is drawn on the host from then on, and greedy decoding loses nothing."""
-    if not noise_is_sound():
-        log.warning("SELF-CHECK FAILED for the Gaudi's sampling noise. The host draws it instead, which is slower.")
+    if problem := find_problem(_noise_problem):
+        report(FailedCheck("the Gaudi's sampling noise", problem, "The host draws it instead, which is slower."))
         device_sampler.HOST_NOISE.add("hpu")
     rows = [
         Row(Request(tuple(range(0, _VOCABULARY, 2)), settings), index, None, _VOCABULARY, time.perf_counter)
@@ -39,26 +38,19 @@ def sampler_is_sound() -> bool:
     drafts = [Draft("lookup", [1, 3, 5])] * len(rows)
     logits = 2 * torch.randn(4 * len(rows), _VOCABULARY, generator=torch.Generator().manual_seed(0))
     logits[0, 7] = 20  # the banned word would win
-    try:
-        on_card = device_sampler.choose(logits.to("hpu"), rows, drafts)
-    except RuntimeError:
-        log.debug("The sampler's check raised:", exc_info=True)
-        return False
+    on_card = device_sampler.choose(logits.to("hpu"), rows, drafts)
     for row, ours, theirs in zip(rows, on_card, host_sampler.choose(logits, rows, drafts), strict=True):
         for guess in (*drafts[0].tokens, 0):
             if next(ours) != next(theirs):
-                return False
+                return "it chooses other tokens than the host."
             row.commit(Choice(guess), "lookup")  # the host chooses each token only once the one before is committed
-    return True
+    return None
 
 
-def noise_is_sound() -> bool:
+def _noise_problem() -> str | None:
     """The hash needs int32 products that wrap around, and an HPU's might saturate."""
     ids = np.arange(0, 1 << 18, 61, dtype=np.int32)
     words = np.array([[0], [-1], [0x7FFFFFFF], [-123456789]], np.int32), np.array([[1], [5], [-9], [1 << 30]], np.int32)
-    try:
-        on_card = exponentials(*(torch.from_numpy(array).to("hpu") for array in (ids, *words))).cpu().numpy()
-    except RuntimeError:
-        log.debug("The noise check raised:", exc_info=True)
-        return False
-    return bool(np.allclose(on_card, exponentials(ids, *words), rtol=1e-2, atol=1e-6))
+    on_card = exponentials(*(torch.from_numpy(array).to("hpu") for array in (ids, *words))).cpu().numpy()
+    same = np.allclose(on_card, exponentials(ids, *words), rtol=1e-2, atol=1e-6)
+    return None if same else "it differs from the host's."

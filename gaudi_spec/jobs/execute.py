@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from gaudi_spec.errors import require
+from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.jobs import notes, report
 from gaudi_spec.jobs.file_run import FileRun
@@ -20,6 +20,7 @@ from gaudi_spec.jobs.prompt_run import PromptRun
 from gaudi_spec.jobs.search import check_search, set_up_search
 from gaudi_spec.jobs.totals import Outcome
 from gaudi_spec.loading.prepare import Prepared, prepare
+from gaudi_spec.stock.engine import StockEngine
 from gaudi_spec.workloads import PromptSet
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,6 @@ _FREE_ON_RESUME = ("batch_size", "threads", "warmup", "n_iterations")
 def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
     check_search(job)
     prepared = _prepare(job)
-    _check_comparable(job, prepared.runner)
     inputs = Inputs(job, prepared.prompts)
     settings = job.record() | {"device": device, "runner": prepared.runner}
     if prepared.target.from_hub:
@@ -50,11 +50,11 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
             logger.info("%s", hint)
 
         engine = stack.enter_context(_loaded(prepared))
-        _check_comparable(job, engine.target.name)  # loading may have fallen back
         if job.search.flag:
+            assert isinstance(engine, StockEngine)
             set_up_search(engine, job, inputs)
         outcome = run.run(engine)
-        runner = engine.target.name
+        runner = engine.runner_name
         _report(job, outcome, device, runner, settings | {"runner": runner}, isinstance(prompts, PromptSet))
         if outcome.interrupted:
             raise KeyboardInterrupt
@@ -62,21 +62,18 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
 
 def follow(job: Job) -> None:
     """On the other ranks of a launcher: execute rank 0's steps until it is done."""
-    _prepare(job).load().follow()
+    _prepare(job).load_follower().follow()
 
 
 def _prepare(job: Job) -> Prepared:
     options = replace(job.options, runner="stock") if job.search.flag else job.options
     assistant = job.assistant_model if job.drafts else None
-    return prepare(job.model_name_or_path, assistant, options, drafts=job.drafts or not job.suits_stock)
-
-
-def _check_comparable(job: Job, runner: str) -> None:
-    require(not job.compare or runner != "stock", "This run decodes without drafts, as said above. Drop --compare.")
+    prepared = prepare(job.model_name_or_path, assistant, options, drafts=job.drafts or not job.suits_stock)
+    return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
 
 
 @contextmanager
-def _loaded(prepared: Prepared) -> Iterator[Any]:
+def _loaded(prepared: Prepared) -> Iterator[BaseEngine]:
     engine, finished = prepared.load(), False
     try:
         yield engine

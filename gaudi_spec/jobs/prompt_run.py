@@ -23,8 +23,8 @@ from gaudi_spec.jobs.inputs import Input, Inputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.totals import Outcome, Totals
 from gaudi_spec.jobs.transcript import Transcript
+from gaudi_spec.loading import stock
 from gaudi_spec.mixin import from_engine
-from gaudi_spec.stock import engine as stock
 from gaudi_spec.workloads import Prompt
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,17 @@
-"""Picks the runner for a model, and says why.
-
-Each runner's package offers `check`, which raises `UnsupportedError` before any weights are fetched, `load` and
-`from_model`.
-"""
+"""Tries a model's candidates in turn: first by its config alone, and later with its weights."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
+from gaudi_spec.loading.backends import find_backend
+from gaudi_spec.loading.candidates import Candidate, for_model
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.backend import Backend
 from gaudi_spec.runners.base import Runner
 
 if TYPE_CHECKING:
@@ -20,97 +19,87 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
-class Selection:
-    runner: str
-    reason: str
-    quantize: str = "none"
+class Choice:
+    """The candidates that have not refused a model, and why the others did. The first one is chosen."""
+
+    candidates: Sequence[Candidate]
+    config: Any
+    options: LoadOptions
+    assistant: bool = False
+    refusals: tuple[tuple[str, str], ...] = ()  # the runner, and its reason
 
     @property
-    def package(self) -> Any:
-        return import_module(f"gaudi_spec.runners.{self.runner}")
+    def runner(self) -> str:
+        return self.candidates[0].runner
 
+    @property
+    def reason(self) -> str:
+        return "; ".join(f"not {name} ({why})" for name, why in self.refusals) or self.candidates[0].reason
 
-def select(config: Any, options: LoadOptions, *, assistant: bool = False) -> Selection:
-    """The first runner that takes the model. `options.device` is resolved already."""
-    candidates = ["torch"] if options.device == "hpu" else ["native", "torch"]
-    reason = "the fastest on this device"
-    if options.runner != "auto":
-        # --runner binds the target. An assistant cannot change the answer, so it may go elsewhere.
-        others = [name for name in candidates if assistant and name != options.runner]
-        candidates, reason = [options.runner, *others], "as asked"
-    if assistant and options.runner == "openvino" and (options.openvino_device or "CPU").upper() == "CPU":
-        candidates, reason = ["native", "openvino", "torch"], "the fastest on this device"
-    refusals: dict[str, str] = {}
-    for name in candidates:
-        package = import_module(f"gaudi_spec.runners.{name}")
-        quantize = options.quantize
-        if assistant:
-            quantize = options.assistant_quantize or getattr(package, "FASTEST_ASSISTANT", "none")
-        try:
-            package.check(config, options, quantize)
-        except UnsupportedError as error:
-            refusals[name] = str(error).rstrip(".")
-        except InputError as error:  # the options suit only a runner that refused
-            raise InputError(". ".join([*refusals.values(), str(error)])) from None
-        else:
-            return Selection(name, _listed(refusals) or reason, quantize)
-    message = f"No runner takes this {config.model_type} model: {_listed(refusals)}."
-    if options.runner != "auto" and not assistant:
-        raise GaudiSpecError(f"{message} Try --runner auto.")
-    raise UnsupportedError(message)
+    def first(self, attempt: Callable[[Choice], Result]) -> Result:
+        """What `attempt` makes of the first candidate that passes its check and does not refuse."""
+        choice = self
+        while choice.candidates:
+            candidate, *rest = choice.candidates
+            try:
+                if candidate.runner != "stock":  # which takes whatever transformers does
+                    choice._backend.check(self.config, self.options, choice._quantize)
+                return attempt(choice)
+            except UnsupportedError as error:
+                refusal = candidate.runner, str(error).rstrip(".")
+                choice = replace(choice, candidates=rest, refusals=(*choice.refusals, refusal))
+            except InputError as error:  # the options may suit only a runner that refused
+                raise InputError(". ".join([*(why for _, why in choice.refusals), str(error)])) from None
+        message = f"No runner takes this {self.config.model_type} model: {choice.reason}. {candidate.way_out}"
+        raise UnsupportedError(message.rstrip())
 
+    def checked(self) -> Choice:
+        return self.first(lambda choice: choice)
 
-def _listed(refusals: dict[str, str]) -> str:
-    return "; ".join(f"not {name} ({why})" for name, why in refusals.items())
-
-
-def select_for_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -> Selection:
-    """An exported model has one runner, and nothing to fall back on."""
-    selection = Selection(str(checkpoint.exported_for), "as it was exported for it", quantize)
-    try:
-        selection.package.check(checkpoint.config, options, quantize)
-    except UnsupportedError as error:
-        raise InputError(f"{checkpoint.name} cannot be used: {error}. Give the model that was exported.") from None
-    return selection
-
-
-def load(checkpoint: Checkpoint, options: LoadOptions, selection: Selection, *, assistant: bool = False) -> Runner:
-    try:
-        if selection.runner != "torch" and options.peft_model:
+    def load(self, checkpoint: Checkpoint) -> Runner:
+        """On the chosen runner."""
+        if self.options.peft_model and self.runner != "torch":  # the others read files, which lack the adapter
             from gaudi_spec.runners.torch.weights import read_model
 
-            runner = selection.package.from_model(
-                read_model(checkpoint, options), options, selection.quantize, assistant=assistant
-            )
-        else:
-            runner = selection.package.load(checkpoint, options, selection.quantize, assistant=assistant)
-    except UnsupportedError as error:
-        return load(checkpoint, options, _fall_back(error, selection, options, assistant), assistant=assistant)
-    announce(checkpoint.name, runner, selection, assistant)
-    return runner
+            return self.wrap(read_model(checkpoint, self.options), checkpoint.name)
+        runner = self._backend.load(checkpoint, self.options, self._quantize, assistant=self.assistant)
+        return self._announce(runner, checkpoint.name)
+
+    def wrap(self, model: Any, name: str) -> Runner:
+        """Likewise, for a model in memory."""
+        runner = self._backend.from_model(model, self.options, self._quantize, assistant=self.assistant)
+        return self._announce(runner, name)
+
+    @property
+    def _backend(self) -> Backend:
+        return find_backend(self.runner, self.options.device, sharded=self.candidates[0].sharded)
+
+    @property
+    def _quantize(self) -> str:
+        if self.assistant:
+            return self.options.assistant_quantize or self._backend.fastest_assistant
+        return self.options.quantize
+
+    def _announce(self, runner: Runner, name: str) -> Runner:
+        role = "Assistant" if self.assistant else "Target"
+        _log.info("%s %s: %s runner (%s), %s.", role, name, runner.name, runner.description, self.reason)
+        return runner
 
 
-def from_model(model: Any, options: LoadOptions, *, assistant: bool = False) -> Runner:
-    """A runner over a transformers model that the caller has loaded."""
-    selection = select(model.config, options, assistant=assistant)
+def from_model(
+    model: Any, options: LoadOptions, *, assistant: bool = False, sharded: bool = False, modified: bool = False
+) -> Runner:
+    """A runner over a model that the caller has loaded. `UnsupportedError` leaves it to the model's own `generate`."""
+    options = replace(options, device=model.device.type)
+    candidates = for_model(options, assistant=assistant, sharded=sharded, modified=modified)
     try:
-        runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
+        choice = Choice(candidates, model.config, options, assistant).checked()
     except UnsupportedError as error:
-        selection = _fall_back(error, selection, options, assistant)
-        runner = selection.package.from_model(model, options, selection.quantize, assistant=assistant)
-    announce(type(model).__name__, runner, selection, assistant)
-    return runner
-
-
-def _fall_back(error: UnsupportedError, failed: Selection, options: LoadOptions, assistant: bool) -> Selection:
-    """The torch runner, if only the tensors have shown that the native one cannot serve, and nobody asked for it."""
-    if failed.runner != "native" or not (assistant or (options.runner, options.quantize) == ("auto", "none")):
-        raise error
-    return Selection("torch", f"not native ({error})")
-
-
-def announce(name: str, runner: Runner, selection: Selection, assistant: bool) -> None:
-    role = "Assistant" if assistant else "Target"
-    _log.info("%s %s: %s runner (%s), %s.", role, name, runner.name, runner.description, selection.reason)
+        if options.runner == "auto" or assistant:
+            raise
+        raise GaudiSpecError(str(error)) from None  # the runner that was asked for can never serve
+    return choice.first(lambda chosen: chosen.wrap(model, type(model).__name__))

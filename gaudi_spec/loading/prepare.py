@@ -8,26 +8,31 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError, require
+from gaudi_spec.gaudi.detect import prepare_environment
+from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.host import launch
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
-from gaudi_spec.loading import choose
-from gaudi_spec.loading.choose import Selection, select
+from gaudi_spec.loading import candidates
+from gaudi_spec.loading.backends import find_backend
+from gaudi_spec.loading.choose import Choice
+from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.parallel.config import read_sharding
 
 if TYPE_CHECKING:
+    from gaudi_spec.engine.base import BaseEngine
     from gaudi_spec.engine.engine import Engine
     from gaudi_spec.models.checkpoint import Checkpoint
+    from gaudi_spec.parallel.engine import ShardedEngine
     from gaudi_spec.runners.base import Runner
 
 _log = logging.getLogger(__name__)
-_UNBOUNDED_CONTEXT = 1 << 17  # for models whose config names no limit
 
 
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
@@ -38,7 +43,8 @@ def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None
     `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device` and
     `deepspeed_config`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
     """
-    return prepare(_name(model), None if assistant is None else _name(assistant), read_options(options)).load()
+    prepared = prepare(_name(model), None if assistant is None else _name(assistant), read_options(options))
+    return cast("Engine", prepared.load())  # the stock engine has all of its public methods
 
 
 def _name(model: object) -> str:
@@ -51,8 +57,6 @@ def _name(model: object) -> str:
 @importing()
 def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True) -> Prepared:
     """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
-    from gaudi_spec.gaudi.detect import prepare_environment
-
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
 
@@ -60,37 +64,32 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
 
     target = checkpoints.open_checkpoint(model, options, revision=options.revision)
     prompts = _prompt_encoder(target, options)
-    if target.exported_for:
-        _check_export(target, options)
+    listed = candidates.for_target(target, options, drafts=drafts)
     if options.peft_model:
         _check_adapter(options.peft_model, options)
+    choice = Choice(listed, target.config, options).checked()
+    helper = None if assistant is None else _assistant_for(choice, assistant, target)
     if launch.world_size() > 1:
-        return _prepare_ranks(target, assistant, prompts, options)
-    selection = _select_for_target(target, options, drafts)
-    helper = None
-    if assistant is not None and selection.runner == "stock":
-        require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
-        _log.warning("The assistant is not used: %s.", selection.reason)
-    elif assistant is not None:
-        helper = prepare_assistant(assistant, target, options)
-    return Prepared(target, selection, prompts, options, helper)
+        from gaudi_spec.parallel.group import join
+
+        join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
+    return Prepared(target, choice, prompts, options, helper)
 
 
 @dataclass(frozen=True)
 class PreparedAssistant:
     checkpoint: Checkpoint
-    selection: Selection
+    choice: Choice
     tokenizer: Any  # None if it is the target's
-    options: LoadOptions
 
     def fetch(self) -> PreparedAssistant:
         from gaudi_spec.models.checkpoint import fetch_weights
 
-        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.options))
+        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
 
     def load(self) -> Runner | None:
         try:
-            return choose.load(self.checkpoint, self.options, self.selection, assistant=True)
+            return self.choice.first(lambda chosen: chosen.load(self.checkpoint))
         except UnsupportedError as error:
             _log.warning("The assistant is not used: %s", error)
             return None
@@ -101,70 +100,73 @@ class Prepared:
     """All but the weights."""
 
     target: Checkpoint
-    selection: Selection
+    choice: Choice
     prompts: PromptEncoder
     options: LoadOptions
     assistant: PreparedAssistant | None
 
     @property
     def runner(self) -> str:
-        return self.selection.runner
+        """The one that `load` tries first."""
+        return self.choice.runner
 
-    def load(self) -> Any:
-        """An `Engine`, or for the stock runner its counterpart that does not draft."""
-        from gaudi_spec.engine.engine import Engine
+    def drafting(self, way_out: str) -> Prepared:
+        """For a job that cannot do without drafts: the stock engine is refused now, and is no fall-back later."""
+        require(self.runner != "stock", f"Only the stock runner is left, {self.choice.reason}. {way_out}")
+        others = [one for one in self.choice.candidates if one.runner != "stock"]
+        others[-1] = replace(others[-1], way_out=others[-1].way_out or way_out)
+        return replace(self, choice=replace(self.choice, candidates=others))
+
+    def load(self) -> BaseEngine:
         from gaudi_spec.models.checkpoint import fetch_weights
 
+        if launch.world_size() > 1:
+            return self._load_sharded()
         target = fetch_weights(self.target, self.options)
-        helper = self.assistant and self.assistant.fetch()
-        if self.runner == "stock":
-            return self._load_stock(target, self.selection.reason)
-        try:
-            runner = choose.load(target, self.options, self.selection)
-        except UnsupportedError as error:
-            if self.options.runner != "auto" or self.options.quantize != "none":
-                raise
-            _log.warning("%s Decoding goes on plainly, without drafts.", error)
-            return self._load_stock(target, "as no other runner takes it")
-        return Engine(runner, self.prompts, helper.load() if helper else None, helper and helper.tokenizer)
+        helper = self.assistant.fetch() if self.assistant else None
+        return self.choice.first(lambda chosen: self._engine(chosen, target, helper))
 
-    def _load_stock(self, target: Checkpoint, reason: str) -> Any:
-        from gaudi_spec.stock import engine as stock
+    def load_follower(self) -> ShardedEngine:
+        """On the other ranks of a launcher, which go on to `follow`."""
+        return cast("ShardedEngine", self.load())
 
-        _log.info("Target %s: stock runner, %s.", target.name, reason)
+    def _engine(self, chosen: Choice, target: Checkpoint, helper: PreparedAssistant | None) -> BaseEngine:
+        from gaudi_spec.engine.engine import Engine
+
+        if chosen.runner != "stock":
+            runner = chosen.load(target)
+            return Engine(runner, self.prompts, helper.load() if helper else None, helper and helper.tokenizer)
+        from gaudi_spec.loading import stock
+
+        level = logging.WARNING if chosen.refusals else logging.INFO
+        _log.log(level, "Target %s: stock runner, which decodes without drafts, %s.", target.name, chosen.reason)
         return stock.load(target, self.options, self.prompts)
 
-
-class _PreparedRanks(Prepared):
-    """Under a launcher: the target is sharded, and rank 0 alone has the assistant."""
-
-    def load(self) -> Any:
+    def _load_sharded(self) -> ShardedEngine:
+        """Rank 0 alone has the assistant."""
         from gaudi_spec.models.checkpoint import fetch_weights
-        from gaudi_spec.parallel import loading as parallel
         from gaudi_spec.parallel.engine import ShardedEngine
+        from gaudi_spec.parallel.group import join
 
-        group, helper = parallel.join(self.options.device), self.assistant
+        group = join(self.options.device)
         target = group.in_turn(lambda: fetch_weights(self.target, self.options))
-        helper = group.jointly(lambda: helper and helper.fetch())
-        runner = parallel.load(target, self.options)
-        choose.announce(target.name, runner, self.selection, assistant=False)
+        helper = group.jointly(lambda: self.assistant.fetch() if self.assistant else None)
+        runner = self.choice.first(lambda chosen: chosen.load(target))
         drafter = group.jointly(lambda: helper.load() if helper else None)
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
 
 
-def _prepare_ranks(target: Checkpoint, assistant: str | None, prompts: PromptEncoder, options: LoadOptions) -> Prepared:
-    from gaudi_spec.gaudi.quant_config import measuring
-    from gaudi_spec.parallel import loading as parallel
-
-    parallel.check(target.config, options)
-    _check_ranks_assistant(assistant)  # on every rank, so that none waits for rank 0
-    helper = None
-    if assistant is not None and measuring(options.gaudi):
+def _assistant_for(choice: Choice, name: str, target: Checkpoint) -> PreparedAssistant | None:
+    options = choice.options
+    _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
+    require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
+    if measuring(options.gaudi):
         _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
-    elif assistant is not None and launch.is_leader():
-        helper = prepare_assistant(assistant, target, options)
-    parallel.join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
-    return _PreparedRanks(target, Selection("torch", "as it can be sharded"), prompts, options, helper)
+    elif choice.runner == "stock":
+        _log.warning("The assistant is not used: the stock runner decodes without drafts.")
+    elif launch.is_leader():
+        return prepare_assistant(name, target, options)
+    return None
 
 
 def _check_ranks_assistant(name: str | None) -> None:
@@ -172,42 +174,6 @@ def _check_ranks_assistant(name: str | None) -> None:
         name != "self" or launch.world_size() == 1,
         "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one.",
     )
-
-
-def _check_export(target: Checkpoint, options: LoadOptions) -> None:
-    conflicts = {
-        f"the {options.runner} runner": options.runner not in ("auto", target.exported_for),
-        "--peft_model": options.peft_model,
-        "sharding over several ranks": launch.world_size() > 1,
-    }
-    for what, asked in conflicts.items():
-        require(
-            not asked, f"{target.name} was exported for {target.exported_for}, and {what} needs the original model."
-        )
-
-
-def _select_for_target(target: Checkpoint, options: LoadOptions, drafts: bool) -> Selection:
-    from gaudi_spec.gaudi.quant_config import measuring
-
-    if target.exported_for:
-        return choose.select_for_export(target, options, options.quantize)
-    stock = None
-    if options.runner == "stock":
-        stock = "as asked"
-    elif measuring(options.gaudi):
-        stock = "as FP8 measurements are taken with plain decoding"
-    elif options.runner == "auto" and options.device == "hpu" and not drafts:
-        stock = "as nothing drafts"
-    if stock:
-        require(options.quantize == "none", f"--quantize does not apply to the stock runner, chosen {stock}. Drop it.")
-        return Selection("stock", stock)
-    try:
-        return select(target.config, options)
-    except UnsupportedError as error:
-        if options.quantize != "none":
-            raise
-        _log.warning("%s Decoding goes on plainly, through transformers.", error)
-        return Selection("stock", "as no other runner takes the target")
 
 
 def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
@@ -225,18 +191,18 @@ def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> Pr
         checkpoint = open_checkpoint(name, options)
         tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
-    if checkpoint.exported_for:
-        selection = choose.select_for_export(checkpoint, options, options.assistant_quantize or "none")
-        return PreparedAssistant(checkpoint, selection, tokenizer, options)
+    choice = Choice(
+        candidates.for_assistant(options, checkpoint.exported_for), checkpoint.config, options, assistant=True
+    )
     try:
-        return PreparedAssistant(checkpoint, select(checkpoint.config, options, assistant=True), tokenizer, options)
+        return PreparedAssistant(checkpoint, choice.checked(), tokenizer)
     except UnsupportedError as error:
         raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
 
 
 def _takes_native(target: Checkpoint, options: LoadOptions) -> bool:
     try:
-        select(target.config, replace(options, runner="native"))
+        find_backend("native", options.device).check(target.config, options, options.quantize)
     except GaudiSpecError:
         return False
     return True
@@ -254,7 +220,7 @@ def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
     from gaudi_spec.models.checkpoint import load_generation_config, load_tokenizer
 
     tokenizer, config = load_tokenizer(target, options), target.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
+    limit = max_context(config)
     require(
         (options.max_context or limit) <= limit,
         f"--max_context {options.max_context} is more than the {limit} tokens that {target.name} can read. Lower it.",

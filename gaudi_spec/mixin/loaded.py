@@ -20,7 +20,7 @@ from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.source import Source
 from gaudi_spec.models.checkpoint import is_decoder_only
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.parallel import loading as parallel
+from gaudi_spec.parallel import backend as parallel
 from gaudi_spec.parallel.engine import ShardedEngine
 from gaudi_spec.runners.base import Runner
 
@@ -137,13 +137,12 @@ def require_causal(model: Any, argument: str) -> None:
 
 
 def _build(role: str, model: Any, options: LoadOptions) -> Runner | str:
+    sharded = parallel.is_sharded(model)
+    # The answer takes a second model on the meta device, and matters only where another runner than torch may serve.
+    modified = (
+        options.device == "cpu" and options.runner != "torch" and not (sharded or changes.is_as_configured(model))
+    )
     try:
-        if role == "target" and parallel.is_sharded(model):
-            return parallel.from_model(model, options)
-        # Only the torch runner executes the model's own modules. The others go by its config.
-        if options.device == "cpu" and options.runner != "torch" and not changes.is_as_configured(model):
-            require(options.runner == "auto", f"The {role}'s modules have been changed, so it needs runner='torch'.")
-            options = replace(options, runner="torch")
-        return choose.from_model(model, options, assistant=role == "assistant")
+        return choose.from_model(model, options, assistant=role == "assistant", sharded=sharded, modified=modified)
     except UnsupportedError as error:
         return str(error)

@@ -13,52 +13,17 @@ from typing import Any
 
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.engine.arguments import check_batch_size
-from gaudi_spec.engine.engine import Engine
+from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
-from gaudi_spec.errors import GaudiSpecError, require
-from gaudi_spec.gaudi.detect import resolve_device
-from gaudi_spec.models.checkpoint import Checkpoint
-from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.torch.support import caps_attention
-from gaudi_spec.runners.torch.weights import read_model, use_threads
+from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.stock.batch import Batch, Library
 
 
-def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -> StockEngine:
-    require(options.quantize == "none", "--quantize does not apply to the stock runner. Drop one of the two.")
-    if resolve_device(options) == "hpu":
-        from gaudi_spec.gaudi.stock import load_library
-
-        return StockEngine(load_library(checkpoint, options), prompts)
-    use_threads(options)
-    eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
-    model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
-    return from_model(model, options, prompts)
-
-
-def from_model(model: Any, options: LoadOptions, prompts: PromptEncoder) -> StockEngine:
-    """Shares the model's weights, and leaves it as it is."""
-    if model.device.type == "hpu":
-        from gaudi_spec.gaudi.stock import GaudiLibrary
-
-        return StockEngine(GaudiLibrary(model, options), prompts)
-    require(not options.torch_compile, "On a CPU the stock runner does not compile. Drop --torch_compile.")
-    return StockEngine(Library(model, options), prompts)
-
-
-class StockEngine:
+class StockEngine(BaseEngine):
     """Decodes whole batches, one after another. `generate_kwargs` takes further arguments, such as `num_beams`."""
 
-    name = "stock"
-    assistant = None
-    tokenizer = Engine.tokenizer
-    # These two only make requests and call `run`.
-    generate = Engine.generate
-    stream = Engine.stream
-
     def __init__(self, library: Library, prompts: PromptEncoder) -> None:
-        self.target = self  # callers ask `engine.target.name`
         self.model = library.model
         self.generate_kwargs = library.keywords
         self.prompts = prompts
@@ -66,6 +31,10 @@ class StockEngine:
         self._library = library
         self._lock = threading.Lock()
         self._whole_runs: list[bool] = []
+
+    @property
+    def runner_name(self) -> str:
+        return "stock"
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         batch_size = check_batch_size(batch_size)
@@ -103,12 +72,6 @@ class StockEngine:
         finish = self._library.finish
         if finish and runs and all(runs):
             finish()
-
-    def __enter__(self) -> StockEngine:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _batches(requests: Iterable[Request], size: int) -> Iterator[Sequence[Request]]:

@@ -32,16 +32,16 @@ def decode(rank, target, assistant):
 
 def fail_the_next_checks():
     """The first self-check, and then the graphs of warm-up."""
-    from gaudi_spec.gaudi import graph_runner, loading
+    from gaudi_spec.gaudi import backend, graph_runner
 
     graph_runner.distances = lambda got, expected: got.new_ones(1)
-    check = loading.self_check
+    check = backend.self_check
 
     def once(runner):
-        loading.self_check = check
+        backend.self_check = check
         return check(runner)._replace(error=9.0)
 
-    loading.self_check = once
+    backend.self_check = once
 
 
 @pytest.fixture(scope="module")

@@ -85,6 +85,6 @@ def test_a_model_that_cannot_be_rolled_back_decodes_plainly_and_says_so(
 ):
     with caplog.at_level(logging.WARNING):
         engine = gaudi_spec.load(tiny_checkpoint(tmp_path, family), tiny_assistant, device="cpu")
-    assert engine.target.name == "stock"
+    assert engine.runner_name == "stock"
     assert reason in caplog.text
     assert engine.generate(PROMPTS[0], PLAIN).token_ids == greedy_reference(tiny_model(family), PROMPTS[0], 12)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.runners.torch.support import rope_parameters
+from gaudi_spec.models.config import rope_switch
 from gaudi_spec.runners.torch.twin import twin
 
 
@@ -23,9 +23,7 @@ class SwitchedRope(nn.Module):
 
     def __init__(self, rope: Any) -> None:
         super().__init__()
-        name, config = "original_max_position_embeddings", rope.config
-        in_parameters = rope_parameters(config).get(name) if hasattr(config, "rope_parameters") else None
-        self.switch: int = in_parameters or getattr(config, name, config.max_position_embeddings)
+        self.switch = rope_switch(rope.config)
         self.short, self.long = _settled(rope, 0), _settled(rope, self.switch)
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import transformers
 
 from gaudi_spec.errors import UnsupportedError, require
+from gaudi_spec.models.config import FULL, SLIDING, attention_windows, caps_attention, max_context, rope_type
 from gaudi_spec.options import LoadOptions
+
+__all__ = ["attention_windows", "max_context"]
 
 # The tests hold each of these to transformers' own logits. Any other model proves itself in the self-check.
 TESTED_FAMILIES = frozenset(
     {"falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite", "llama"}
     | {"mistral", "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "starcoder2"}
 )
-FULL, SLIDING = "full_attention", "sliding_attention"
-_UNSTATED_CONTEXT = 2048
 
 
 def check(config: Any, options: LoadOptions, quantize: str) -> None:
@@ -56,35 +56,3 @@ def _obstacle(config: Any, text: Any) -> str | None:
     if text.model_type == "phimoe" and rope_type(text) != "default":
         return "switches its RoPE factors for a whole batch at once"
     return None
-
-
-def caps_attention(text: Any) -> bool:
-    """Only eager attention applies such a cap."""
-    return bool(getattr(text, "attn_logit_softcapping", None))
-
-
-def max_context(text: Any) -> int:
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    return next((getattr(text, name) for name in names if getattr(text, name, None)), _UNSTATED_CONTEXT)
-
-
-def attention_windows(text: Any) -> dict[str, int | None]:
-    """How far back each kind of layer in the model sees."""
-    window = _declared(text, "sliding_window") if getattr(text, "use_sliding_window", True) else None
-    kinds = _declared(text, "layer_types") or [SLIDING if window else FULL]
-    return {kind: window if kind == SLIDING else None for kind in sorted(set(kinds))}
-
-
-def rope_parameters(text: Any) -> dict[str, Any]:
-    return getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
-
-
-def rope_type(text: Any) -> str:
-    parameters = rope_parameters(text)
-    return parameters.get("rope_type") or parameters.get("type") or "default"
-
-
-def _declared(config: Any, name: str) -> Any:
-    """A setting that the family knows. Converted checkpoints carry stray ones, which the model ignores."""
-    known = any(name in inspect.signature(kind.__init__).parameters for kind in type(config).__mro__[:-1])  # type: ignore[misc]
-    return getattr(config, name, None) if known or hasattr(type(config), name) else None

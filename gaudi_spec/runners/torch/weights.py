@@ -14,18 +14,16 @@ from gaudi_spec.host.extras import require_extra
 from gaudi_spec.host.memory import physical_cores, require_memory
 from gaudi_spec.models.checkpoint import Checkpoint, open_weights
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.checks import Ranks
 
 DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 
 
-class Group(Protocol):
+class Group(Ranks, Protocol):
     """The ranks that share a target."""
 
     def load(self, build: Callable[[bool], Any]) -> Any:
         """This rank's shard of `build(meta)`."""
-
-    def agree(self, holds: bool, error: str | None = None) -> bool:
-        """Whether it holds on every rank. A rank whose steps an `error` broke off does not wait for ever."""
 
 
 def use_threads(options: LoadOptions) -> None:

@@ -62,10 +62,10 @@ def test_measure_then_quantize_with_an_assistant_in_bf16(checkpoint, generate, m
 
 
 def test_the_torch_runner_measures_too_and_a_broken_off_run_saves_nothing(checkpoint):
+    from gaudi_spec.gaudi.backend import GaudiBackend
     from gaudi_spec.gaudi_options import GaudiOptions
     from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
     from gaudi_spec.options import LoadOptions
-    from gaudi_spec.runners import torch as torch_runner
     from gaudi_spec.runners.base import Window
 
     folder, measure = checkpoint("llama")[0], str(CONFIGS / "maxabs_measure.json")
@@ -76,7 +76,7 @@ def test_the_torch_runner_measures_too_and_a_broken_off_run_saves_nothing(checkp
     assert not list(Path().glob("hqt_output/*.npz"))
 
     options = LoadOptions(bf16=True, gaudi=GaudiOptions(quant_config=measure))
-    runner = torch_runner.load(fetch_weights(open_checkpoint(folder, options), options), options, "none")
+    runner = GaudiBackend().load(fetch_weights(open_checkpoint(folder, options), options), options, "none")
     runner.reserve(1, 32)
     runner.step([Window(0, 0, PROMPTS[0], 1)])
     runner.close()

@@ -12,10 +12,10 @@ import gaudi_spec
 from gaudi_spec.decoding import noise
 from gaudi_spec.decoding.sampling import device_sampler
 from gaudi_spec.gaudi import optimized_step, sampler_check
+from gaudi_spec.gaudi.backend import GaudiBackend
 from gaudi_spec.gaudi.classes import adapt_transformers
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import torch as torch_runner
 from gaudi_spec.runners.torch.cache import Cursor
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.tiny import greedy_reference
@@ -46,7 +46,7 @@ def test_healthy_bf16_passes(checkpoint, name, caplog):
 def test_a_slot_off_by_one_fails_every_path_in_bf16_and_stock_decodes(checkpoint, one_slot_late, caplog):
     engine = load(checkpoint("llama")[0], checkpoint("llama")[0], bf16=True, runner="auto")
     assert caplog.text.count("SELF-CHECK FAILED") == 3
-    assert engine.target.name == "stock"
+    assert engine.runner_name == "stock"
     assert len(engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True).token_ids) == 4
 
 
@@ -117,9 +117,9 @@ def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(chec
 @pytest.fixture
 def unchecked_sampler(monkeypatch):
     monkeypatch.setattr(device_sampler, "HOST_NOISE", set())
-    sampler_check.sampler_is_sound.cache_clear()
+    sampler_check.sampler_problem.cache_clear()
     yield
-    sampler_check.sampler_is_sound.cache_clear()
+    sampler_check.sampler_problem.cache_clear()
 
 
 def test_integers_that_do_not_wrap_move_only_the_noise_to_the_host(checkpoint, unchecked_sampler, monkeypatch, caplog):
@@ -149,7 +149,7 @@ def test_a_users_graphed_model_is_shared_and_still_generates_as_before(checkpoin
     folder, reference = checkpoint(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     model = wrap_in_hpu_graph(model.to("hpu"))
-    runner = torch_runner.from_model(model, LoadOptions(gaudi=GaudiOptions(use_hpu_graphs=True)), "none")
+    runner = GaudiBackend().from_model(model, LoadOptions(gaudi=GaudiOptions(use_hpu_graphs=True)), "none")
     assert "HPU graphs" in runner.description
     assert {weight.data_ptr() for weight in runner.model.parameters()} == {w.data_ptr() for w in model.parameters()}
     keywords = {"max_new_tokens": 6, "lazy_mode": True, "hpu_graphs": True, "ignore_eos": True, "pad_token_id": 0}

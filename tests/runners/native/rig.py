@@ -7,9 +7,9 @@ import torch
 
 from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import native
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import Format
+from gaudi_spec.runners.native.backend import NativeBackend
 from tests.support.tiny import tiny_model
 
 
@@ -68,7 +68,7 @@ def build(name, **changes):
 
 
 def start(model, quantize="none", *, threads=1, rows=1, capacity=200):
-    runner = native.from_model(model, LoadOptions(threads=threads), quantize)
+    runner = NativeBackend().from_model(model, LoadOptions(threads=threads), quantize)
     runner.grain = 1  # tiny models would otherwise stay on one thread
     runner.reserve(rows, capacity)
     return runner
@@ -76,7 +76,7 @@ def start(model, quantize="none", *, threads=1, rows=1, capacity=200):
 
 def load(name, quantize="none", *, threads=1):
     options = LoadOptions(threads=threads)
-    runner = native.load(fetch_weights(open_checkpoint(str(name), options), options), options, quantize)
+    runner = NativeBackend().load(fetch_weights(open_checkpoint(str(name), options), options), options, quantize)
     runner.reserve(1, 200)
     return runner
 

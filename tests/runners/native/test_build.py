@@ -7,14 +7,14 @@ import transformers
 
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import native
 from gaudi_spec.runners.native import bandwidth, build
+from gaudi_spec.runners.native.backend import NativeBackend
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.self_test import self_test
 
 
 def check():
-    native.check(transformers.LlamaConfig(), LoadOptions(), "none")
+    NativeBackend().check(transformers.LlamaConfig(), LoadOptions(), "none")
 
 
 @pytest.fixture
@@ -109,4 +109,4 @@ def test_bandwidth_is_that_of_the_fastest_loop(monkeypatch):
     monkeypatch.setattr(bandwidth, "_BYTES", 1 << 20)
     monkeypatch.setattr(bandwidth, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Library, "scan", scan)
-    assert native.fastest_reader(2)() == (1 << 20) / 2
+    assert bandwidth.fastest_reader(2)() == (1 << 20) / 2

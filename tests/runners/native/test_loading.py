@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
 from gaudi_spec.host import memory
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import native
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.native.backend import NativeBackend
 from tests.runners.native.rig import MODELS, build, load, read, reference, relative_error, start, text
 from tests.support.tiny import GPT2, SMOL_135M
 
@@ -102,7 +102,7 @@ def test_tied_embedding_is_stored_once_unless_the_head_differs():
 )
 def test_feature_that_is_not_implemented_is_refused_with_the_reason(family, changes, reason):
     with pytest.raises(UnsupportedError, match=reason):
-        native.check(transformers.AutoConfig.for_model(family, **changes), LoadOptions(), "none")
+        NativeBackend().check(transformers.AutoConfig.for_model(family, **changes), LoadOptions(), "none")
 
 
 @pytest.mark.parametrize(

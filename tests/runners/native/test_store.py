@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gaudi_spec.runners.native import loading, store
+from gaudi_spec.runners.native import backend, store
 from tests.runners.native.rig import build, load, read, start, text
 
 IDS = text(12)
@@ -23,13 +23,13 @@ def saved(tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "model")
     rig = SimpleNamespace(folder=tmp_path / "model", store=tmp_path / "cache" / "weights", packings=0)
     rig.logits = read(start(model, "int8"), IDS)
-    pack = loading.pack
+    pack = backend.pack
 
     def counted(*arguments):
         rig.packings += 1
         return pack(*arguments)
 
-    monkeypatch.setattr(loading, "pack", counted)
+    monkeypatch.setattr(backend, "pack", counted)
     monkeypatch.setattr(store, "cache_dir", lambda: tmp_path / "cache")
     return rig
 

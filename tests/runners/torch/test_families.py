@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import torch as torch_runner
+from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.support import TESTED_FAMILIES
 from tests.support.slots import FAMILIES, check_against, family_model, fixed_runner
 
@@ -20,7 +20,7 @@ def test_every_family_that_skips_the_self_check_is_tested_here():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_uneven_rows_give_transformers_logits_after_rollbacks_and_past_the_sliding_window(name):
     model = family_model(name)
-    check_against(model, torch_runner.from_model(model, LoadOptions(), "none"), random.Random(1))
+    check_against(model, TorchBackend().from_model(model, LoadOptions(), "none"), random.Random(1))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -39,5 +39,5 @@ def test_the_users_model_is_left_as_it_was(name):
         return text, model(ids).logits.tolist(), model.config._attn_implementation, [*map(type, model.modules())]
 
     before = state()
-    torch_runner.from_model(model, LoadOptions(), "none").reserve(2, 32)
+    TorchBackend().from_model(model, LoadOptions(), "none").reserve(2, 32)
     assert state() == before

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import gaudi_spec
 from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners import torch as torch_runner
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.cache import Cursor
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.shapes import FixedShapes
@@ -67,7 +67,7 @@ def test_drafts_cross_the_longrope_switch_as_transformers_does(tmp_path):
 @pytest.mark.both_envs
 def test_an_unlisted_family_proves_itself_and_runs():
     model = tiny_model("stablelm")
-    check_against(model, torch_runner.from_model(model, OPTIONS, "none"), random.Random(0))
+    check_against(model, TorchBackend().from_model(model, OPTIONS, "none"), random.Random(0))
 
 
 @pytest.mark.parametrize("dropped", ["cache", "position_ids"])
@@ -81,14 +81,14 @@ def test_custom_code_that_ignores_our_cache_or_positions_is_turned_away(dropped)
     model = tiny_model()
     model.__class__ = Custom
     with pytest.raises(UnsupportedError, match="rolled back"):
-        torch_runner.from_model(model, OPTIONS, "none")
+        TorchBackend().from_model(model, OPTIONS, "none")
 
 
 @pytest.mark.both_envs
 @pytest.mark.parametrize("family", ["mamba", "jamba", "bamba", "recurrent_gemma", "rwkv", "bloom", "gpt_neo"])
 def test_state_that_cannot_be_rolled_back_is_seen_in_the_config(family):
     with pytest.raises(UnsupportedError, match=family):
-        torch_runner.check(transformers.AutoConfig.for_model(family), OPTIONS, "none")
+        TorchBackend().check(transformers.AutoConfig.for_model(family), OPTIONS, "none")
 
 
 @pytest.mark.parametrize(
@@ -101,12 +101,12 @@ def test_state_that_cannot_be_rolled_back_is_seen_in_the_config(family):
 )
 def test_what_the_runner_cannot_honour_is_refused(family, changes, quantize, message):
     with pytest.raises(InputError, match=message):
-        torch_runner.check(transformers.AutoConfig.for_model(family), replace(OPTIONS, **changes), quantize)
+        TorchBackend().check(transformers.AutoConfig.for_model(family), replace(OPTIONS, **changes), quantize)
 
 
 @pytest.mark.both_envs
 def test_gemma2_keeps_its_cap_on_scores_where_sdpa_is_the_default():
-    runner = torch_runner.from_model(family_model("gemma2", attn_implementation=None), OPTIONS, "none")
+    runner = TorchBackend().from_model(family_model("gemma2", attn_implementation=None), OPTIONS, "none")
     check_against(family_model("gemma2"), runner, random.Random(0))
 
 
@@ -146,7 +146,7 @@ def test_torch_compile_takes_the_step_as_one_graph_for_each_shape(monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda step, **keywords: compile_(step, backend=backend, **keywords))
-    runner = torch_runner.from_model(tiny_model(num_hidden_layers=1), replace(OPTIONS, torch_compile=True), "none")
+    runner = TorchBackend().from_model(tiny_model(num_hidden_layers=1), replace(OPTIONS, torch_compile=True), "none")
     assert self_check(runner).passed
     assert len(graphs) == runner.compilations == 3
 

@@ -11,6 +11,7 @@ from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.host.memory import physical_cores, require_memory
 from gaudi_spec.models.checkpoint import Checkpoint, open_weights
 from gaudi_spec.options import PRECISIONS, LoadOptions
+from gaudi_spec.runners.backend import Backend
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
@@ -19,31 +20,31 @@ from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
 
-FASTEST_ASSISTANT = "int8"
 
+class NativeBackend(Backend):
+    fastest_assistant = "int8"
 
-def check(config: Any, options: LoadOptions, quantize: str) -> None:
-    """Raise `UnsupportedError` unless the model can run here. The first call compiles the kernels."""
-    require(quantize in PRECISIONS, f"quantize must be one of {', '.join(PRECISIONS)}, not {quantize!r}.")
-    if options.device == "hpu":
-        raise UnsupportedError("The native runner runs only on a CPU.")
-    describe(config)
-    load_library()
+    def check(self, config: Any, options: LoadOptions, quantize: str) -> None:
+        """The first call compiles the kernels."""
+        require(quantize in PRECISIONS, f"quantize must be one of {', '.join(PRECISIONS)}, not {quantize!r}.")
+        if options.device == "hpu":
+            raise UnsupportedError("The native runner runs only on a CPU.")
+        describe(config)
+        load_library()
 
+    def load(
+        self, checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False
+    ) -> NativeRunner:
+        return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint)
 
-def load(checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
-    return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint)
-
-
-def from_model(model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
-    """The weights are copied, so later changes to the model do not reach the runner."""
-    return _build(model.config, model.state_dict(), options, quantize, None)
+    def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
+        """The weights are copied, so later changes to the model do not reach the runner."""
+        return _build(model.config, model.state_dict(), options, quantize, None)
 
 
 def _build(
     config: Any, weights: Mapping[str, torch.Tensor], options: LoadOptions, quantize: str, source: Checkpoint | None
 ) -> NativeRunner:
-    check(config, options, quantize)
     model, tensors, library = describe(config), Tensors(weights), load_library()
     threads, name = options.threads or physical_cores(), source.name if source else "the model"
     plan = record(model, tensors, quantize)

@@ -1,0 +1,120 @@
+"""What the assisted engine and the stock one have in common, and all that most callers need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar, overload
+
+from gaudi_spec.decoding.request import Completion, Request, Token
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.arguments import Tokenized, make_requests, merge_settings, split_prompts
+from gaudi_spec.engine.prompts import Prompt, PromptEncoder
+from gaudi_spec.engine.statistics import Statistics
+from gaudi_spec.errors import require
+
+Self = TypeVar("Self")
+
+
+class BaseEngine(Protocol):
+    prompts: PromptEncoder
+    statistics: Statistics
+
+    @property
+    def runner_name(self) -> str:
+        """What executes the target, as in --runner."""
+
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+        """The committed tokens of all the requests, `batch_size` at a time."""
+
+    def reserve(self, rows: int, capacity: int) -> None:
+        """Make room for `rows` texts of `capacity` tokens, and compile what that needs, ahead of any timing."""
+
+    def reset(self) -> None:
+        """Start clean: no cached prefix, no record of drafts and no statistics."""
+
+    def advice(self) -> str | None:
+        """Why the assistant did not pay in the latest run, if it did not."""
+
+    def close(self) -> None:
+        """Release threads, processes and devices."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The target's."""
+        return self.prompts.tokenizer
+
+    @overload
+    def generate(
+        self,
+        prompt: Tokenized,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Iterable[Prompt],
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: Any,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        batch_size: int = 1,
+        **changes: Any,
+    ) -> Any:
+        """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
+
+        Further keywords set fields of `settings`.
+        """
+        prompts, several = split_prompts(prompt)
+        requests = make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt)
+        done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
+        completions = [done[request] for request in requests]
+        return completions if several else completions[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Tokenized,
+        settings: Settings | None = None,
+        *,
+        chat: bool = False,
+        system_prompt: str | None = None,
+        **changes: Any,
+    ) -> Iterator[Token]:
+        """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
+        prompts, _ = split_prompts(prompt)
+        require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
+        return self.run(make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt))
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

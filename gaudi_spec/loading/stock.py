@@ -1,0 +1,35 @@
+"""From a checkpoint or a loaded model to the stock engine, over the library of its device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.errors import require
+from gaudi_spec.models.checkpoint import Checkpoint
+from gaudi_spec.models.config import caps_attention
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.torch.weights import read_model, use_threads
+from gaudi_spec.stock.batch import Library
+from gaudi_spec.stock.engine import StockEngine
+
+
+def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -> StockEngine:
+    if options.device == "hpu":
+        from gaudi_spec.gaudi.stock import load_library
+
+        return StockEngine(load_library(checkpoint, options), prompts)
+    use_threads(options)
+    eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
+    model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
+    return from_model(model, options, prompts)
+
+
+def from_model(model: Any, options: LoadOptions, prompts: PromptEncoder) -> StockEngine:
+    """Shares the model's weights, and leaves it as it is."""
+    if model.device.type == "hpu":
+        from gaudi_spec.gaudi.stock import GaudiLibrary
+
+        return StockEngine(GaudiLibrary(model, options), prompts)
+    require(not options.torch_compile, "On a CPU the stock runner does not compile. Drop --torch_compile.")
+    return StockEngine(Library(model, options), prompts)

@@ -1,0 +1,32 @@
+"""How a kind of runner is made. `loading/` decides which backend is asked, and which one next if it refuses."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.base import Runner
+
+if TYPE_CHECKING:
+    from gaudi_spec.models.checkpoint import Checkpoint
+
+
+class Backend(ABC):
+    """Each method raises `UnsupportedError` for a model that another backend may take, and `InputError` for options
+    that this one cannot honour. `load` and `from_model` are called only once `check` has passed.
+    """
+
+    fastest_assistant = "none"  # an assistant's precision, unless --assistant_quantize says otherwise
+
+    @abstractmethod
+    def check(self, config: Any, options: LoadOptions, quantize: str) -> None:
+        """Refuse what the config alone rules out, before any weights are fetched."""
+
+    @abstractmethod
+    def load(self, checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False) -> Runner:
+        """From a checkpoint whose weights have been fetched."""
+
+    @abstractmethod
+    def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> Runner:
+        """From a transformers model that the caller has loaded, and that is left as it is."""
