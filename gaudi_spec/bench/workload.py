@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gaudi_spec.errors import require
-from gaudi_spec.workloads import Prompt, read_records
-from gaudi_spec.workloads.fields import choose_field, plain_name, to_prompt
+from gaudi_spec.workloads import Prompt, open_rows
+from gaudi_spec.workloads.fields import plain_name
 from gaudi_spec.workloads.text_file import display_name
 
 MAX_CASES = 10_000
@@ -32,23 +32,26 @@ BUILT_IN = (
 )
 
 
-def read_cases(path: str | None, column: str | None, per_category: int | None) -> list[Case]:
+def read_cases(
+    path: str | None, column: str | None, per_category: int | None, encoding: str | None = None
+) -> list[Case]:
     """The first `per_category` prompts of each category, in the file's order. No file means the built-in set."""
     if path is None:
         require(
-            not (column or per_category), "--column_name and --per_category pick from --prompt_file. Give the file."
+            not (column or per_category or encoding),
+            "--column_name, --per_category and --prompt_encoding are for a --prompt_file. Give the file.",
         )
         return list(BUILT_IN)
     cases: list[Case] = []
     counts: Counter[str] = Counter()
-    for number, record in enumerate(read_records(path, column), 1):
-        where = f"{display_name(path)}, row {number}"
-        labels = (str(value).strip() for name, value in record.items() if plain_name(name) == "category" and value)
-        category = next(labels, "prompts").lower()
-        counts[category] += 1
-        if per_category is None or counts[category] <= per_category:
-            field = choose_field(record, column, f"{where},")
-            cases.append(Case(category, to_prompt(record[field], where, field)))
+    with open_rows(path, column, encoding) as rows:
+        for prompt, record in rows:
+            items = record.items() if isinstance(record, dict) else ()
+            labels = (str(value).strip() for name, value in items if plain_name(name) == "category" and value)
+            category = next(labels, "prompts").lower()
+            counts[category] += 1
+            if per_category is None or counts[category] <= per_category:
+                cases.append(Case(category, prompt))
             require(len(cases) <= MAX_CASES, f"A benchmark takes at most {MAX_CASES:,} prompts. Use --per_category.")
     require(cases, f"There are no prompts in {display_name(path)}.")
     return cases

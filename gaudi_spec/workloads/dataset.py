@@ -10,10 +10,12 @@ from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.prompt_set import PromptSet
+from gaudi_spec.workloads.records import RecordReader, has_known_layout
 
 logger = logging.getLogger(__name__)
 
 _SPLITS = ("test", "validation", "train")  # in order of preference
+_MEDIA = ("Audio", "Image", "Pdf", "Video")
 
 
 def read_dataset(
@@ -31,10 +33,14 @@ def read_dataset(
     require(split in splits, f"{name} has no split {split!r}. It has {fields.listing(splits)}.")
     rows = splits[split]
     require(len(rows), f"There are no prompts in the {split} split of {name}.")
-    field = _choose_column(rows, column, name)
-    logger.info("The prompts are in the column %r of the %s split; --column_name picks another.", field, split)
-    numbered = enumerate(islice(rows.select_columns([field]), limit), 1)
-    return PromptSet(fields.to_prompt(row[field], f"{name}, row {number}", field) for number, row in numbered)
+    logger.info("The prompts are from the %s split; --dataset_split picks another.", split)
+    # Pictures and sounds would be decoded for nothing. Their names stay, so that the log says that they are left out.
+    media = dict.fromkeys(key for key, feature in rows.features.items() if type(feature).__name__ in _MEDIA)
+    rows = rows.remove_columns(list(media))
+    require(rows.column_names, f"{name} has no text, only {fields.listing(media)}. Choose another dataset.")
+    with RecordReader(column or _first_text_column(rows)) as reader:
+        numbered = enumerate(islice(rows, limit), 1)
+        return PromptSet(reader.prompt(row | media, f"{name}, row {number}") for number, row in numbered)
 
 
 def _load(name: str, config: str | None, token: str | None) -> Any:
@@ -53,8 +59,9 @@ def _load(name: str, config: str | None, token: str | None) -> Any:
         raise InputError(" ".join([f"Cannot load the dataset {name}:", first_line(error), *choices, remedy])) from None
 
 
-def _choose_column(rows: Any, column: str | None, name: str) -> str:
-    if column is None and not fields.candidates(rows.column_names):
-        kinds = {key: getattr(feature, "dtype", None) for key, feature in rows.features.items()}
-        column = next((key for key, kind in kinds.items() if kind in ("string", "large_string")), None)  # as upstream
-    return fields.choose_field(rows.column_names, column, name)
+def _first_text_column(rows: Any) -> str | None:
+    """Upstream's choice, for a dataset of no known layout."""
+    if has_known_layout(rows[0]):
+        return None
+    kinds = {key: getattr(feature, "dtype", None) for key, feature in rows.features.items()}
+    return next((key for key, kind in kinds.items() if kind in ("string", "large_string")), None)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import logging
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from gaudi_spec.errors import InputError
+from gaudi_spec.errors import require
 from gaudi_spec.workloads import fields
+from gaudi_spec.workloads.json_stream import JsonStream, ValueTooLongError
+from gaudi_spec.workloads.messages import is_conversation
+from gaudi_spec.workloads.records import has_known_layout
+from gaudi_spec.workloads.text_file import too_long
 
-_DECODER = json.JSONDecoder(strict=False)  # a raw tab or line break in a string can mean only one thing
-_SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark at each seam
+logger = logging.getLogger(__name__)
+
+_MOST_EMPTY = 10_000
 
 
 def looks_like_json(text: TextIO) -> bool:
@@ -23,59 +27,100 @@ def looks_like_json(text: TextIO) -> bool:
 
 def json_records(text: TextIO, name: str, column: str | None) -> Iterator[tuple[str, Any]]:
     """Each line's value, or each item of the file's one list, with its place for messages."""
-    values = _values(text, name)
-    opening = list(islice(values, 2))
-    items = _items(opening[0][1], column) if len(opening) == 1 else None
-    if items is None:
-        yield from ((f"{name}, line {line}", value) for line, value in chain(opening, values))
-    else:
+    stream, empty = JsonStream(text, name), 0
+    try:
+        for where, record in _records(stream, name, column):
+            if record == {}:  # as a spreadsheet's empty row is exported
+                empty += 1
+                require(empty <= _MOST_EMPTY, f"{name} has over {_MOST_EMPTY:,} empty records. Remove them.")
+            else:
+                yield where, record
+    except ValueTooLongError:
+        raise too_long(stream.where) from None
+    if empty:
+        logger.info("%s has %d empty records, which are skipped.", name, empty)
+
+
+def _records(stream: JsonStream, name: str, column: str | None) -> Iterator[tuple[str, Any]]:
+    if not stream.peek():
+        return
+    where = stream.where
+    try:
+        first = stream.value()
+        items: Iterable[Any] | None = None if stream.peek() else _items(first, column)
+    except ValueTooLongError:
+        items = _long_document(stream, column)
+    if items is not None:
         yield from ((f"{name}, item {number}", item) for number, item in enumerate(items, 1))
+        return
+    yield where, first
+    while stream.peek():
+        yield stream.where, stream.value()
 
 
 def _items(document: Any, column: str | None) -> list[Any] | None:
     """The list that a whole document stands for, as in `[...]` or `{"prompts": [...]}`; None for one record."""
     if isinstance(document, list):
-        return None if column is None and fields.is_conversation(document) else document
+        return None if column is None and is_conversation(document) else document
     if not isinstance(document, dict):
         return None
     named = fields.candidates(document, column)
     lists = [key for key in named or document if isinstance(document[key], list)]
-    if len(lists) != 1 or len(named) > 1:
+    if len(lists) != 1 or len(named) > 1 or (not named and has_known_layout(document)):
         return None
     key, items = lists[0], document[lists[0]]
     if named:
-        single = fields.is_conversation(items) or fields.plain_name(key) == "turns"
-        return None if single else [item if isinstance(item, dict) else {key: item} for item in items]
+        if is_conversation(items) or _is_one_conversation(key, items):
+            return None
+        # What stands beside the list, such as a system text, goes with each of its texts.
+        return [item if isinstance(item, dict) else document | {key: item} for item in items]
     # Beside other text, a list of strings may be mere tags.
-    return items if len(document) == 1 or all(isinstance(item, dict) for item in items) else None
+    if len(document) > 1 and not all(isinstance(item, dict) for item in items):
+        return None
+    _note_beside(key, document)
+    return items
 
 
-def _values(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
-    """The top-level values and their lines. Only a value that spans lines makes us read the rest at once."""
-    text.seek(0)
-    for number, line in enumerate(text, 1):
-        try:
-            values = list(_parse(line, number, name))
-        except InputError:
-            yield from _parse(line + text.read(), number, name)
-            return
-        yield from values
+def _is_one_conversation(key: str, items: list[Any]) -> bool:
+    name = fields.plain_name(key)
+    return name == "turns" or (name.startswith("conversation") and any(isinstance(item, str) for item in items))
 
 
-def _parse(source: str, line: int, name: str) -> Iterator[tuple[int, Any]]:
-    counted = end = 0
-    while (start := _SPACE.match(source, end).end()) < len(source):  # type: ignore[union-attr]
-        line += source.count("\n", counted, start)
-        counted = start
-        try:
-            value, end = _DECODER.raw_decode(source, start)
-        except json.JSONDecodeError as error:
-            fault = line + source.count("\n", start, min(error.pos, len(source.rstrip())))
-            place = f"line {line}" if fault == line else f"line {fault} (in the value that starts on line {line})"
-            raise InputError(
-                f"{name}, {place}, is not valid JSON: {error.msg.removesuffix(' at')}. JSON has double quotes, and no "
-                "comments or trailing commas. For one prompt a line, use a .txt file."
-            ) from None
-        except (ValueError, RecursionError):
-            raise InputError(f"{name}, line {line}, nests too deeply or holds too long a number.") from None
-        yield line, value
+def _long_document(stream: JsonStream, column: str | None) -> Iterator[Any]:
+    """The items of a document that is too long to parse whole: a list, bare or as an object's one long member."""
+    if stream.peek() == "{":
+        stream.expect("{")
+        keys, found = [], None
+        while not keys or stream.expect(",}") == ",":
+            keys.append(key := str(stream.value()))
+            stream.expect(":")
+            try:
+                stream.value()
+            except ValueTooLongError:
+                if found is not None or fields.plain_name(key) in fields.CONVERSATIONS:
+                    raise
+                found, named = key, fields.rank(key, column) is not None
+                yield from ({key: item} if named and not isinstance(item, dict) else item for item in _list(stream))
+            if len(keys) > _MOST_EMPTY:
+                raise ValueTooLongError
+        if found is None:
+            raise ValueTooLongError
+        _note_beside(found, keys)
+    else:
+        yield from _list(stream)
+    if stream.peek():  # so it was one line of several
+        raise ValueTooLongError
+
+
+def _list(stream: JsonStream) -> Iterator[Any]:
+    if stream.peek() != "[":
+        raise ValueTooLongError
+    for item in stream.items():
+        if is_conversation([item]):  # the list is a single prompt
+            raise ValueTooLongError
+        yield item
+
+
+def _note_beside(key: str, keys: Iterable[str]) -> None:
+    if others := [other for other in keys if other != key]:
+        logger.info("The records are under %r. Not part of the prompts: %s.", key, fields.listing(others))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from gaudi_spec.errors import require
+from gaudi_spec.workloads.scratch import scratch_file, writing_scratch
 
 Prompt = str | list[dict[str, Any]]  # a text, or chat messages
 
@@ -20,16 +21,19 @@ class PromptSet:
     """A snapshot on disk: standard input can be read again, and editing the source does not disturb a run."""
 
     def __init__(self, prompts: Iterable[Prompt]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(max_size=2**16)  # noqa: SIM115 - lives as long as the set
-        weakref.finalize(self, self._file.close)
+        stack = ExitStack()
+        self._file = stack.enter_context(scratch_file())
+        weakref.finalize(self, stack.close)
         self._count = 0
         digest = hashlib.sha256()
-        for prompt in prompts:
-            self._count += 1
-            require(self._count <= MAX_PROMPTS, f"A run takes at most {MAX_PROMPTS:,} prompts. Split the input.")
-            line = json.dumps(prompt, sort_keys=True, default=str).encode() + b"\n"
-            self._file.write(line)
-            digest.update(line)
+        with writing_scratch():
+            for prompt in prompts:
+                self._count += 1
+                require(self._count <= MAX_PROMPTS, f"A run takes at most {MAX_PROMPTS:,} prompts. Split the input.")
+                line = json.dumps(prompt, sort_keys=True, default=str).encode() + b"\n"
+                self._file.write(line)
+                digest.update(line)
+            self._file.flush()
         self.sha256 = digest.hexdigest()
 
     def __len__(self) -> int:

@@ -1,103 +1,181 @@
-"""CSV, as spreadsheets and people write it."""
+"""CSV and TSV, as spreadsheets, programs and people write them."""
 
 from __future__ import annotations
 
 import csv
 import json
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from gaudi_spec.errors import InputError, require
+from gaudi_spec.errors import require
 from gaudi_spec.workloads import fields
-from gaudi_spec.workloads.text_file import MAX_FILE_BYTES
+from gaudi_spec.workloads.layout import find_layout
+from gaudi_spec.workloads.messages import is_conversation
+from gaudi_spec.workloads.text_file import MAX_RECORD, lines
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the text
 _ROWS_SEARCHED = 20
+_LISTS = ("turns", "history", "choices", "options")  # fields whose cells hold JSON
 
 
 class Header(NamedTuple):
     separator: str
     line: int
     names: list[str]
+    titles: int  # the rows above it that are not empty
 
 
-def find_header(text: TextIO, column: str | None, rows: int = _ROWS_SEARCHED) -> Header | None:
+class _Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        """Without the empty cells that spreadsheets leave at a row's end."""
+        return max(number for number, cell in enumerate(self.cells, 1) if cell.strip())
+
+
+def find_header(text: TextIO, name: str, column: str | None, rows: int = _ROWS_SEARCHED) -> Header | None:
     """The row that names the prompt's column, under whichever separator brings it out. Titles may precede it."""
     found = []
     for separator in _SEPARATORS:
-        widest_above = 0
-        for line, cells in islice(_rows(text, separator, strict=False), rows):
-            names, width = [cell.strip() for cell in cells], _width(cells)
-            ranks = [rank for name in names if len(name) < 200 and (rank := fields.rank(name, column)) is not None]
-            # Beside a sentence, or under rows as wide as its own, a cell such as "question" is data, not a name.
-            like_data = width <= widest_above or any(name.endswith(("?", ".", "!")) and " " in name for name in names)
-            if ranks and (min(ranks) < fields.UNSURE or not like_data):
-                header = Header(separator if len(cells) > 1 else _NO_SEPARATOR, line, names)
-                found.append(((width == 1, min(ranks), line, -len(cells)), header))  # a lone "Prompts" may be a title
-            widest_above = max(widest_above, width)
+        opening = _opening(text, name, separator, rows)
+        if (at := _header_among(opening, column)) is not None:
+            row = opening[at]
+            names = [cell.strip() for cell in row.cells]
+            fits = all(len(below.cells) == len(names) for below in opening[at + 1 : at + 2])
+            header = Header(separator if len(names) > 1 else _NO_SEPARATOR, row.last_line, names, at)
+            found.append(((row.width == 1, not fits, row.line, -len(names)), header))  # a lone "Prompts" may be a title
     return min(found)[1] if found else None
 
 
-def table_records(text: TextIO, name: str, column: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _header_among(rows: list[_Row], column: str | None) -> int | None:
+    """A cell such as "question" may be data. So a header gives way to a later row only if it looks like a title."""
+    header = None
+    for at, row in enumerate(rows):
+        names = [cell.strip() for cell in row.cells]
+        ranks = [rank for name in names if len(name) < 200 and (rank := fields.rank(name, column)) is not None]
+        if not ranks:
+            continue
+        widest = all(above.width < row.width for above in rows[:at])
+        sentence = any(name.endswith(("?", ".", "!")) and " " in name for name in names)
+        like_data = sentence or any(name.isdigit() for name in names)
+        surest = min(ranks) == 0 and not like_data
+        if header is None:
+            if surest or (widest and (min(ranks) < fields.UNSURE or not sentence)):
+                header = at
+        elif (widest and not like_data) or (surest and at == header + 1 and rows[header].width == 1):
+            header = at
+    return header
+
+
+def table_records(
+    text: TextIO, name: str, column: str | None, *, tsv: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row under the header, with its place for messages."""
-    header = find_header(text, column)
+    header = find_header(text, name, column)
     if header is None:
-        first = max((next(_rows(text, mark, strict=False), (0, []))[1] for mark in _SEPARATORS), key=len)
+        first = max((row.cells for mark in _SEPARATORS for row in _opening(text, name, mark, 1)), key=len, default=[])
         require(
             not first,
             f"{name} has no column called {column or 'prompt'!r}; its first row has {fields.listing(first)}. If that "
             "is the header, choose one with --column_name. If it is data, add a header row that says 'prompt'.",
         )
         return
-    field = fields.choose_field(header.names, column, f"The header of {name}")
-    width = _width(header.names)
+    if header.titles:
+        logger.warning("The header of %s is line %d. The rows above it are skipped as titles.", name, header.line)
+    used = find_layout(header.names, column, f"The header of {name}").names
+    width = _Row(0, 0, header.names).width
+    quoted = _has_quoting(text, name, header, width, tsv or header.separator == "\t")
+    for row in _rows(text, name, header.separator, after=header.line, quoted=quoted):
+        where = f"{name}, line {row.line}"
+        require(
+            row.width <= width,
+            f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
+        )
+        record: dict[str, Any] = dict(zip(header.names[:width], row.cells + [""] * width, strict=False))
+        yield where, record | {field: _parsed(record[field], field) for field in used}
+
+
+def _has_quoting(text: TextIO, name: str, header: Header, width: int, tabs: bool) -> bool:
+    """Spreadsheets quote a cell of TSV as they do one of CSV. Most programs do not, so that a quote is just text."""
+    doubt, spanning = None, None
     try:
-        for line, cells in _rows(text, header.separator, after=header.line):
-            where = f"{name}, line {line}"
-            require(
-                _width(cells) <= width,
-                f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
-            )
-            record: dict[str, Any] = dict(zip(header.names, cells + [""] * width, strict=False))
-            if record[field].startswith("["):  # chat messages, written as JSON
-                with suppress(ValueError, RecursionError):
-                    value = json.loads(record[field])
-                    if fields.is_conversation(value) or fields.plain_name(field) == "turns":
-                        record[field] = value
-            yield where, record
+        for row in _rows(text, name, header.separator, after=header.line):
+            spanning = spanning or (row if row.last_line > row.line else None)
     except csv.Error as error:
-        raise InputError(
-            f'{name}, line {error}, has an unpaired quote. Put the whole text in quotes, and write a quote in it as "".'
-        ) from None
+        doubt = error
+    if not (doubt or spanning):
+        return True
+    bare = _rows(text, name, header.separator, after=header.line, quoted=False)
+    each_line_is_a_row = all(row.width <= width <= len(row.cells) and row.cells[0].strip() for row in bare)
+    if tabs and each_line_is_a_row and (doubt or width > 1):
+        logger.info("Each line of %s is a whole row, so its quotes are read as text.", name)
+        return False
+    require(
+        doubt is None,
+        f'{name}, line {doubt}, has an unpaired quote. Put the whole text in quotes, and write a quote in it as "".',
+    )
+    if spanning and each_line_is_a_row:
+        logger.warning(
+            "Quotes make one row of lines %d to %d of %s. If they are several, quote each cell and double its quotes.",
+            spanning.line,
+            spanning.last_line,
+            name,
+        )
+    return True
 
 
-def _rows(text: TextIO, separator: str, *, after: int = 0, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its first line. A `csv.Error` carries that line."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    text.seek(0)
-    lines = _trimmed(islice(text, after, None))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+def _parsed(cell: str, field: str) -> Any:
+    """Chat messages and other lists are written into a cell as JSON."""
+    if re.match(r'[\[{]\s*[\[\]{"]', cell):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(cell)
+            if is_conversation(value) or fields.plain_name(field) in (*_LISTS, *fields.CONVERSATIONS):
+                return value
+    return cell
+
+
+def _opening(text: TextIO, name: str, separator: str, count: int) -> list[_Row]:
+    rows: list[_Row] = []
+    with suppress(csv.Error):  # under the wrong separator, a quote may never end
+        rows.extend(islice(_rows(text, name, separator, strict=False), count))
+    return rows
+
+
+def _rows(
+    text: TextIO, name: str, separator: str, *, after: int = 0, strict: bool = True, quoted: bool = True
+) -> Iterator[_Row]:
+    """The rows that are not empty. A `csv.Error` carries the first line of its row."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    reader = csv.reader(
+        _trimmed(islice(lines(text, name), after, None), quoted),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=strict,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
     line = after + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                yield _Row(line, after + reader.line_num, cells)
             line = after + reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
 
 
-def _width(cells: list[str]) -> int:
-    """Without the empty cells that spreadsheets leave at a row's end."""
-    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
-
-
-def _trimmed(lines: Iterator[str]) -> Iterator[str]:
+def _trimmed(source: Iterator[str], quoted: bool) -> Iterator[str]:
     """Drop the spaces that end a row, and keep those inside a quoted cell."""
     quotes = 0
-    for line in lines:
-        quotes += line.count('"')
+    for line in source:
+        quotes += line.count('"') if quoted else 0
         yield line if quotes % 2 else line.rstrip("\n").rstrip(" ") + "\n"

@@ -8,28 +8,26 @@ import io
 import logging
 import re
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, TextIO
 
+import charset_normalizer
+
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.host.files import user_path
+from gaudi_spec.workloads.scratch import scratch_file, writing_scratch
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 256 * 2**20  # after decompression
+MAX_RECORD = 8_000_000  # the characters of one line, row or JSON record, which bounds the memory that parsing takes
 
 _BLOCK = 2**20
-_BYTE_ORDER_MARKS = (  # UTF-32's begins like UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# Given more to choose from, charset-normalizer misreads short files.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an old Office file",
@@ -41,6 +39,7 @@ _OTHER_FORMATS = {
     b"BZh91AY": "compressed with bzip2",
 }
 _EXPORT = "Save the prompts as plain text, CSV, JSON or JSON Lines."
+_NAME_IT = "Save the file as UTF-8, or name its encoding with --prompt_encoding (such as cp1252, cp1251 or gbk)."
 
 
 def display_name(path: str | Path) -> str:
@@ -63,9 +62,26 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
         head = _head(data)
         for magic, kind in _OTHER_FORMATS.items():
             require(not head.startswith(magic), f"{name} is {kind}. {_EXPORT}")
-        encoding = _choose_encoding(data, name, encoding)
-        data.seek(0)
-        yield stack.enter_context(io.TextIOWrapper(data, encoding=encoding))
+        encoding = encoding or _detect_encoding(data, name)
+        try:
+            text = stack.enter_context(io.TextIOWrapper(data, "utf-8-sig" if _is_utf8(encoding) else encoding))
+        except (LookupError, ValueError):
+            raise InputError(f"There is no text encoding called {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+        _check_text(text, name, encoding)
+        yield text
+
+
+def lines(text: TextIO, name: str) -> Iterator[str]:
+    """The text's lines from its start. One that is too long is refused before it is in memory."""
+    text.seek(0)
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise too_long(f"{name}, line {number}")
+        yield line
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where}, is over the limit of {MAX_RECORD:,} characters for one prompt. Shorten or remove it.")
 
 
 @contextmanager
@@ -84,9 +100,11 @@ def _source(path: str | Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _bounded_copy(source: IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile() as copy:
+    with scratch_file() as copy:
         while block := source.read1(_BLOCK):  # type: ignore[attr-defined]  # read() would need Ctrl-D twice
-            copy.write(block)
+            with writing_scratch():
+                copy.write(block)
+                copy.flush()
             _check_size(copy.tell(), name)
         yield copy
 
@@ -105,63 +123,35 @@ def _head(data: IO[bytes], size: int = 4096) -> bytes:
     return head
 
 
-def _choose_encoding(data: IO[bytes], name: str, given: str | None) -> str:
-    head = _head(data)
-    marked = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
-    encoding = marked or given or _unmarked_utf16(head) or "utf-8"
-    line = _first_bad_line(data, name, encoding)
-    if line is None:
-        return encoding
-    if not (marked or given) and (example := _western_example(data)) and not _first_bad_line(data, name, "cp1252"):
-        logger.warning(
-            "%s is not UTF-8, so it is read as Windows-1252, as in %r. If that is wrong, pass --prompt_encoding.",
-            name,
-            example,
-        )
-        return "cp1252"
-    raise InputError(
-        f"{name}, line {line}, is not valid {encoding}. Save the file as UTF-8, or name its encoding with "
-        "--prompt_encoding (such as cp1252, cp1251, shift_jis or gbk)."
+def _detect_encoding(data: IO[bytes], name: str) -> str:
+    # Prompts may be all symbols, which the library scores as mess. So UTF-8 has a wide allowance, and goes first.
+    matches = charset_normalizer.from_bytes(
+        _head(data, MAX_FILE_BYTES), cp_isolation=_ENCODINGS, threshold=2.0, preemptive_behaviour=False
     )
+    match = min(matches, key=lambda one: one.encoding != "utf_8", default=None)
+    if match is not None and (match.encoding == "utf_8" or match.bom):
+        return match.encoding
+    if match is None or match.chaos > 0.2:  # the library's own default
+        raise InputError(f"{name} is neither Unicode nor Windows-1252 text. {_NAME_IT}")
+    example = re.search(r"[\x20-\x7e]{0,15}[^\x00-\x7f].{0,15}|\Z", str(match)[:_BLOCK])
+    logger.warning(
+        "%s is not UTF-8, so it is read as %s, as in %r. If that is wrong, pass --prompt_encoding.",
+        name,
+        "Windows-1252" if match.encoding == "cp1252" else match.encoding,
+        (example and example[0]) or str(match)[:30],
+    )
+    return match.encoding
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """Spaces and line ends, at least, have a zero byte there, always on the same side."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 20 < len(head) or even == odd:
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+def _is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name == "utf-8"
 
 
-def _first_bad_line(data: IO[bytes], name: str, encoding: str) -> int | None:
-    data.seek(0)
+def _check_text(text: TextIO, name: str, encoding: str) -> None:
+    text.seek(0)
     try:
-        text = io.TextIOWrapper(data, encoding=encoding, errors="surrogateescape")
-    except (LookupError, ValueError):
-        raise InputError(f"There is no text encoding called {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-    number = 0
-    try:
-        for number, line in enumerate(text, 1):
-            if "\0" in line:
-                raise InputError(f"{name}, line {number}, holds a NUL character, so it is not plain text. {_EXPORT}")
-            if not line.isascii() and re.search("[\ud800-\udfff]", line):
-                return number
-    except UnicodeError:  # the wide encodings have faults that cannot be escaped
-        return number + 1
-    finally:
-        text.detach()
-    return None
-
-
-def _western_example(data: IO[bytes]) -> str | None:
-    """Some text with an accent, if the file looks like Windows-1252: high bytes are few, and none form UTF-8."""
-    sample = _head(data, MAX_FILE_BYTES)
-    high = len(sample) - len(sample.decode("ascii", "ignore"))
-    if (
-        high * 3 > len(sample)
-        or re.search(rb"[\x80-\xff]{4}", sample)
-        or not sample.decode("utf-8", "ignore").isascii()
-    ):
-        return None
-    match = re.search(rb"[\x80-\xff]", sample)
-    return match and sample[max(0, match.start() - 15) : match.end() + 15].decode("cp1252", "replace")
+        while block := text.read(_BLOCK):
+            require("\0" not in block, f"{name} holds a NUL character, so it is not plain {encoding} text. {_NAME_IT}")
+    except UnicodeError:
+        raise InputError(f"{name} is not valid {encoding}. {_NAME_IT}") from None
+    text.seek(0)

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import read_prompt_file, read_records, text_file
+from gaudi_spec.workloads import json_stream, open_rows, read_prompt_file, text_file
 
 PROMPTS = ["Write a poem, please.", "Where is the café?", 'Say "hi"; then stop.']
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -92,6 +93,17 @@ def test_table_under_titles_with_any_separator_and_case(read, separator, above, 
         ("a.csv", 'prompt,id\r\n"def f():\r\n    pass \r\n",1\r\n', None, ["def f():\n    pass \n"]),
         ("a.csv", ",prompt\n0,question\n1,text\n", None, ["question", "text"]),
         ("a.csv", "id,prompt\n1,\n2\n3,x\n", None, ["", "", "x"]),
+        ("a.csv", "id,question,category\n1,Why?,chat\n2,Say hello.,conversation\n", None, ["Why?", "Say hello."]),
+        ("a.csv", "text,kind\nWhy,chat\nHow,prompt\nWho,chat\n", None, ["Why", "How", "Who"]),
+        ("a.csv", "question\nWhy\nprompt\nWho\n", None, ["Why", "prompt", "Who"]),
+        ("a.csv", "Prompts\n\nprompt\nWhy\n", None, ["Why"]),
+        ("a.tsv", "id\tquestion\n1\tCue, prompt, hint\n2\tb\n", None, ["Cue, prompt, hint", "b"]),
+        ("a.tsv", 'id\tprompt\n1\t"Hi" in French?\n2\tb\n3\t15"\n', None, ['"Hi" in French?', "b", '15"']),
+        ("a.tsv", 'id\tprompt\n1\t"Hi in French?\n2\tb\n3\t15"\n', None, ['"Hi in French?', "b", '15"']),
+        ("a.tsv", 'prompt\n"Hi" in French?\nb\n15"\n', None, ['"Hi" in French?', "b", '15"']),
+        ("a.tsv", 'id\tprompt\n1\t"One\n""two"""\n', None, ['One\n"two"']),
+        ("a.txt", "x²+y²=?\n", None, ["x²+y²=?"]),
+        ("a.txt", "→ ← ?\n", None, ["→ ← ?"]),
         ("a.csv", "prompt;My Text\na;b\n", "my_text", ["b"]),
         ("a.csv", table([["messages"], [json.dumps(CHAT)]]), None, [CHAT]),
         ("a.csv", 'prompt\n"[1, 2]"\n', None, ["[1, 2]"]),
@@ -126,7 +138,9 @@ def test_layouts(read, name, content, column, expected):
         ("a.json", "[]", "no prompts"),
         ("a.csv", "Hello,1\nWorld,2\n", "first row has 'Hello', '1'.*add a header"),
         ("a.csv", "Hello,poem\nWhy?,question\nWorld,poem\n", "add a header"),
-        ("a.csv", "instruction,input\na,b\n", "'instruction', 'input'.*--column_name"),
+        ("a.csv", "question,query\na,b\n", "'question', 'query'.*--column_name"),
+        ("a.csv", "1,Say hi,chat\n2,Say hello,conversation\n3,Go on,chat\n", "add a header"),
+        ("a.tsv", 'id\tprompt\n1\t"one\ntwo"\n2\t"open\n', "line 4, has an unpaired quote"),
         ("a.csv", "prompt,prompt\na,b\n", "several fields"),
         ("a.csv", "id,prompt\n1,a\n2,Hello, world\n", "line 3, has more cells"),
         ("a.csv", 'id,prompt\n\n1,"open\n2,b\n', "line 3, has an unpaired quote"),
@@ -138,8 +152,8 @@ def test_layouts(read, name, content, column, expected):
         ("a.jsonl", '{"prompt": 7}\n', "line 1: a prompt is a text"),
         ("a.json", json.dumps([[*CHAT, {"role": "user"}]]), "item 1: each message"),
         pytest.param("a.json", "[" * 100_000, "nests too deeply", id="deep"),
-        ("a.txt", "ok\nЮлия, дыши\n".encode("cp1251"), "line 2, is not valid utf-8.*--prompt_encoding"),
-        ("a.txt", "café, in UTF-8\n".encode() + "café, in Latin-1".encode("cp1252"), "line 2, is not valid utf-8"),
+        ("a.txt", "ok\nЮлия, дыши\n".encode("cp1251"), "neither Unicode nor Windows-1252.*--prompt_encoding"),
+        ("a.txt", "空はなぜ青いのですか。\n".encode("shift_jis"), "--prompt_encoding"),
         ("a.txt", b"some text that ends in a NUL, as fixed-width exports do\0\n", "NUL"),
         ("a.xlsx", b"PK\x03\x04rest", "workbook"),
         pytest.param("a.txt.gz", gzip.compress(b"abc" * 100)[:-9], "damaged or incomplete gzip", id="gzip"),
@@ -157,6 +171,62 @@ def test_guessed_encoding_is_announced_and_can_be_overruled(read, caplog):
     assert read("a.txt", polish, encoding="cp1250") == ["Jak się masz? Opowiedz mi o tym."]
     with pytest.raises(InputError, match="no text encoding called"):
         read("a.txt", polish, encoding="hex")
+    with pytest.raises(InputError, match="not valid utf-8"):
+        read("a.txt", polish, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "word"),
+    [
+        ("a.csv", "Made,today\nid,prompt\n1,a\n", "header of .* is line 2"),
+        ("a.csv", 'id,prompt\n1,"Hi in French?\n2,b\n3,15"\n', "one row of lines 2 to 4"),
+        ("a.json", '[{}, {"prompt": "a"}]', "1 empty records"),
+        ("a.json", '{"system": "Be brief.", "data": [{"prompt": "a"}]}', "Not part of the prompts: 'system'"),
+    ],
+)
+def test_nothing_is_skipped_or_merged_without_a_word(read, caplog, name, content, word):
+    caplog.set_level("INFO", "gaudi_spec")
+    assert len(read(name, content)) == 1 and re.search(word, caplog.text)
+
+
+LONG = "x" * 300
+
+
+@pytest.fixture
+def small_records(monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_RECORD", 200)
+    monkeypatch.setattr(json_stream, "_BLOCK", 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", f"a\n{LONG}\n"),
+        ("a.csv", f"prompt\n{LONG}\n"),
+        ("a.jsonl", lines(["a", LONG])),
+        ("a.jsonl", lines([{"prompt": LONG}, {"prompt": "a"}])),
+        ("a.jsonl", lines([{"messages": CHAT * 9}])),
+        ("a.json", json.dumps(CHAT * 9)),
+        ("a.json", json.dumps({"train": RECORDS * 9, "test": RECORDS * 9})),
+    ],
+    ids=range(7),
+)
+def test_a_record_over_the_limit_is_refused(read, small_records, name, content):
+    with pytest.raises(InputError, match=r"line \d, is over the limit of 200 characters"):
+        read(name, content)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "document", [RECORDS * 9, {"version": 1.25, "data": RECORDS * 9, "by": None}, {"prompts": PROMPTS * 9}]
+)
+def test_a_list_longer_than_a_record_is_read_item_by_item(read, small_records, document, indent):
+    assert read("a.json", json.dumps(document, indent=indent)) == PROMPTS * 9
+
+
+def test_a_flood_of_empty_records_is_refused_early(read, small_records):
+    with pytest.raises(InputError, match="over 10,000 empty records"):
+        read("a.json", "[" + "{}," * 20_000 + "never parsed")
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -174,7 +244,8 @@ def test_missing_file_and_folder(tmp_path):
 
 def test_limit_and_records(read, tmp_path):
     assert read("a.jsonl", CLEAN["a.jsonl"], limit=2) == PROMPTS[:2]
-    assert list(read_records(tmp_path / "a.jsonl")) == RECORDS
+    with open_rows(tmp_path / "a.jsonl", None, None) as rows:
+        assert list(rows) == list(zip(PROMPTS, RECORDS, strict=True))
 
 
 @given(

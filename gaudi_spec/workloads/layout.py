@@ -1,0 +1,59 @@
+"""Which fields of a record make up its prompt: the layouts of the well-known datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gaudi_spec.workloads import fields
+
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
+_PASSAGES = ("context", "passage")
+# A main field, with the fields that go before and after it. The first that fits is taken.
+_COMPANIONS = {
+    "instruction": ((), ("input", *_PASSAGES)),  # Alpaca, Dolly
+    "question": (_PASSAGES, ("choices", "options")),  # SQuAD, BoolQ; MMLU, ARC
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    main: str
+    parts: tuple[str, ...]  # joined by blank lines; `main` is among them
+    system: str | None = None
+    history: str | None = None  # earlier turns, as pairs of a question and its answer
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.system, self.history, *self.parts) if name is not None]
+
+
+def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
+    """`column` is one field's name, or several joined by +. Then no other field is read."""
+    if column is not None:
+        return _chosen(names, column, where)
+    spelled = {fields.plain_name(name): name for name in names}
+
+    def present(wanted: Sequence[str]) -> list[str]:
+        return [spelled[name] for name in wanted if name in spelled]
+
+    best = {fields.plain_name(name) for name in fields.candidates(names)}
+    # Alpaca also has "text", which is the whole example with its answer.
+    alpaca = "instruction" in best and best <= {"instruction", "input", "text"} and best != {"instruction", "text"}
+    main = fields.choose_field(names, "instruction" if alpaca else None, where)
+    before, after = _COMPANIONS.get(fields.plain_name(main), ((), ()))
+    system, history = (next(iter(present(wanted)), None) for wanted in (_SYSTEM, ("history",)))
+    return Layout(main, (*present(before), main, *present(after)), system, history)
+
+
+def _chosen(names: Sequence[str], column: str, where: str) -> Layout:
+    whole = fields.plain_name(column) in map(fields.plain_name, names)
+    parts = [fields.choose_field(names, part, where) for part in ([column] if whole else column.split("+"))]
+    system = parts.pop(0) if len(parts) > 1 and fields.plain_name(parts[0]) in _SYSTEM else None
+    return Layout(parts[-1], tuple(parts), system)
+
+
+def may_belong(name: str) -> bool:
+    """Whether a field of this name is often part of the prompt, so that leaving it out deserves a warning."""
+    others = ("history", "choices", "options", "tools", "functions", "image", "images", "audio", "instances")
+    return fields.plain_name(name) in (*_SYSTEM, *_PASSAGES, *others, "instruction", "input", *fields.CONVERSATIONS)
