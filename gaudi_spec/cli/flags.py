@@ -52,7 +52,8 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
     return LoadOptions(**_fields_of(LoadOptions, args), revision=args.model_revision, gaudi=gaudi)
 
 
-def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
+def add_drafting_arguments(parser: argparse.ArgumentParser, lookup: str = "on with an assistant") -> None:
+    """`lookup` describes the command's default."""
     add = parser.add_argument_group("drafting").add_argument
     add(
         "--num_assistant_tokens",
@@ -63,7 +64,7 @@ def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--prompt_lookup",
         action=argparse.BooleanOptionalAction,
-        help="also draft from matches earlier in the text (default: on with an assistant)",
+        help=f"also draft from matches earlier in the text (default: {lookup})",
     )
     add("--acceptance", choices=ACCEPTANCE_RULES, help="the rule used when sampling (default: coupled)")
 
