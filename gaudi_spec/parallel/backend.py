@@ -13,7 +13,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.parallel.config import read_sharding
+from gaudi_spec.parallel.config import check_family, read_sharding
 from gaudi_spec.parallel.group import join
 from gaudi_spec.parallel.runner import ShardedRunner
 from gaudi_spec.parallel.sharding import Sharder
@@ -46,6 +46,7 @@ class ShardedBackend(Backend):
             _shard_counts(model) == {launch.world_size()},
             f"The model must be sharded over all {launch.world_size()} ranks. Give init_inference that tp_size.",
         )
+        check_family(model.config.get_text_config().model_type)
         group = join(options.device)
         return ShardedRunner(self._shards(group).from_model(model, options, quantize), group)  # type: ignore[arg-type]
 

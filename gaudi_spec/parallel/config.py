@@ -32,10 +32,24 @@ _UNEVEN_FAMILIES = (
     "qwen2",
     "qwen3",
     "qwen3_moe",
+    "smollm3",
 )
 # Sharded, these give the logits that they give whole.
 TESTED_FAMILIES = (*_UNEVEN_FAMILIES, "falcon", "gpt_neox", "gptj", "opt", "phi", "starcoder2")
-_UNSHARDABLE_FAMILIES = ("gpt2", "gpt_bigcode", "olmo2", "phi3")
+# DeepSpeed splits each linear layer in the same way, and nothing else.
+_UNSHARDABLE_FAMILIES = {
+    family: obstacle
+    for obstacle, families in {
+        "fused projections": ("gpt2", "gpt_bigcode", "granitemoehybrid", "phi3"),
+        "norms across all heads": ("olmo2", "olmo3"),
+        "attention sinks": ("gpt_oss",),
+        "routers": ("llama4_text",),
+        "layers with different heads": ("gemma4_text",),
+        "convolutions": ("lfm2", "lfm2_moe", "lfm3"),
+        "DeltaNet layers": ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+    }.items()
+    for family in families
+}
 
 
 @dataclass(frozen=True)
@@ -96,7 +110,7 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
     )
     text = config.get_text_config()
     family = text.model_type
-    require(family not in _UNSHARDABLE_FAMILIES, f"DeepSpeed cannot shard {family} models. Choose another, {alone}.")
+    check_family(family)
     heads = _key_value_heads(text)
     require(
         heads is None or ranks <= heads,
@@ -110,6 +124,14 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
     )
     if family not in TESTED_FAMILIES:
         log.warning("Sharding is untested for %s models. Compare a short answer with that of one process.", family)
+
+
+def check_family(family: str) -> None:
+    require(
+        family not in _UNSHARDABLE_FAMILIES,
+        f"DeepSpeed cannot shard {family} models, because of their {_UNSHARDABLE_FAMILIES.get(family)}. "
+        "Choose another, or start one process, without the launcher.",
+    )
 
 
 def _key_value_heads(config: Any) -> int | None:

@@ -107,6 +107,14 @@ def test_families_that_cannot_be_split(family, message):
         check_shardable(transformers.AutoConfig.for_model(family), LoadOptions(), 3)
 
 
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", "qwen3_5_moe", "gemma4", "lfm2", "lfm3", "gpt_oss", "llama4", "olmo3", "granitemoehybrid"]
+)
+def test_layers_that_deepspeed_splits_wrongly_are_named(family):
+    with pytest.raises(InputError, match=rf"cannot shard {family}\w* models, because of their .* start one process"):
+        check_shardable(transformers.AutoConfig.for_model(family), LoadOptions(), 2)
+
+
 def test_a_clusters_world_size_alone_is_not_a_launch(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setenv("RANK", "3")
