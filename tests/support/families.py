@@ -65,12 +65,26 @@ NEW_FAMILIES = {  # a name, and its model_type and config
     ),
     "olmo3": ("olmo3", _layers(_SLIDING, _FULL, sliding_window=11, rope_scaling=_YARN)),
 }
+TORCH_FAMILIES = NEW_FAMILIES | {  # with those that only the torch runner takes
+    "qwen3_next": ("qwen3_next", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "lfm2_moe": ("lfm2_moe", _layers(_CONV, _FULL, _CONV, **_EXPERTS, num_dense_layers=1)),
+    "granite4": (
+        "granitemoehybrid",
+        _layers(_FULL, _FULL, num_local_experts=0, shared_intermediate_size=48, position_embedding_type="rope")
+        | {"mamba_n_heads": 8, "attention_multiplier": 0.3},
+    ),
+    "llama4": (
+        "llama4_text",
+        {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": 13, "floor_scale": 9}
+        | {"attn_scale": 0.4, "num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 48},
+    ),
+}
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2", "lfm3")
 
 
 def new_model(name, seed=0, noise=0.0, **changes):
     """As `tiny_model`, with random decays, sinks and scalars too. It skips a family that transformers lacks."""
-    family, config = NEW_FAMILIES[name]
+    family, config = TORCH_FAMILIES[name]
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     model = tiny_model(family, seed, noise, **{"attn_implementation": "eager"} | copy.deepcopy(config) | changes)

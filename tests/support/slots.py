@@ -5,6 +5,7 @@ import copy
 import torch
 
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.step import Step
@@ -58,7 +59,8 @@ class _Padded(Launcher):
 
 def fixed_runner(model, **keywords):
     """The shapes of a device that compiles, without the compiler."""
-    return TorchRunner(model, Step(model), _Padded, **keywords)
+    fix_expert_shapes(step := Step(model))
+    return TorchRunner(model, step, _Padded, **keywords)
 
 
 @torch.no_grad()

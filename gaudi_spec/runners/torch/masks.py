@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_spec.runners.torch import support
+from gaudi_spec.models.config import attention_windows
 
 CHUNKED = "chunked_attention"
-RECURRENT = ("linear_attention", "conv")
+_RECURRENT = ("linear_attention", "conv")
 
 
 class Masks:
     def __init__(self, text: Any, dtype: torch.dtype) -> None:
-        windows = support.attention_windows(text)
-        self.windows = {kind: window for kind, window in windows.items() if kind not in RECURRENT}
-        self._unmasked = {kind: None for kind in windows if kind in RECURRENT}
+        windows = attention_windows(text)
+        self.windows = {kind: window for kind, window in windows.items() if kind not in _RECURRENT}
+        self._unmasked = {kind: None for kind in windows if kind in _RECURRENT}
         self._chunk = text.attention_chunk_size if CHUNKED in windows else None
         self._dtype = dtype
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
+from gaudi_spec.runners.torch.families import adapt_attention
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.twin import twin
 
@@ -102,7 +103,8 @@ def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
         length = len(texts[0])
         positions = torch.arange(length).repeat(len(texts), 1).to(runner.device)
         inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, length)}
-        fix_expert_shapes(model)  # and its default for experts is a grouped product, which an HPU lacks
+        fix_expert_shapes(model)  # an HPU has no grouped product, its default for experts
+        adapt_attention(model)  # nor complex numbers
     return model(**inputs, use_cache=False).logits.float().cpu()
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.runners.torch import support
+from gaudi_spec.models.config import caps_attention, max_context
 from gaudi_spec.runners.torch.cache import SlotCache
-from gaudi_spec.runners.torch.families import adapt_layers
+from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
 from gaudi_spec.runners.torch.masks import Masks
 from gaudi_spec.runners.torch.rope import settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
@@ -29,11 +29,12 @@ class Step(nn.Module):
         self.model = twin(model).eval()
         text = self.model.config.get_text_config()
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
-        self.max_context = support.max_context(text)
+        self.max_context = max_context(text)
         self.masks = Masks(text, self.dtype)
         self.windows = self.masks.windows
         self.ropes = settle_ropes(self.model)
-        self.cache = SlotCache(adapt_layers(self.model))
+        adapt_attention(self.model)
+        self.cache = SlotCache(adapt_recurrent_layers(self.model))
         self.capacity = 1
         self.picks: Tensor | None = None
         # transformers 5 is renaming this argument.
@@ -43,7 +44,7 @@ class Step(nn.Module):
         if head is None:
             raise UnsupportedError("it does not name its output layer")
         head.register_forward_pre_hook(self._pick)
-        if support.caps_attention(text):
+        if caps_attention(text):
             text._attn_implementation = "eager"
         if text.model_type == "gpt2":
             self._lift_gpt2_mask()

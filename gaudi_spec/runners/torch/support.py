@@ -7,15 +7,18 @@ from typing import Any
 import transformers
 
 from gaudi_spec.errors import UnsupportedError, require
-from gaudi_spec.models.config import FULL, SLIDING, attention_windows, caps_attention, max_context, rope_type
+from gaudi_spec.models.config import FULL, SLIDING, caps_attention, rope_type
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.torch.masks import CHUNKED
 
-__all__ = ["attention_windows", "max_context"]
-
+# Hybrids whose recurrent layers have a stand-in in families/.
+RECURRENT_FAMILIES = frozenset({"lfm2", "lfm2_moe", "lfm3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"})
 # The tests hold each of these to transformers' own logits. Any other model proves itself in the self-check.
 TESTED_FAMILIES = frozenset(
     {"falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite", "llama"}
     | {"mistral", "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "starcoder2"}
+    | {"gemma4_text", "gpt_oss", "granitemoehybrid", "llama4_text", "ministral3", "olmo3", "smollm3"}
+    | RECURRENT_FAMILIES
 )
 
 
@@ -41,13 +44,17 @@ def check(config: Any, options: LoadOptions, quantize: str) -> None:
 
 
 def _obstacle(config: Any, text: Any) -> str | None:
+    if text.model_type in RECURRENT_FAMILIES:
+        return None
+    if text.model_type == "llama4_text" and transformers.__version__.startswith("4."):
+        return "needs transformers 5: in 4.55 a token's experts are weighted by other tokens' scores"
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # 4.55 marks such classes. 5.x lists their kinds of layer, or gives them a cache of their own.
     takes_cache = getattr(model_class, "_supports_default_dynamic_cache", lambda: True)()
     recurs = "recurrent" in getattr(text, "block_types", ())  # recurrent_gemma, which 4.55 leaves unmarked
     if getattr(model_class, "_is_stateful", False) or recurs or not takes_cache:
         return "keeps a recurrent state, which cannot be rolled back after a rejected draft"
-    if others := set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING}:
+    if others := set(getattr(text, "layer_types", None) or ()) - {FULL, SLIDING, CHUNKED}:
         return f"has {min(others)} layers, whose state cannot be rolled back after a rejected draft"
     if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
         return "takes its positions from the cache's length (ALiBi), which rows at different slots do not share"

@@ -8,13 +8,14 @@ import torch
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.support import TESTED_FAMILIES
+from tests.support.families import TORCH_FAMILIES
 from tests.support.slots import FAMILIES, check_against, family_model, fixed_runner
 
 pytestmark = pytest.mark.both_envs
 
 
 def test_every_family_that_skips_the_self_check_is_tested_here():
-    assert {family for family, _ in FAMILIES.values()} >= TESTED_FAMILIES
+    assert {family for family, _ in (*FAMILIES.values(), *TORCH_FAMILIES.values())} >= TESTED_FAMILIES
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -85,7 +85,9 @@ def test_custom_code_that_ignores_our_cache_or_positions_is_turned_away(dropped)
 
 
 @pytest.mark.both_envs
-@pytest.mark.parametrize("family", ["mamba", "jamba", "bamba", "recurrent_gemma", "rwkv", "bloom", "gpt_neo"])
+@pytest.mark.parametrize(
+    "family", ["mamba", "jamba", "bamba", "granitemoehybrid", "recurrent_gemma", "rwkv", "bloom", "gpt_neo"]
+)
 def test_state_that_cannot_be_rolled_back_is_seen_in_the_config(family):
     with pytest.raises(UnsupportedError, match=family):
         TorchBackend().check(transformers.AutoConfig.for_model(family), OPTIONS, "none")
