@@ -6,15 +6,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from gaudi_spec.decoding.settings import Settings
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher
     from torch import Tensor
 
-Origin = Literal["target", "assistant", "lookup"]
-FinishReason = Literal["eos", "stop", "length"]
+Origin = Literal["target", "assistant", "lookup", "grammar"]
+FinishReason = Literal["eos", "stop", "length", "error"]
+NO_TOKEN = -1  # the id of the one `Token` that ends a request for no new tokens
+
+
+class Choice(NamedTuple):
+    """The target's token for one position."""
+
+    token: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,7 @@ class Request:
     # to new ones before temperature and truncation; `should_stop` sees the new token too.
     processor: Callable[[list[int], Tensor], Tensor] | None = None
     should_stop: Callable[[list[int]], bool] | None = None
+    matcher: LLMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
 
 
 def number_samples(requests: Iterable[Request]) -> list[Request]:
@@ -53,6 +64,8 @@ class Completion:
     tokens_past_eos: int = 0  # new tokens after an ignored end-of-text token
     first_token_seconds: float = 0.0  # from taking a row to the first token
     decoding_seconds: float = 0.0  # from the first token to the latest
+    prompt_logprobs: list[Choice] = field(default_factory=list)  # if asked for: for each of its tokens but the first
+    error: str | None = None  # why it finished with the reason "error"
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -1,21 +1,12 @@
 """A request while it holds a row, and the one path by which its tokens are committed."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from gaudi_spec.decoding.noise import Noise, Use
-from gaudi_spec.decoding.request import Completion, FinishReason, Origin, Request, Token
+from gaudi_spec.decoding.penalties import Penalties
+from gaudi_spec.decoding.request import NO_TOKEN, Choice, Completion, FinishReason, Origin, Request, Token
 from gaudi_spec.decoding.text import TextStream
-
-
-class Choice(NamedTuple):
-    """The target's token for one position."""
-
-    token: int
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 class Row:
@@ -27,13 +18,12 @@ class Row:
         self.index = index
         self.completion = Completion(request)
         self.ids = list(request.prompt_ids)  # the prompt, then the committed tokens
-        self.read = 0  # how many of them are in the target's cache
+        self.cached = 0  # how many of them are in the target's cache
+        self.prefilling = True
+        self.checkpoints: list[int] = []  # lengths at which a runner with recurrent state should save it
         self.long = False  # whether they were read as a text past the target's `rope_switch`
         self.noise = Noise(request)
-        self.seen: np.ndarray | None = None  # bool [vocabulary]: the tokens that the repetition penalty applies to
-        if settings.repetition_penalty != 1:
-            self.seen = np.zeros(vocab_size, bool)
-            self.seen[self.ids] = True
+        self.penalties = Penalties(request, self.ids, vocab_size)
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
         self._text = TextStream(tokenizer, self.ids, settings.stop)
@@ -46,13 +36,25 @@ class Row:
         return self.settings.max_new_tokens - len(self.completion.token_ids)
 
     @property
-    def unread(self) -> int:
-        return len(self.ids) - self.read
+    def uncached(self) -> int:
+        return len(self.ids) - self.cached
+
+    @property
+    def unscored(self) -> int:
+        """The prompt's tokens whose log-probabilities are still to be found."""
+        scored = 1 + len(self.completion.prompt_logprobs)
+        return len(self.request.prompt_ids) - scored if self.settings.prompt_logprobs else 0
+
+    @property
+    def fixed_length(self) -> bool:
+        return self.settings.num_assistant_tokens is not None
 
     @property
     def uses_rejection(self) -> bool:
-        # A caller's processor may keep state, so it cannot be shown drafts; the coupled rule needs no such thing.
-        return self.settings.acceptance == "rejection" and not self.settings.greedy and not self.request.processor
+        # A caller's processor may keep state, so it cannot be shown drafts, and a grammar drops drafts after they were
+        # drawn. The coupled rule bears both.
+        coupled = self.settings.greedy or self.request.processor or self.request.matcher
+        return self.settings.acceptance == "rejection" and not coupled
 
     def draft_key(self, depth: int) -> tuple[int, int]:
         """The assistant's noise for the token `depth` places ahead."""
@@ -61,22 +63,15 @@ class Row:
             return self.noise.key(position, Use.DRAFT, attempt=len(self.ids))
         return self.noise.key(position)
 
-    def banned(self, drafts: Sequence[int] = ()) -> list[int]:
-        """The tokens that may not follow the text and these drafts."""
-        too_short = len(self.completion.token_ids) + len(drafts) < self.settings.min_new_tokens
-        banned = list(self._ends) if too_short else []
-        for *lead, last in self.settings.bad_words_ids:
-            if not lead or [*self.ids[-len(lead) :], *drafts][-len(lead) :] == lead:
-                banned.append(last)
-        return banned
-
     def commit(self, choice: Choice, origin: Origin) -> Token:
         """Append one token, drafted or not, and apply every way of stopping to it."""
         completion, token = self.completion, choice.token
+        if not self.settings.max_new_tokens:
+            completion.finish_reason, completion.first_token_seconds = "length", self._clock() - self._began
+            return Token(completion, NO_TOKEN, "", origin, completion.finish_reason)
         self.ids.append(token)
         completion.token_ids.append(token)
-        if self.seen is not None:
-            self.seen[token] = True
+        completion.error = self.penalties.commit(token)
         if choice.logprob is not None:
             completion.logprobs.append(choice.logprob)
         completion.accepted += origin != "target"
@@ -98,6 +93,8 @@ class Row:
 
     def _finish_reason(self, token: int, ends: bool) -> FinishReason | None:
         asked = self.request.should_stop is not None and self.request.should_stop(self.ids)
+        if self.completion.error:
+            return "error"
         if ends:
             return "eos"
         if asked or self._text.stopped or token in self._special_stops:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +14,8 @@ from gaudi_spec.runners.base import MAX_DRAFTS
 
 ACCEPTANCE_RULES = ("coupled", "rejection")
 MAX_LOGPROBS = 20
+MAX_BIAS = 100  # as in OpenAI's API, where it amounts to forcing or banning a token
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,26 @@ class Settings:
     acceptance: str = "coupled"
     num_assistant_tokens: int | None = None  # None is paced; 0 is plain decoding
     prompt_lookup: bool | None = None  # None: on with an assistant, off without
+    presence_penalty: float = 0.0  # taken off the logit of each token that the answer has already
+    frequency_penalty: float = 0.0  # and this for each time that it has it
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    prompt_logprobs: bool = False  # score the prompt's tokens too, with `logprobs` alternatives
+    # At most one of these constrains the answer.
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    grammar: str | None = None  # in llguidance's dialect of Lark
 
     def __post_init__(self) -> None:
-        self._whole("max_new_tokens", 1)
+        self._whole("max_new_tokens", 0)
         self._whole("min_new_tokens", 0, self.max_new_tokens)
         self._whole("top_k", 0)
         self._real("temperature", 0)
         self._real("top_p", 0, 1)
         self._real("min_p", 0, 1)
         self._real("repetition_penalty", 1e-3, 1e3)
+        self._real("presence_penalty", -2, 2)
+        self._real("frequency_penalty", -2, 2)
         optional = (
             ("seed", -(2**63), 2**64 - 1),
             ("logprobs", 0, MAX_LOGPROBS),
@@ -58,7 +71,7 @@ class Settings:
             self.acceptance in ACCEPTANCE_RULES,
             f"acceptance must be {' or '.join(ACCEPTANCE_RULES)}, not {self.acceptance!r}.",
         )
-        for name in ("do_sample", "ignore_eos", "prompt_lookup"):
+        for name in ("do_sample", "ignore_eos", "prompt_lookup", "prompt_logprobs"):
             require(getattr(self, name) in (True, False, None), f"{name} must be True or False.")
         # Callers pass lists, a lone stop string or a lone id as readily as tuples.
         object.__setattr__(self, "stop", _items(self.stop))
@@ -69,11 +82,38 @@ class Settings:
         require(all(self.bad_words_ids), "Each of bad_words_ids needs at least one token.")
         if self.eos_token_ids is not None:
             object.__setattr__(self, "eos_token_ids", _ids("eos_token_ids", self.eos_token_ids))
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+        self._check_constraint()
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that constrains the answer, if any does."""
+        return next(iter(self._constraints()), None)
 
     @property
     def greedy(self) -> bool:
         # Dividing logits by a smaller temperature could overflow, and picks the same token.
         return not self.do_sample or self.temperature < 1e-6
+
+    def _constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]
+
+    def _check_constraint(self) -> None:
+        object.__setattr__(self, "choices", _items(self.choices))
+        require(all(isinstance(text, str) and text for text in self.choices), "Each choice must be a non-empty string.")
+        require(
+            isinstance(self.json_schema, Mapping | None),
+            "json_schema must be a dict. A pydantic model gives one with model_json_schema().",
+        )
+        for name in ("regex", "grammar"):
+            require(isinstance(getattr(self, name), str | None), f"{name} must be a text.")
+            require(getattr(self, name) != "", f"{name} is empty. Leave it out.")
+        given = self._constraints()
+        require(len(given) < 2, f"{' and '.join(given)} each constrain the answer. Keep one.")
+        require(
+            not (given and self.min_new_tokens), f"{self.constraint} says when the answer may end. Drop min_new_tokens."
+        )
 
     def _whole(self, name: str, low: int, high: float = math.inf) -> None:
         self._within(name, Integral, "a whole number", low, high)
@@ -101,6 +141,14 @@ def unused_sampling(settings: Settings) -> list[str]:
     """The fields that were given although greedy decoding has no use for them."""
     names = ("temperature", "top_p", "min_p", "acceptance", "top_k") if settings.greedy else ()
     return [name for name in names if getattr(settings, name) not in (getattr(Settings, name), 0)]
+
+
+def _biases(given: Any) -> dict[int, float]:
+    require(isinstance(given, Mapping), f"logit_bias must map token ids to numbers, not be a {type(given).__name__}.")
+    for bias in given.values():
+        usable = isinstance(bias, Real) and abs(float(bias)) <= MAX_BIAS
+        require(usable, f"Each logit_bias must be a number from {-MAX_BIAS} to {MAX_BIAS}, not {bias!r:.60}.")
+    return dict(zip(_ids("logit_bias", list(given)), map(float, given.values()), strict=True))
 
 
 def _items(value: Any) -> tuple[Any, ...]:

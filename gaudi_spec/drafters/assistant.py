@@ -1,115 +1,134 @@
 """Drafts with a small model that has its own runner and cache."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
-from weakref import WeakKeyDictionary
 
-from gaudi_spec.decoding.draft import Draft, Hint
+from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
+from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling import device_sampler, host_sampler
-from gaudi_spec.decoding.seating import common_prefix
+from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
+from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
-
-_Chain = device_sampler.Chain | host_sampler.Chain
 
 
 @dataclass
-class _Cached:
-    """What one row of the assistant's cache holds. It lags behind the text for as long as nothing is drafted."""
+class _State:
+    """One request's. Its row of the assistant's cache lags behind the text for as long as nothing is drafted."""
 
-    ids: list[int] = field(default_factory=list)
-    text: SameIds | None = None  # the text that it was last compared with,
-    agreed: int = 0  # and how far they are known to agree
+    text: SameIds
+    shared: int | None = None  # the prefix that another row holds or will read, once that has been looked for
+    kept: int | None = None  # the slots of its row that no window may go back into; None until it has read any
+    agreed: int = 0  # how far that row is known to agree with the text
 
 
-class AssistantModel:
-    def __init__(self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds]) -> None:
+class AssistantModel(Drafter):
+    calibration = CONFIDENCE
+    runner: Runner
+
+    def __init__(
+        self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds], hints: Sequence[Guesser]
+    ) -> None:
+        """`hints` guess at its next drafts. It reads them beside its latest token, and each right one saves a step."""
         self.runner = runner
-        self._target_vocab_size = target_vocab_size
         self._bridge = bridge
-        self._texts: WeakKeyDictionary[Row, SameIds] = WeakKeyDictionary()
-        self._cache: dict[int, _Cached] = {}
+        self._translates = bridge([]).translates
+        self._target_vocab_size = None if self._translates else target_vocab_size
+        self._hints = hints
+        self._sampler = sampler_for(runner)
+        self._states: dict[Row, _State] = {}
+        self.forget()
 
     def capacity(self, target_capacity: int) -> int:
         """The slots that a row of its cache needs. Another tokenizer may spend more tokens on the same text."""
-        return min(target_capacity * (3 if self._bridge([]).translates else 1), self.runner.max_context)
+        return min(target_capacity * (3 if self._translates else 1), self.runner.max_context)
+
+    def begin(self, row: Row) -> None:
+        self._states[row] = _State(self._bridge(row.ids))
+
+    def end(self, row: Row) -> None:
+        del self._states[row]
 
     def forget(self) -> None:
-        """The runner's cache no longer holds anything."""
-        self._cache.clear()
+        self._prefixes = PrefixCache(self.runner)
 
     def room(self, row: Row) -> int:
-        if row not in self._texts:
-            self._texts[row] = self._bridge(row.ids)
-        text = self._texts[row]
+        text = self._states[row].text
         # The last slot takes the writes of a row that has run out of room while others draft on.
         last = min(self.runner.capacity, self.runner.traits.rope_switch or self.runner.capacity)
         return last - len(text.ids) if text.update() else 0
 
     def backlog(self, row: Row) -> int:
-        return len(self._texts[row].ids) - len(self._rewind(row))
+        state = self._states[row]
+        if state.kept is not None:
+            return len(state.text.ids) - self._rewind(row)
+        if state.shared is None:
+            ids, others = state.text.ids, self._states.values() if self.runner.traits.copies_prefix else ()
+            coming = [common_prefix(other.text.ids, ids) for other in others if other.shared is not None]
+            state.shared = max([self._prefixes.find(row.index, ids)[1], *coming])
+        return max(len(state.text.ids) - state.shared, 1)
 
-    def propose(
-        self, rows: Sequence[Row], length: int, go_on: Callable[[list[Draft]], bool], hint: Hint | None
-    ) -> tuple[list[Draft], int]:
-        runner, texts = self.runner, [self._texts[row] for row in rows]
-        translated = texts[0].translates
-        chain = (device_sampler if runner.traits.device_logits else host_sampler).Chain(rows, translated)
-        windows = [
-            self._catch_up(row, widest=runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1) for row in rows
-        ]
+    def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
+        texts, length = [self._states[row].text for row in rows], max(budget.lengths)
+        chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
+        widest = self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1
+        reads = [self._catch_up(row, widest) for row in rows]  # (start, tokens)
         steps = depth = 0
         while True:
-            hinted = hint(chain.drafts()[0].tokens)[: length - depth - 1] if hint and not translated else []
-            depth += self._step(chain, windows, hinted, None if translated else self._target_vocab_size)
+            hinted = self._hint(rows, chain, min(length - depth - 1, widest - len(reads[0][1])), budget.spare_width)
+            windows = [self._window(row, start, [*ids, *hinted]) for row, (start, ids) in zip(rows, reads, strict=True)]
+            depth += chain.extend([window._replace(wanted=1 + len(hinted)) for window in windows])
             steps += 1
-            if depth == length or not (runner.traits.device_logits or go_on(chain.drafts())):
+            if depth == length or not (self.runner.traits.device_logits or budget.go_on(chain.drafts())):
                 break
-            latest = (
-                [[0]] * len(rows) if runner.traits.device_logits else [draft.tokens[-1:] for draft in chain.drafts()]
-            )
-            windows = [
-                Window(row.index, min(len(text.ids) + depth - 1, runner.capacity - 1), tokens, 1)
-                for row, text, tokens in zip(rows, texts, latest, strict=True)
-            ]
+            slots = [min(len(text.ids) + depth - 1, self.runner.capacity - 1) for text in texts]
+            reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
         drafts = chain.drafts()
         for row, text, draft in zip(rows, texts, drafts, strict=True):
-            cached = self._cache[row.index].ids
+            cached = self._prefixes.tokens(row.index)
             cached += text.ids[len(cached) :] + draft.tokens[:-1]
-            del cached[runner.capacity - 1 :]
-        return [text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], steps
+            del cached[self.runner.capacity - 1 :]
+        return Proposal([text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], steps)
 
-    def _step(self, chain: _Chain, windows: list[Window], hinted: list[int], vocab_size: int | None) -> int:
-        """Draft one token, and one more for each hinted token that it drafts itself. Returns how many."""
-        runner, first = self.runner, windows[0]
-        hinted = list(
-            takewhile(lambda token: token < runner.vocab_size, hinted[: runner.traits.chunk - len(first.tokens)])
-        )
-        if not hinted:
-            chain.extend(runner.step(windows, chain.feed)[:, :vocab_size])
-            return 1
-        logits = runner.step([Window(first.row, first.start, first.tokens + hinted, 1 + len(hinted))])
-        for depth, guess in enumerate([*hinted, None]):
-            chain.extend(logits[depth : depth + 1, :vocab_size])
-            if chain.drafts()[0].tokens[-1] != guess:
-                break
-        return depth + 1
+    def _hint(self, rows: Sequence[Row], chain: Chain, limit: int, spare_width: int) -> list[int]:
+        """Only where a wider window cannot change the drafts."""
+        if len(rows) > 1 or limit < 1 or self._translates or not self.runner.traits.width_invariant:
+            return []
+        row, drafted = rows[0], chain.drafts()[0].tokens
+        hints = (guesser.hint(row, limit, drafted, spare_width) for guesser in self._hints if guesser.room(row))
+        return list(takewhile(lambda token: token < self.runner.vocab_size, next(filter(None, hints), [])))
 
-    def _catch_up(self, row: Row, widest: int) -> Window:
-        """Read the backlog, but for the last window, which is read together with the other rows'."""
-        ids, cached = self._texts[row].ids, self._rewind(row)
-        while len(ids) - len(cached) > min(widest, self.runner.traits.chunk):
-            chunk = ids[len(cached) : min(len(cached) + self.runner.traits.chunk, len(ids) - 1)]
-            self.runner.step([Window(row.index, len(cached), chunk, 0)])
-            cached += chunk
-        return Window(row.index, len(cached), ids[len(cached) :], 1)
+    def _catch_up(self, row: Row, widest: int) -> tuple[int, list[int]]:
+        """Prefill the backlog. Returns the start and the tokens of the rest, which is read with the other rows'."""
+        state, chunk = self._states[row], self.runner.traits.chunk
+        ids = state.text.ids
+        if state.kept is None or len(ids) - self._rewind(row) > MAX_DRAFTS + 1:  # another row may have more of it
+            state.kept = self._prefixes.restore(row.index, ids)
+        cached = self._prefixes.tokens(row.index)
+        checkpoints = row.checkpoints if self.runner.traits.checkpoints and not self._translates else []
+        while (end := chunk_end(len(cached), len(ids), checkpoints)) < len(ids) or end - len(cached) > min(
+            widest, chunk
+        ):
+            tokens = ids[len(cached) : min(end, len(cached) + chunk, len(ids) - 1)]
+            window = self._window(row, len(cached), tokens)
+            self.runner.step([window._replace(checkpoint=window.end in checkpoints)])
+            cached += tokens
+        return len(cached), ids[len(cached) :]
 
-    def _rewind(self, row: Row) -> list[int]:
-        """Drop the cached tokens that the text does not have, and its last token, whose logits are needed."""
-        text, cached = self._texts[row], self._cache.setdefault(row.index, _Cached())
-        shared = common_prefix(cached.ids, text.ids, cached.agreed if cached.text is text else 0)
-        del cached.ids[min(shared, len(text.ids) - 1) :]
-        cached.text, cached.agreed = text, min(len(cached.ids), text.settled)
-        return cached.ids
+    def _window(self, row: Row, start: int, tokens: list[int]) -> Window:
+        """With another tokenizer the end of the text may be tokenized anew, so it counts as drafts too."""
+        state, end = self._states[row], start + len(tokens)
+        state.kept = max(min(state.text.settled, end), end - MAX_DRAFTS, min(state.kept or 0, start))
+        return Window(row.index, start, tokens, 0, drafts=end - state.kept)
+
+    def _rewind(self, row: Row) -> int:
+        """Drop the cached tokens that the text does not have, and its last one. Returns how many stay."""
+        state, cached = self._states[row], self._prefixes.tokens(row.index)
+        ids, kept = state.text.ids, state.kept or 0
+        shared = min(common_prefix(cached, ids, state.agreed), len(ids) - 1)
+        if shared < kept:
+            shared = state.kept = self._prefixes.restore(row.index, ids)
+        del self._prefixes.tokens(row.index)[shared:]
+        state.agreed = min(shared, state.text.settled)
+        return shared

@@ -2,23 +2,49 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.drafter import Calibration
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.drafters.guesser import Guesser
 
 _KEY_LENGTHS = (4, 2, 1)
 _CANDIDATES = 8  # the latest occurrences of a key that are compared, so a round's cost does not grow with the text
 _LONGEST_MATCH = 24
+_MOST_HINTS = 3
 
 
-class SuffixLookup:
-    def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Row, _Index] = WeakKeyDictionary()
+def _match_grade(evidence: float) -> int:
+    length = int(evidence)
+    return length - 1 if length < 8 else 7 + (length >= 12) + (length >= 20)
 
-    def propose(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
-        if row not in self._indexes:
-            self._indexes[row] = _Index(row.ids)
+
+class SuffixLookup(Guesser):
+    """Its evidence is the length of the match."""
+
+    calibration = Calibration(_match_grade, (0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9))
+
+    def __init__(self, by_default: bool) -> None:
+        """`by_default` says whether it drafts for requests that leave `prompt_lookup` open."""
+        self._by_default = by_default
+        self._indexes: dict[Row, _Index] = {}
+
+    def begin(self, row: Row) -> None:
+        self._indexes[row] = _Index(row.ids)
+
+    def end(self, row: Row) -> None:
+        del self._indexes[row]
+
+    def room(self, row: Row) -> int:
+        wanted = row.settings.prompt_lookup
+        return row.remaining if (self._by_default if wanted is None else wanted) else 0
+
+    def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
+        """No more tokens than have matched."""
+        match = self.guess(row, min(limit, spare_width, _MOST_HINTS), after)
+        return match.tokens[: int(match.evidence[0])] if match.tokens else []
+
+    def guess(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
         length, end = self._indexes[row].longest_match(after)
         if not length:
             return Draft("lookup")

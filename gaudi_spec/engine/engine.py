@@ -11,11 +11,13 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacing.pacer import Pacer
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import choose_bridge
+from gaudi_spec.drafters.forced import ForcedTokens
 from gaudi_spec.drafters.lookup import SuffixLookup
 from gaudi_spec.engine.arguments import check_batch_size
 from gaudi_spec.engine.base import BaseEngine
@@ -40,18 +42,22 @@ class Engine(BaseEngine):
         assistant_tokenizer: Any = None,
         *,
         clock: Callable[[], float] = time.perf_counter,
+        drafters: Sequence[Drafter] = (),
     ) -> None:
+        """`drafters` are weighed beside the usual ones."""
         self.target = target
         self.assistant = assistant
         self.prompts = replace(
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
+        guessers = [ForcedTokens(), SuffixLookup(by_default=assistant is not None)]
         self._drafter = None
         if assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
-            self._drafter = AssistantModel(assistant, target.vocab_size, bridge)
+            self._drafter = AssistantModel(assistant, target.vocab_size, bridge, guessers)
+        self._drafters = [*guessers, *filter(None, [self._drafter]), *drafters]
         self._clock = clock
-        self._pacer = Pacer(target, SuffixLookup(), self._drafter, clock)
+        self._pacer = Pacer(target, self._drafters, clock)
         self._lock = _locks.setdefault(target, threading.Lock())
         self._mark = object()  # stands for this engine, without keeping it alive
         self._closed = False
@@ -74,8 +80,11 @@ class Engine(BaseEngine):
         with self.session(batch_size, capacity) as loop:
             pending = iter(requests)
             while True:
-                for request in islice(pending, loop.free_rows):
+                # A batch looks one request ahead, to know when it is the last.
+                wanted = 0 if loop.closed else batch_size + (batch_size > 1) - loop.pending
+                for request in (taken := list(islice(pending, wanted))):
                     loop.submit(request)
+                loop.closed |= len(taken) < wanted
                 if not loop.busy:
                     return
                 self._require_open()
@@ -95,10 +104,13 @@ class Engine(BaseEngine):
             )
         try:
             self._fit(rows, capacity)
-            self._loop.width = rows
-            yield self._loop
+            loop = self._loop  # `reset` replaces it
+            loop.open(rows)
+            try:
+                yield loop
+            finally:
+                loop.cancel()
         finally:
-            self._loop.cancel()
             self._lock.release()
 
     def reserve(self, rows: int, capacity: int) -> None:
@@ -155,8 +167,8 @@ class Engine(BaseEngine):
 
     def _forget_caches(self) -> None:
         self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)
-        if self._drafter:
-            self._drafter.forget()
+        for drafter in self._drafters:
+            drafter.forget()
 
 
 def _growth(runner: Runner, rows: int, capacity: int) -> int:

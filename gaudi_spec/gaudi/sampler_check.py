@@ -10,8 +10,8 @@ import torch
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.noise import exponentials
-from gaudi_spec.decoding.request import Request
-from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.request import Choice, Request
+from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import device_sampler, host_sampler
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report

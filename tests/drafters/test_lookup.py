@@ -6,8 +6,10 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.drafters.lookup import SuffixLookup
 
 
-def row_of(ids):
-    return Row(Request(tuple(ids), Settings()), 0, None, 100, lambda: 0.0)
+def begun(ids):
+    lookup, row = SuffixLookup(by_default=True), Row(Request(tuple(ids), Settings()), 0, None, 100, lambda: 0.0)
+    lookup.begin(row)
+    return lookup, row
 
 
 @pytest.mark.parametrize(
@@ -23,17 +25,19 @@ def row_of(ids):
     ],
 )
 def test_draft_is_what_followed_the_best_match(ids, tokens, match):
-    draft = SuffixLookup().propose(row_of(ids), 3)
+    lookup, row = begun(ids)
+    draft = lookup.guess(row, 3)
     assert (draft.tokens, next(iter(draft.evidence), None)) == (tokens, match)
 
 
 def test_the_answer_is_searched_as_it_grows():
-    lookup, row = SuffixLookup(), row_of([1, 2])
-    assert not lookup.propose(row, 2).tokens
+    lookup, row = begun([1, 2])
+    assert not lookup.guess(row, 2).tokens
     row.ids += [3, 4, 5, 3]
-    assert lookup.propose(row, 2).tokens == [4, 5]
+    assert lookup.guess(row, 2).tokens == [4, 5]
 
 
 def test_a_match_may_end_in_tokens_that_are_not_committed():
-    draft = SuffixLookup().propose(row_of([1, 2, 3, 4, 9, 3, 7, 1]), 2, after=[2, 3])
+    lookup, row = begun([1, 2, 3, 4, 9, 3, 7, 1])
+    draft = lookup.guess(row, 2, after=[2, 3])
     assert (draft.tokens, draft.evidence) == ([4, 9], [3, 4])

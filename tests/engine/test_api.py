@@ -60,7 +60,7 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
 @pytest.mark.parametrize(
     "bad",
     [
-        {"max_new_tokens": 0},
+        {"max_new_tokens": -1},
         {"max_new_tokens": 2.5},
         {"min_new_tokens": 101},
         {"temperature": -1},

@@ -60,9 +60,24 @@ class ToyRunner(Runner):
 
     def _allocate(self, rows, capacity):
         self.cache = [[-1] * capacity for _ in range(rows)]
+        self.open = [range(1)] * rows  # where each row's next window may start
+        self.saved = [set() for _ in range(rows)]
+
+    def reusable(self, row, length):
+        if not self.traits.checkpoints or length in self.open[row]:
+            return length
+        return max((saved for saved in self.saved[row] if saved <= length), default=0)
 
     def _copy_prefix(self, source, row, length):
         self.cache[row] = self.cache[source][:length] + [-1] * (self.capacity - length)
+        self.open[row], self.saved[row] = range(length, length + 1), {at for at in self.saved[source] if at <= length}
+
+    def _hold_to_the_contract(self, window):
+        assert window.start == 0 or window.start in self.open[window.row], (window, self.open[window.row])
+        assert window.start == 0 or window.kept >= min(self.open[window.row].start, window.start), window
+        self.open[window.row] = range(window.kept, window.end + 1)
+        self.saved[window.row] = {at for at in self.saved[window.row] if at <= window.start}
+        self.saved[window.row] |= {window.end} if window.checkpoint else set()
 
     def _step(self, windows, feed):
         self.steps.append(list(windows))
@@ -71,6 +86,7 @@ class ToyRunner(Runner):
         wanted = []
         for at, (row, start, tokens, count, _, runner_ups, *_) in enumerate(windows):
             end = start + len(tokens)
+            self._hold_to_the_contract(windows[at])
             self.cache[row][start:end] = tokens if feed is None else [int(feed[at])]
             wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
             wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in runner_ups]

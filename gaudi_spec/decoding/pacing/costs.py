@@ -1,16 +1,11 @@
-"""What steps cost on this machine, learned while decoding."""
+"""What the target's steps cost on this machine, learned while decoding."""
 
 from bisect import bisect_left
 from collections import deque
 from statistics import median_low
 
-from gaudi_spec.runners.base import Runner
-
-_SAMPLES = 11
-_PROMPT_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
-_IDLE_SHARE = 0.4  # of a step's time that may go into arithmetic before it shows
-_WIDE = 16  # tokens; reading this many at once shows what each one costs
-_SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model reads a prompt this much slower than a large one
+SAMPLES = 11
+_PREFILL_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
 _DOUBTED_AFTER = 8  # rounds
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 
@@ -22,29 +17,17 @@ class Costs:
     and that must not be confused by having measured them at different moments.
     """
 
-    def __init__(self, target: Runner, assistant: Runner | None) -> None:
+    def __init__(self) -> None:
         self.unit = 0.0  # seconds
-        # Until they are measured: the assistant's step as a share of the target's, and a token of its backlog as
-        # a share of its step. An accelerator reads a whole chunk in about the time of two steps.
-        self._assistant_share = assistant.weight_bytes / target.weight_bytes if assistant else 0
-        self._reading_share = 2 / assistant.traits.chunk if assistant and assistant.traits.accelerator else 0.35
-        # A CPU reads a prompt in a time that goes with the weights, so the target's own reading is a better guide.
-        self._bound_by_arithmetic = not (target.traits.accelerator or (assistant and assistant.traits.accelerator))
         self._steps: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self._curve: dict[int, float] = {}
         self._estimates: dict[int, float] = {}
-        self._drafting: dict[int, deque[float]] = {}
-        self._reading: deque[float] = deque(maxlen=_SAMPLES)
-        self._prompts: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # (size, seconds)
+        self._prefills: deque[tuple[int, float]] = deque(maxlen=SAMPLES)  # (size, seconds)
         self._round = 0
-        self._assistant_warm = False
 
     def knows(self, size: int) -> bool:
         return len(self._steps.get(size, ())) >= 2
-
-    def knows_assistant(self) -> bool:
-        return bool(self._drafting)
 
     def step(self, size: int) -> float:
         """A step of the target over this many positions."""
@@ -52,30 +35,11 @@ class Costs:
             self._estimates[size] = self._curve.get(size) or self._guess(size)
         return self._estimates[size]
 
-    def assistant_step(self, rows: int, plain: float) -> float:
-        """One step of the assistant. `plain` is the target's for as many rows."""
-        if not self._drafting:
-            return self._assistant_share * plain
-        return median_low(self._drafting[min(self._drafting, key=lambda measured: abs(measured - rows))])
-
-    def assistant_reading(self) -> float:
-        """One token of the assistant's backlog."""
-        if self._reading:
-            return median_low(self._reading)
-        guess = self._reading_share * self.assistant_step(1, self.step(1))
-        if self._bound_by_arithmetic and self.unit and (targets := self._prompt_position(_WIDE)):
-            return min(guess, _SMALL_MODEL_OVERHEAD * self._assistant_share * targets)
-        return guess
-
-    def assistant_spare_width(self) -> int:
-        """The further tokens that a step of the assistant reads for next to nothing, while it waits for memory."""
-        return int(_IDLE_SHARE * self.assistant_step(1, self.step(1)) / max(self.assistant_reading(), 1e-9))
-
     def record_step(self, size: int, seconds: float) -> None:
         seconds = max(seconds, 1e-9)
         self.unit = self.unit or seconds
         self._round += 1
-        samples = self._steps.setdefault(size, deque(maxlen=_SAMPLES))
+        samples = self._steps.setdefault(size, deque(maxlen=SAMPLES))
         measured = seconds / self.unit
         if samples:
             self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.3
@@ -87,26 +51,13 @@ class Costs:
             del self._steps[stale], self._last_seen[stale]
         self._fit()
 
-    def record_prompt(self, size: int, seconds: float) -> None:
+    def record_prefill(self, size: int, seconds: float) -> None:
         """A chunk of a prompt shows for free how wide a step can get before arithmetic bounds it."""
-        self._prompts.append((size, seconds))
+        self._prefills.append((size, seconds))
 
-    def record_drafting(self, rows: int, steps: int, backlog: int, seconds: float, plain: float) -> None:
-        # The first step pages the weights in and can take ten times as long, which would leave it idle for good.
-        warm, self._assistant_warm = self._assistant_warm, True
-        if not (self.unit and warm):
-            return
-        measured = seconds / self.unit
-        if backlog <= 2 * rows:
-            self._drafting.setdefault(rows, deque(maxlen=_SAMPLES)).append(measured / steps)
-        elif backlog < _WIDE * rows and rows not in self._drafting:  # rough, but nearer than a guess
-            self._drafting[rows] = deque([measured / (steps + self._reading_share * backlog / rows)], maxlen=_SAMPLES)
-        elif backlog >= _WIDE * rows:
-            self._reading.append(max(measured - steps * self.assistant_step(rows, plain), 0) / backlog)
-
-    def _prompt_position(self, size: int) -> float:
+    def prefill_position(self, size: int) -> float:
         """The least that a position has cost the target in a chunk of at least this size; 0 if there was none."""
-        return min((seconds / self.unit / width for width, seconds in self._prompts if width >= size), default=0)
+        return min((seconds / self.unit / width for width, seconds in self._prefills if width >= size), default=0)
 
     def _fit(self) -> None:
         """Noise only adds time, so no size costs more than its share of a smaller one, or than a larger one."""
@@ -139,5 +90,5 @@ class Costs:
         if size > 2 * low + 8:  # too far out to bet a round on
             return proportional
         slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
-        floor = max(_PROMPT_DISCOUNT * size * self._prompt_position(size), self._curve[low] + slope * (size - low))
+        floor = max(_PREFILL_DISCOUNT * size * self.prefill_position(size), self._curve[low] + slope * (size - low))
         return min(max(hopeful, floor), proportional)

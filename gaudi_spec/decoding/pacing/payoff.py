@@ -4,21 +4,26 @@ A choice is worth the tokens that it is expected to add, less the tokens that it
 going rate. Maximizing that in every round maximizes tokens a second over the whole run.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gaudi_spec.decoding.pacing.record import AssistantRecord
+from gaudi_spec.decoding.draft import RunnerUp
+from gaudi_spec.decoding.pacing.record import Record
 
-_HOPELESS = 0.03  # a draft less likely than this to be accepted is not considered
+_HOPELESS = 0.03  # a draft that is worth fewer tokens than this is not considered
 _MOST_CUTS = 16
 
 
 class Offer(NamedTuple):
     """One row's draft, as the pacer sees it."""
 
-    survival: list[float]  # for each token, the chance that it and all before it are accepted
+    survival: Sequence[float] = ()  # for each token, the chance that it and all before it are accepted
     required: int = 0  # how many of them must be verified
+    weight: float = 1.0  # what one of this row's tokens is worth, beside the other rows'
+
+    def worth(self, length: int) -> float:
+        return self.weight * sum(self.survival[:length])
 
 
 class Cut(NamedTuple):
@@ -31,48 +36,50 @@ class Payoff:
     verify: Callable[[Sequence[int]], float]  # the price, in tokens, of verifying drafts of these lengths
 
     def best_cut(self, offers: Sequence[Offer]) -> Cut:
-        """How much of each draft to verify. Costs come in steps, so every width is compared."""
-        chances = sorted({p for offer in offers for p in offer.survival if p > _HOPELESS}, reverse=True)
+        """How much of each draft to verify. Costs rise in steps, so every width is compared."""
+        values = [[offer.weight * chance for chance in offer.survival] for offer in offers]
+        thresholds = sorted({value for row in values for value in row if value > _HOPELESS}, reverse=True)
         lengths = [offer.required for offer in offers]
-        expected = sum(sum(offer.survival[: offer.required]) for offer in offers)
+        expected = sum(offer.worth(offer.required) for offer in offers)
         best = Cut(expected - self.verify(lengths), lengths[:])
-        for threshold in chances[:: len(chances) // _MOST_CUTS + 1]:
-            for at, (survival, _) in enumerate(offers):
-                while lengths[at] < len(survival) and survival[lengths[at]] >= threshold:
-                    expected += survival[lengths[at]]
+        for threshold in thresholds[:: len(thresholds) // _MOST_CUTS + 1]:
+            for at, row in enumerate(values):
+                while lengths[at] < len(row) and row[lengths[at]] >= threshold:
+                    expected += row[lengths[at]]
                     lengths[at] += 1
             if (worth := expected - self.verify(lengths)) > best.worth:
                 best = Cut(worth, lengths[:])
         return best
 
     def best_branching_cut(
-        self, survival: list[float], seconds: dict[tuple[int, int], float], room: int
-    ) -> tuple[int, list[tuple[int, int]]]:
-        """For one row whose drafts compete with seconds for `room` positions: how many drafts, and which seconds."""
-        entries = [*((chance, None) for chance in survival), *((chance, second) for second, chance in seconds.items())]
+        self, survival: Sequence[float], runner_ups: Mapping[RunnerUp, float], room: int
+    ) -> tuple[int, list[RunnerUp]]:
+        """For one row whose drafts compete with runner-ups for `room` positions: how many, and which of those."""
+        entries = [*((chance, None) for chance in survival), *((chance, one) for one, chance in runner_ups.items())]
         ranked = sorted(entries, key=lambda entry: -entry[0])[:room]  # at a tie, the draft stays ahead
         (count,) = self.best_cut([Offer([chance for chance, _ in ranked])]).lengths
-        chosen = [second for _, second in ranked[:count] if second]
+        chosen = [runner_up for _, runner_up in ranked[:count] if runner_up]
         return count - len(chosen), chosen
 
     def drafting_on(
-        self, offers: Sequence[Offer], now: Cut, rooms: dict[int, int], record: AssistantRecord, step_price: float
+        self, offers: Sequence[Offer], now: Cut, rooms: Mapping[int, int], record: Record, step_price: float
     ) -> tuple[float, int]:
-        """The worth of letting the assistant draft on for the rows in `rooms`, and the best number of steps."""
+        """The worth of letting a drafter draft on for the rows in `rooms`, and the best number of steps."""
         lengths = [len(offer.survival) if at in rooms else now.lengths[at] for at, offer in enumerate(offers)]
-        expected = sum(sum(offer.survival[:length]) for offer, length in zip(offers, lengths, strict=True))
-        alive = {at: offers[at].survival[-1] if lengths[at] else 1.0 for at in rooms}
+        expected = sum(offer.worth(length) for offer, length in zip(offers, lengths, strict=True))
+        # What each row's next token is worth if it is right.
+        alive = {at: offers[at].weight * (offers[at].survival[-1] if lengths[at] else 1) for at in rooms}
         best, steps = (-float("inf"), 0), 0
-        while alive := {at: p for at, p in alive.items() if lengths[at] < rooms[at] and p > _HOPELESS}:
+        while alive := {at: value for at, value in alive.items() if lengths[at] < rooms[at] and value > _HOPELESS}:
             steps += 1
             for at in alive:
                 lengths[at] += 1
             reach, price = sum(alive.values()), self.verify(lengths)
-            if steps == 1:  # the next draft shows its confidence, and a poor one is then left out
+            if steps == 1:  # the next draft shows its evidence, and a poor one is then left out
                 worth = sum(share * max(expected + reach * p - price, now.worth) for share, p in record.outcomes)
             else:
                 worth = expected + reach * record.acceptance - price
             best = max(best, (worth - steps * step_price, steps))
             expected += reach * record.acceptance
-            alive = {at: p * record.acceptance for at, p in alive.items()}
+            alive = {at: value * record.acceptance for at, value in alive.items()}
         return best

@@ -15,10 +15,13 @@ from torch import Tensor
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.noise import exponentials
-from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
-from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
+_LEAST_BIASES = 64
 HOST_NOISE: set[str] = set()  # kinds of device whose integer arithmetic failed the self-check
 
 
@@ -54,35 +57,56 @@ def choose(logits: Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list
     return [iter([next(choices) for _ in range(len(draft.tokens) + 1)]) for draft in drafts]
 
 
-class Chain:
-    """The assistant's drafts for some rows. They stay on the device, as the next step's feed, until `drafts`."""
+class DeviceSampler:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
 
-    def __init__(self, rows: Sequence[Row], translated: bool) -> None:
-        self.feed: Tensor | None = None  # [N]
-        self._rows = rows
-        self._translated = translated  # the ids are not the target's, so its noise and penalties do not apply
+    def verify(self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
+        logits = self._runner.step(windows)
+        on_host = not rows or any(row.request.processor for row in rows)  # a caller's processor runs there
+        return (host_sampler.choose if on_host else choose)(logits, rows, drafts)
+
+    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> "DeviceChain":
+        return DeviceChain(self._runner, rows, vocab_size)
+
+
+class DeviceChain:
+    """Its tokens stay on the device, as the next step's feed, until `drafts`."""
+
+    def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None) -> None:
+        self._runner, self._rows, self._vocab_size = runner, rows, vocab_size
+        self._feed: Tensor | None = None  # [N]
+        self._translated = vocab_size is None
         self._depth = 0
         self._record = torch.empty(0)  # [MAX_DRAFTS, 2, N]: tokens, which float32 holds exactly, and confidences
         self._drawn_from: list[Tensor] = []  # [N, V]
 
-    def extend(self, logits: Tensor) -> None:
+    def extend(self, windows: Sequence[Window]) -> int:
+        logits = self._runner.step(windows, self._feed)[:, : self._vocab_size]
         if not self._depth:
             self._record = logits.new_zeros((MAX_DRAFTS, 2, len(logits)))
             # The host has not seen the drafts, so these penalties cover the committed text.
             self._penalties = _Penalties(logits, [] if self._translated else [_Position(row, ()) for row in self._rows])
+        elif not self._translated and any(row.penalties.constraint for row in self._rows):  # masks cannot do without
+            drafts = zip(self._rows, self.drafts(), strict=True)
+            self._penalties = _Penalties(logits, [_Position(row, draft.tokens) for row, draft in drafts])
         logits = self._penalties.apply(logits)
         if self._translated or all(row.settings.greedy for row in self._rows):
-            confidence, self.feed = logits.softmax(-1).max(-1)
+            confidence, self._feed = logits.softmax(-1).max(-1)
         else:
             q = _distribution(logits, self._rows)
             race = q / _noise(logits, [row.draft_key(self._depth) for row in self._rows])
-            best, self.feed = race.max(-1)
+            best, self._feed = race.max(-1)
             confidence = best / race.sum(-1)
             if any(row.uses_rejection for row in self._rows):
                 self._drawn_from.append(q)
         depth = torch.tensor([self._depth]).to(logits.device)
-        self._record.index_copy_(0, depth, torch.stack([self.feed.float(), confidence]).unsqueeze(0))
+        self._record.index_copy_(0, depth, torch.stack([self._feed.float(), confidence]).unsqueeze(0))
         self._depth += 1
+        return 1
+
+    def latest(self) -> list[int]:
+        return [0] * len(self._rows)
 
     def drafts(self) -> list[Draft]:
         table = torch.cat(self._drawn_from) if self._drawn_from else torch.empty(0)
@@ -102,21 +126,32 @@ class _Penalties:
 
     def __init__(self, logits: Tensor, positions: Sequence[_Position]) -> None:
         self._seen = self._banned = None  # bool [N, V]
+        self._bias = None  # ids and values, each [N, a power of 4]
         count, width = logits.shape
-        if any(row.seen is not None for row, _ in positions):
+        if any(row.penalties.seen is not None for row, _ in positions):
             bits = np.zeros((count, -(-width // 8)), np.uint8)
             rows = {row for row, _ in positions}
-            packed = {row: np.packbits(row.seen[:width], bitorder="little") for row in rows if row.seen is not None}
+            packed = {
+                row: np.packbits(row.penalties.seen[:width], bitorder="little")
+                for row in rows
+                if row.penalties.seen is not None
+            }
             for line, (row, drafts) in zip(bits, positions, strict=False):
                 if row in packed:
                     line[:] = packed[row]
                     _set_bits(line, drafts)
             self._seen = _unpack(bits, logits)
             (self._factor,) = _columns(logits, [(row.settings.repetition_penalty,) for row, _ in positions])
-        bans = [row.banned(drafts) for row, drafts in positions]
-        if any(bans):
+        biases = [row.penalties.bias(drafts) for row, drafts in positions]
+        if any(biases):
+            self._bias = _bias_table(biases, logits)
+        bans = [row.penalties.banned(drafts) for row, drafts in positions]
+        masks = [row.penalties.mask(drafts) for row, drafts in positions]
+        if any(bans) or any(mask is not None for mask in masks):
             bits = np.zeros((count, -(-width // 8)), np.uint8)
-            for line, banned in zip(bits, bans, strict=False):
+            for line, banned, mask in zip(bits, bans, masks, strict=False):
+                if mask is not None:
+                    line[:] = ~mask[: len(line)]
                 _set_bits(line, [token for token in banned if token < width])
             self._banned = _unpack(bits, logits)
 
@@ -124,7 +159,21 @@ class _Penalties:
         if self._seen is not None:
             penalized = torch.where(logits < 0, logits * self._factor, logits / self._factor)
             logits = torch.where(self._seen, penalized, logits)
+        if self._bias is not None:
+            logits = logits.scatter_add(1, *self._bias)
         return logits if self._banned is None else logits.masked_fill(self._banned, -torch.inf)
+
+
+def _bias_table(biases: Sequence[dict[int, float]], logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Padded with zeros to one of a few sizes."""
+    size = _LEAST_BIASES
+    while size < max(map(len, biases)):
+        size *= 4
+    ids, values = np.zeros((len(logits), size), np.int64), np.zeros((len(logits), size), np.float32)
+    for at, bias in enumerate(biases):
+        known = {token: value for token, value in bias.items() if token < logits.shape[1]}
+        ids[at, : len(known)], values[at, : len(known)] = list(known), list(known.values())
+    return torch.from_numpy(ids).to(logits.device), torch.from_numpy(values).to(logits.device)
 
 
 def _set_bits(line: np.ndarray, tokens: Sequence[int]) -> None:

@@ -7,10 +7,12 @@ import torch
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.noise import exponentials
-from gaudi_spec.decoding.row import Choice, Row
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.runners.base import Runner, Window
 
-_LEAST_SECOND = 0.02  # a runner-up with less confidence is hardly ever right
+_LEAST_RUNNER_UP = 0.02  # a runner-up with less confidence is hardly ever right
 
 
 def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
@@ -18,47 +20,65 @@ def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -
 
     A choice is made only when it is asked for, after the one before it was committed.
     """
+    if not rows:
+        return []
     ends = np.cumsum([draft.size + 1 for draft in drafts])
     windows = np.split(logits.cpu().numpy(), ends)
     return [_choices(window, row, draft) for window, row, draft in zip(windows, rows, drafts, strict=False)]
 
 
-class Chain:
-    """The assistant's drafts for some rows, one token longer after each step."""
+class HostSampler:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
 
-    feed = None
+    def verify(self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
+        return choose(self._runner.step(windows), rows, drafts)
 
-    def __init__(self, rows: Sequence[Row], translated: bool) -> None:
-        self._rows = rows
-        self._translated = translated  # the ids are not the target's, so its noise and penalties do not apply
+    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> "HostChain":
+        return HostChain(self._runner, rows, vocab_size, runner_ups)
+
+
+class HostChain:
+    def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> None:
+        self._runner, self._rows, self._vocab_size, self._runner_ups = runner, rows, vocab_size, runner_ups
         self._drafts = [Draft("assistant") for _ in rows]
 
-    def extend(self, logits: torch.Tensor) -> None:
-        for row, draft, scores in zip(self._rows, self._drafts, logits.numpy(), strict=True):
-            if not self._translated:
-                scores = _penalize(scores, row, draft.tokens)
-            if not np.isfinite(scores.max()):  # a broken assistant must not stop the target
-                scores = np.zeros_like(scores)
-            ids = None
-            if not (self._translated or row.settings.greedy):
-                ids, odds = distribution(scores, row.settings)
-                if row.uses_rejection:
-                    draft.drawn_from.append(_spread(ids, odds, len(scores)))
-                race = odds / _noise(ids, row.draft_key(len(draft.tokens)))
-            else:
-                race = np.exp(scores - scores.max())
-            best, total = int(race.argmax()), float(race.sum())
-            paced_alone = len(self._rows) == 1 and row.settings.num_assistant_tokens is None
-            if paced_alone and not (self._translated or row.uses_rejection):
-                for other in np.flatnonzero(race > _LEAST_SECOND * total).tolist():
-                    if other != best:
-                        token = other if ids is None else int(ids[other])
-                        draft.seconds[len(draft.tokens), token] = float(race[other]) / total
-            draft.tokens.append(best if ids is None else int(ids[best]))
-            draft.evidence.append(float(race[best]) / total)
+    def extend(self, windows: Sequence[Window]) -> int:
+        logits = self._runner.step(windows).numpy()[:, : self._vocab_size]
+        for row, draft, scores in zip(self._rows, self._drafts, logits, strict=False):
+            self._append(row, draft, scores)
+        gained, (row, draft, window) = 1, (self._rows[0], self._drafts[0], windows[0])
+        while gained < window.wanted and draft.tokens[-1] == window.tokens[gained - window.wanted]:
+            self._append(row, draft, logits[gained])
+            gained += 1
+        return gained
+
+    def latest(self) -> list[int]:
+        return [draft.tokens[-1] for draft in self._drafts]
 
     def drafts(self) -> list[Draft]:
         return self._drafts
+
+    def _append(self, row: Row, draft: Draft, scores: np.ndarray) -> None:
+        same_ids, depth, ids = self._vocab_size is not None, len(draft.tokens), None
+        if same_ids:
+            scores = penalize(scores, row, draft.tokens)
+        if not np.isfinite(scores.max()):  # a broken assistant must not stop the target
+            scores = np.zeros_like(scores)
+        if same_ids and not row.settings.greedy:
+            ids, odds = distribution(scores, row.settings)
+            if row.uses_rejection:
+                draft.drawn_from.append(_spread(ids, odds, len(scores)))
+            race = odds / _noise(ids, row.draft_key(depth))
+        else:
+            race = np.exp(scores - scores.max())
+        best, total = int(race.argmax()), float(race.sum())
+        if self._runner_ups and not row.uses_rejection:
+            for other in np.flatnonzero(race > _LEAST_RUNNER_UP * total).tolist():
+                if other != best:
+                    draft.runner_ups[depth, other if ids is None else int(ids[other])] = float(race[other]) / total
+        draft.tokens.append(best if ids is None else int(ids[best]))
+        draft.evidence.append(float(race[best]) / total)
 
 
 def distribution(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
@@ -88,22 +108,22 @@ def accept_or_resample(p: np.ndarray, q: np.ndarray, draft: int, coin: float, no
 
 
 def _choices(window: np.ndarray, row: Row, draft: Draft) -> Iterator[Choice]:
-    """`window` has the logits after the text, after each draft, and then after each second."""
-    after_second = dict(zip(draft.seconds, window[len(draft.tokens) + 1 :], strict=True))
+    """`window` has the logits after the text, after each draft, and then after each runner-up."""
+    after_runner_up = dict(zip(draft.runner_ups, window[len(draft.tokens) + 1 :], strict=True))
     for depth in range(len(draft.tokens) + 1):
         yield (choice := _choice(window[depth], row, draft, depth))
-        if (depth, choice.token) in after_second:
-            yield _choice(after_second[depth, choice.token], row, draft, depth + 1)
+        if (depth, choice.token) in after_runner_up:
+            yield _choice(after_runner_up[depth, choice.token], row, draft, depth + 1)
 
 
 def _choice(logits: np.ndarray, row: Row, draft: Draft, depth: int) -> Choice:
-    scores = _penalize(logits, row)
+    scores = penalize(logits, row)
     if row.request.processor:
         scores = row.request.processor(row.ids, torch.tensor(scores)).detach().float().cpu().numpy()
     token = int(scores.argmax())
     if not row.settings.greedy and np.isfinite(scores[token]):
         token = _sample(scores, row, draft, depth)
-    return Choice(token) if row.settings.logprobs is None else _with_logprobs(token, logits, row.settings.logprobs)
+    return Choice(token) if row.settings.logprobs is None else with_logprobs(token, logits, row.settings.logprobs)
 
 
 def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:
@@ -117,20 +137,26 @@ def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:
     return accept_or_resample(_spread(ids, p, len(scores)), q, draft.tokens[depth], row.noise.coin(len(row.ids)), noise)
 
 
-def _penalize(logits: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> np.ndarray:
-    banned = [token for token in row.banned(drafts) if token < len(logits)]
-    if row.seen is None and not banned:
+def penalize(logits: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> np.ndarray:
+    """An assistant's logits may cover fewer tokens than the target's."""
+    penalties, size = row.penalties, len(logits)
+    bias = {token: value for token, value in penalties.bias(drafts).items() if token < size}
+    banned, mask = [token for token in penalties.banned(drafts) if token < size], penalties.mask(drafts)
+    if penalties.seen is None and mask is None and not (bias or banned):
         return logits
     scores = logits.copy()
-    if row.seen is not None:
-        seen = np.concatenate([np.flatnonzero(row.seen[: len(logits)]), np.array(drafts, int)])
-        penalty = np.float32(row.settings.repetition_penalty)
-        scores[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    if penalties.seen is not None:
+        seen = np.concatenate([np.flatnonzero(penalties.seen[:size]), np.array(drafts, int)])
+        factor = np.float32(row.settings.repetition_penalty)
+        scores[seen] = np.where(logits[seen] < 0, logits[seen] * factor, logits[seen] / factor)
+    scores[list(bias)] += np.array(list(bias.values()), np.float32)
     scores[banned] = -np.inf
+    if mask is not None:
+        np.putmask(scores, np.unpackbits(~mask, count=size, bitorder="little").view(bool), -np.inf)
     return scores
 
 
-def _with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
+def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     count = min(count, len(logits))

@@ -1,0 +1,55 @@
+"""Which tokens each row of a runner's cache holds, so that a text's prefix is copied and not read again."""
+
+from collections.abc import Sequence
+
+from gaudi_spec.runners.base import Runner
+
+
+class PrefixCache:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._tokens: dict[int, list[int]] = {}
+        self._long: dict[int, bool] = {}  # keys that were rotated by other RoPE factors are of no use
+
+    def tokens(self, row: int) -> list[int]:
+        """The list itself, which its owner may extend as the runner reads on."""
+        return self._tokens.setdefault(row, [])
+
+    def record(self, row: int, tokens: list[int], long: bool = False) -> None:
+        self._tokens[row], self._long[row] = tokens, long
+
+    def find(self, row: int, text: list[int], long: bool = False) -> tuple[int, int]:
+        """The row that has the longest prefix of `text` to give to `row`, and its length.
+
+        The text's last token is left out, since it must be read for its logits.
+        """
+        best, longest = row, 0
+        for source in dict.fromkeys([row, *self._tokens] if self._runner.traits.copies_prefix else [row]):
+            shared = min(common_prefix(self.tokens(source), text), len(text) - 1)
+            if shared > longest and self._long.get(source, False) == long:
+                length = self._runner.reusable(source, shared)
+                best, longest = (source, length) if length > longest else (best, longest)
+        return best, longest
+
+    def restore(self, row: int, text: list[int], long: bool = False) -> int:
+        """Make `row` hold the longest prefix of `text` that any row has, and return its length."""
+        source, length = self.find(row, text, long)
+        self.record(row, [], long)  # in case the copy is interrupted
+        if length:
+            self._runner.copy_prefix(source, row, length)
+        self.record(row, text[:length], long)
+        return length
+
+
+def common_prefix(first: list[int], second: list[int], start: int = 0) -> int:
+    """The length of the shared beginning, given that the first `start` tokens agree."""
+    end = min(len(first), len(second))
+    while start < end:  # by halves, since slices are compared much faster than items
+        middle = (start + end + 1) // 2
+        start, end = (middle, end) if first[start:middle] == second[start:middle] else (start, middle - 1)
+    return end
+
+
+def chunk_end(start: int, end: int, checkpoints: Sequence[int]) -> int:
+    """Where to stop reading from `start`: at `end`, or at the first checkpoint before it."""
+    return min([end, *(checkpoint for checkpoint in checkpoints if checkpoint > start)])

@@ -1,0 +1,41 @@
+"""The protocol of the two samplers. Each steps its runner itself, so that a device may choose inside its graphs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling.device_sampler import DeviceSampler
+from gaudi_spec.decoding.sampling.host_sampler import HostSampler
+from gaudi_spec.runners.base import Runner, Window
+
+
+class Chain(Protocol):
+    """An assistant's drafts for some rows, which grow with each step of its runner."""
+
+    def extend(self, windows: Sequence[Window]) -> int:
+        """Step, and draft a token for each row. Returns how many tokens each draft has gained.
+
+        A single window may end in guesses at the next drafts, and want their logits too. Each right one gains a token.
+        """
+
+    def latest(self) -> list[int]:
+        """Each row's last draft, for the next windows. A chain that keeps them on its device gives placeholders."""
+
+    def drafts(self) -> list[Draft]: ...
+
+
+class Sampler(Protocol):
+    def verify(self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
+        """Step the target. `rows` and `drafts` belong to the windows that want logits, in their order.
+
+        Returns, for each row, the target's token at each position. Commit each before asking for the next.
+        """
+
+    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> Chain:
+        """`vocab_size` is the target's. None says that the ids are not its, so its noise and penalties do not apply."""
+
+
+def sampler_for(runner: Runner) -> Sampler:
+    return DeviceSampler(runner) if runner.traits.device_logits else HostSampler(runner)

@@ -1,0 +1,170 @@
+"""Plans each step: who is admitted, where its prefix comes from, and how much is prefilled beside the decoding rows."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
+from gaudi_spec.decoding.request import Request
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+_GENERATION_PROMPT = 16  # the most tokens that a chat template puts after the last message
+_WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
+
+
+class Plan(NamedTuple):
+    """One step of the target."""
+
+    decoding: list[Row]
+    prefill: dict[Row, Window]  # a prompt's last chunk wants logits
+    scoring: dict[Row, Window]  # chunks of prompts whose log-probabilities are wanted
+
+
+class _Previous(NamedTuple):
+    """The prompt that a free row last served."""
+
+    length: int = 0
+    history: int = 0
+
+
+class Scheduler:
+    def __init__(self, target: Runner, make_row: Callable[[Request, int], Row]) -> None:
+        self.width = target.rows  # how many rows may be in use
+        self.queue: deque[Request] = deque()
+        self.rows: list[Row] = []  # in order of admission
+        self._target = target
+        self._make_row = make_row
+        self._prefixes = PrefixCache(target)
+        self._free = dict.fromkeys(range(target.rows), _Previous())  # the least recently used first
+        # Rows that have no prefix yet, each with the row that is reading it for them, if any, and up to which slot.
+        self._unstarted: dict[Row, tuple[Row, int] | None] = {}
+        self._prefilled_last = False
+
+    def plan(self) -> Plan:
+        while self.queue and len(self.rows) < self.width:
+            self._admit(self.queue.popleft())
+        switch = self._target.traits.rope_switch
+        for row in self.rows:
+            if switch is not None and not row.long and len(row.ids) > switch:
+                row.long, row.prefilling, row.cached = True, True, 0  # its keys were rotated by the other factors
+        self._start_rows()
+
+        decoding = [row for row in self.rows if not row.prefilling]
+        prefilling = [row for row in self.rows if row.prefilling and row not in self._unstarted]
+        take_turns = decoding and prefilling and not self._target.traits.ragged
+        if take_turns and self._prefilled_last:
+            prefilling = []
+        self._prefilled_last = bool(prefilling)
+        plan = Plan([] if take_turns and prefilling else decoding, {}, {})
+        for row, chunk in self._chunks(prefilling, len(decoding)) if prefilling else ():
+            (plan.scoring if row.unscored else plan.prefill)[row] = chunk
+        return plan
+
+    def release(self, row: Row) -> None:
+        """Free the row. What it has read stays in the prefix cache."""
+        self.rows.remove(row)
+        if row in self._unstarted:
+            del self._unstarted[row]
+            self._free = {row.index: _Previous()} | self._free
+        else:
+            self._record(row)
+            self._free[row.index] = _Previous(len(row.request.prompt_ids), _history(row.request))
+
+    def _admit(self, request: Request) -> None:
+        """Take the row that the request's conversation was last in, else the least recently used."""
+        prompt = list(request.prompt_ids)
+        continued = {
+            index: shared
+            for index, previous in self._free.items()
+            if 0 < previous.length < len(prompt)
+            and (shared := common_prefix(self._prefixes.tokens(index), prompt)) >= previous.history
+        }
+        index = max(continued, key=continued.__getitem__, default=next(iter(self._free)))
+        row = self._make_row(request, index)
+        if self._target.traits.checkpoints:
+            row.checkpoints += _message_boundaries(request)
+        del self._free[index]
+        self.rows.append(row)
+        self._unstarted[row] = None
+
+    def _start_rows(self) -> None:
+        """Give each new row its prefix, unless another row is about to read more of it."""
+        due = [row for row, awaited in self._unstarted.items() if not (awaited and self._is_reading(*awaited))]
+        for row in self.rows if due else ():
+            if row not in self._unstarted:
+                self._record(row)
+        for row in due:
+            if row.unscored:  # it needs the logits of every position
+                self._prefixes.record(row.index, [])
+                del self._unstarted[row]
+            elif awaited := self._leader(row):
+                self._unstarted[row] = leader, length = awaited
+                if self._target.traits.checkpoints:
+                    leader.checkpoints.append(length)
+            else:
+                row.cached = row.completion.cached_tokens = self._prefixes.restore(row.index, row.ids, row.long)
+                del self._unstarted[row]
+
+    def _leader(self, row: Row) -> tuple[Row, int] | None:
+        """A row whose prefill is worth waiting for, and the length of the prefix that it will give."""
+        traits = self._target.traits
+        others = [other for other in self.rows if other.prefilling and other not in self._unstarted]
+        if not (others and traits.copies_prefix):
+            return None
+        _, at_hand = self._prefixes.find(row.index, row.ids, row.long)
+        least = at_hand + (1 if traits.ragged else _WORTH_A_STEP)
+        coming = {
+            other: shared
+            for other in others
+            if other.long == row.long
+            and (shared := min(common_prefix(other.ids, row.ids), len(row.ids) - 1)) >= max(least, other.cached + 1)
+        }
+        return max(coming.items(), key=lambda pair: pair[1], default=None)
+
+    def _is_reading(self, leader: Row, length: int) -> bool:
+        return leader.cached < length and leader in self.rows
+
+    def _chunks(self, rows: list[Row], decoding: int) -> Iterator[tuple[Row, Window]]:
+        """Half of the step goes to the oldest prompt, so that none starves, and the rest to the shortest first."""
+        budget = self._budget(len(rows), decoding)
+        reserved = min(-(-budget // 2), self._next_chunk(rows[0], budget))
+        budget -= reserved
+        for row in sorted(rows, key=lambda row: row.uncached):
+            budget += reserved if row is rows[0] else 0
+            if size := self._next_chunk(row, budget):
+                budget -= size
+                end = row.cached + size
+                tokens, wanted = row.ids[row.cached : end], size if row.unscored else int(end == len(row.ids))
+                yield row, Window(row.index, row.cached, tokens, wanted, row.long, checkpoint=end in row.checkpoints)
+
+    def _next_chunk(self, row: Row, budget: int) -> int:
+        size = min(row.uncached, budget, self._target.traits.chunk)
+        size = min(size, row.unscored, MAX_DRAFTS + 1) if row.unscored else size
+        return chunk_end(row.cached, row.cached + size, row.checkpoints) - row.cached
+
+    def _budget(self, prefilling: int, decoding: int) -> int:
+        """The prompt tokens of one step. Decoding rows wait for them, so on a CPU there are fewer while any do."""
+        chunk = self._target.traits.chunk
+        if self._target.traits.accelerator:
+            return chunk if decoding else chunk * prefilling
+        return min(max(chunk // 2, 4 * decoding), chunk) if decoding else chunk
+
+    def _record(self, row: Row) -> None:
+        self._prefixes.record(row.index, row.ids[: row.cached], row.long)
+
+
+def _history(request: Request) -> int:
+    """The length of the part of the prompt that a conversation's next turn repeats: up to its last message's end.
+
+    What follows may be rewritten, as when a template opens a block of reasoning that it later drops.
+    """
+    prompt, ends = request.prompt_ids, request.settings.eos_token_ids or ()
+    tail = range(len(prompt) - 1, max(len(prompt) - _GENERATION_PROMPT, 0), -1)
+    return next((length for length in tail if prompt[length - 1] in ends), max(len(prompt) - 1, 1))
+
+
+def _message_boundaries(request: Request) -> list[int]:
+    """Where later prompts are likely to part from this one: after its system prompt, and after its history."""
+    prompt, ends, history = request.prompt_ids, request.settings.eos_token_ids or (), _history(request)
+    return [next((length for length in range(2, history) if prompt[length - 1] in ends), history), history]
