@@ -3,6 +3,7 @@
 import habana_frameworks
 import pytest
 from habana_frameworks import card
+from habana_frameworks.graph import Graph
 
 from gaudi_spec.cli import main
 from tests.gaudi.on_card.models import PROMPTS, load
@@ -86,6 +87,6 @@ def test_the_doctor_tries_the_card_and_writes_a_report(checkpoint, tmp_path, mon
         assert part in report
     assert "hf_secret" not in report
 
-    monkeypatch.setattr(card.Graph, "replay", lambda graph, inputs: graph.outputs)
+    monkeypatch.setattr(Graph, "replay", lambda graph, inputs: graph.outputs)
     assert main(["doctor", *pair[:2], "--max_new_tokens", "2"]) == 1
     assert "SELF-CHECK FAILED" in (tmp_path / "gaudi-spec-report.txt").read_text()

@@ -112,39 +112,3 @@ def test_too_little_memory_on_the_card_is_one_message(checkpoint, monkeypatch):
         engine.reserve(2, 128)
     with pytest.raises(GaudiSpecError, match="Use --bf16, FP8 or more cards"):
         load(checkpoint("llama")[0])
-
-
-def graphed(function):
-    module = torch.nn.Module()
-    module.forward = function
-    return hpu.wrap_in_hpu_graph(module)
-
-
-@pytest.mark.parametrize(
-    "forbidden",
-    [
-        lambda x: x.sum().item(),
-        lambda x: x.cpu(),
-        lambda x: x.nonzero(),
-        lambda x: x[x > 0],
-        lambda x: x + torch.ones(4),
-        lambda x: (x > 0).cumsum(0),
-        lambda x: x.sort(stable=True),
-        lambda x: x.index_copy_(0, x.long(), x + 1),
-        lambda x: x.scatter_(0, x.long(), 1.0),
-        lambda x: x.index_select(0, x.long() + 9),
-        lambda x: x.to(torch.float8_e4m3fn).gather(0, x.long()),
-    ],
-)
-def test_the_stand_in_refuses_what_a_graph_cannot_hold(forbidden):
-    with pytest.raises((card.DeviceError, IndexError)):
-        graphed(forbidden)(torch.ones(4).to("hpu"))
-
-
-def test_the_stand_in_replays_without_python_and_overwrites_its_output():
-    offsets = [1]
-    module = graphed(lambda x: x + offsets[0])
-    first = module(torch.zeros(2).to("hpu"))
-    offsets[0] = 100
-    assert module(torch.ones(2).to("hpu")) is first
-    assert first.tolist() == [2, 2]

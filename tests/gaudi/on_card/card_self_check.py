@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from habana_frameworks import card
+from habana_frameworks.graph import Graph
 
 import gaudi_spec
 from gaudi_spec.decoding import noise
@@ -60,7 +61,7 @@ def test_a_fault_in_optimum_habanas_class_moves_to_transformers(checkpoint, monk
 
 
 def test_graphs_that_replay_stale_inputs_are_given_up(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr(card.Graph, "replay", lambda graph, inputs: graph.outputs)
+    monkeypatch.setattr(Graph, "replay", lambda graph, inputs: graph.outputs)
     folder, reference = checkpoint("llama")
     engine = load(folder)
     assert caplog.text.count("SELF-CHECK FAILED") == 2
@@ -70,7 +71,7 @@ def test_graphs_that_replay_stale_inputs_are_given_up(checkpoint, monkeypatch, c
 
 @pytest.mark.parametrize("fault", ["stale", "not a number", "error"])
 def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeypatch, caplog, fault):
-    replay = card.Graph.replay
+    replay = Graph.replay
 
     def faulty(graph, inputs):
         if graph.inputs[1].shape[1] != 2:  # a width that the self-check does not use
@@ -82,7 +83,7 @@ def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeyp
             return replay(graph, inputs)
         return graph.outputs
 
-    monkeypatch.setattr(card.Graph, "replay", faulty)
+    monkeypatch.setattr(Graph, "replay", faulty)
     folder, reference = checkpoint("llama")
     engine = load(folder)
     assert "HPU graphs" in engine.target.description
@@ -92,7 +93,7 @@ def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeyp
 
 
 def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(checkpoint, monkeypatch):
-    failed, alive_at_capture, capture, replay = [], [], card.Graph.__init__, card.Graph.replay
+    failed, alive_at_capture, capture, replay = [], [], Graph.__init__, Graph.replay
 
     def fail_once(graph, inputs):
         if failed:
@@ -104,8 +105,8 @@ def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(chec
         alive_at_capture.extend(one() is not None for one in failed)
         capture(graph, *arguments)
 
-    monkeypatch.setattr(card.Graph, "replay", fail_once)
-    monkeypatch.setattr(card.Graph, "__init__", watch)
+    monkeypatch.setattr(Graph, "replay", fail_once)
+    monkeypatch.setattr(Graph, "__init__", watch)
     gc.disable()
     try:
         assert load(checkpoint("llama")[0]).target.description == "float32, HPU graphs, transformers' class"

@@ -1,4 +1,4 @@
-"""The stand-in's own likeness to the bridge, beyond its tensors."""
+"""The stand-in's own likeness to the bridge."""
 
 import signal
 import subprocess
@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from habana_frameworks import card
-from habana_frameworks.torch import hpu
+from habana_frameworks import card, meter
+from habana_frameworks.clock import clock
+from habana_frameworks.torch import core, hpu
 
 from tests.gaudi.rig import card_environment
 
@@ -33,3 +34,69 @@ def test_upstreams_torch_has_no_lazy_mode_and_no_graphs(upstream_torch):
 def test_every_thread_sees_the_card():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: torch.ones(2).to("hpu").device.type).result() == "hpu"
+
+
+def graphed(function, **options):
+    module = torch.nn.Module()
+    module.forward = function
+    return hpu.wrap_in_hpu_graph(module, **options)
+
+
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.cpu(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.ones(4),
+        lambda x: (x > 0).cumsum(0),
+        lambda x: x.sort(stable=True),
+        lambda x: x.index_copy_(0, x.long(), x + 1),
+        lambda x: x.scatter_(0, x.long(), 1.0),
+        lambda x: x.index_select(0, x.long() + 9),
+        lambda x: x.to(torch.float8_e4m3fn).gather(0, x.long()),
+    ],
+)
+def test_the_stand_in_refuses_what_a_graph_cannot_hold(forbidden):
+    with pytest.raises((card.DeviceError, IndexError)):
+        graphed(forbidden)(torch.ones(4).to("hpu"))
+
+
+def test_the_stand_in_replays_without_python_and_overwrites_its_output():
+    offsets = [1]
+    module = graphed(lambda x: x + offsets[0])
+    first = module(torch.zeros(2).to("hpu"))
+    offsets[0] = 100
+    assert module(torch.ones(2).to("hpu")) is first
+    assert first.tolist() == [2, 2]
+
+
+def test_integers_have_32_bits():
+    large = torch.tensor([2**30]).to("hpu")
+    assert (large * 6).tolist() == graphed(lambda x: x * 6)(large).tolist() == [-(2**31)]
+
+
+@pytest.mark.parametrize(("bind", "launches"), [(False, 3), (True, 2)])
+def test_a_replay_is_a_launch_for_each_recipe_and_one_for_copied_inputs(bind, launches):
+    module = graphed(lambda x: (x + 1, core.mark_step(), x + 2), disable_tensor_cache=bind)
+    module(torch.zeros(2).to("hpu"))
+    before = card.counts.copy()
+    module(torch.ones(2).to("hpu", non_blocking=bind))
+    spent = card.counts - before
+    assert (spent["launches"], spent["uploads"], spent["blocking_uploads"]) == (launches, 1, not bind)
+
+
+def test_a_read_back_that_does_not_block_arrives_with_its_event_and_ahead_of_later_work():
+    hpu.synchronize()
+    began, host, event = clock.now(), torch.empty(2, pin_memory=True), hpu.Event()
+    meter.charge(100)
+    host.copy_(torch.ones(2).to("hpu"), non_blocking=True)
+    event.record()
+    meter.charge(1000)
+    core.mark_step()
+    assert (host.tolist(), clock.now() - began < 100) == ([0, 0], True)
+    event.synchronize()
+    assert (host.tolist(), 100 < clock.now() - began < 1000) == ([1, 1], True)
+    hpu.synchronize()
+    assert clock.now() - began > 1100

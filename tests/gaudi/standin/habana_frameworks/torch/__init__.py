@@ -4,7 +4,8 @@ import torch
 from torch.overrides import _pop_mode_temporarily
 
 import habana_frameworks
-from habana_frameworks import card
+from habana_frameworks import card, graph
+from habana_frameworks.clock import clock
 
 from . import core, fp8, hpu
 
@@ -20,14 +21,10 @@ def _compile_for_card(function=None, *, backend="inductor", options=None, **keyw
         raise card.DeviceError("hpu_backend needs PT_HPU_LAZY_MODE=0")
     assert set(options or ()) <= {"force_static_compile", "keep_input_mutations"}
 
-    def count(graph, inputs):
-        card.counts["graphs"] += 1
-        return graph
-
-    compiled = _compile(function, backend=count, **keywords)
+    compiled = _compile(function, backend=graph.compiled, **keywords)
 
     def call(*args, **kwargs):
-        with _pop_mode_temporarily():
+        with clock, _pop_mode_temporarily():
             return card.place(compiled(*args, **kwargs))
 
     return call

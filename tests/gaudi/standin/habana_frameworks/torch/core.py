@@ -1,10 +1,12 @@
 from habana_frameworks import card
+from habana_frameworks.clock import clock
 
 calls = []  # the set-up calls, in order
 
 
 def mark_step(device_str="", sync=False):
-    card.flush()
+    with clock:
+        card.flush()
 
 
 def hpu_set_env(model=None):

@@ -3,6 +3,8 @@ import functools
 
 import habana_frameworks
 from habana_frameworks import card
+from habana_frameworks.clock import clock
+from habana_frameworks.graph import Graph, graph_key
 
 from . import metrics, random
 
@@ -18,24 +20,32 @@ def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dr
 
     @functools.wraps(original)
     def forward(*args, bypass_hpu_graphs=False, **kwargs):
-        key = card.graph_key((args, kwargs))
+        key = graph_key((args, kwargs))  # the bridge does this in Python too, so it takes the host's time
         if bypass_hpu_graphs or (key not in graphs and len(graphs) == max_graphs):
             return original(*args, **kwargs)
-        if key in graphs:
-            return graphs[key].replay((args, kwargs))
-        graphs[key] = card.Graph(original, (args, kwargs))
-        return graphs[key].outputs
+        with clock:
+            if key in graphs:
+                return graphs[key].replay((args, kwargs))
+            graphs[key] = Graph(original, (args, kwargs), disable_tensor_cache)
+            return graphs[key].outputs
 
     module.forward, module.clear_cache, module.clear_inputs = forward, graphs.clear, lambda: None
     return module
 
 
 class Stream:
-    """dynamo looks for these two."""
+    """dynamo looks for it."""
 
 
 class Event:
-    pass
+    def record(self):
+        with clock:
+            card.flush()
+            clock.queue(0)
+            self._arrivals, self._moment = list(card.under_way), clock.card_free
+
+    def synchronize(self):
+        card.wait_for(self._arrivals, self._moment)
 
 
 def empty_cache():
@@ -66,7 +76,9 @@ def get_device_name(device=None):
 
 
 def synchronize():
-    card.flush()
+    with clock:
+        card.flush()
+        card.wait_for(list(card.under_way), clock.card_free)
 
 
 def memory_stats(device=None):
