@@ -1,1 +1,1 @@
-"""The benchmark: interleaved runs of plain and assisted decoding, and their report."""
+"""The race of plain against drafted decoding, and the benchmark that is built on it."""

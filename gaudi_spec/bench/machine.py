@@ -44,14 +44,41 @@ def describe(engine: Engine, options: LoadOptions) -> dict[str, Any]:
 
 def step_seconds(runner: Runner) -> dict[int, float]:
     """The median time of a step at each window width, from sweeps over all the widths."""
-    runner.last_user = None  # this overwrites the cache
-    start = _first_slot(runner)
-    for at in range(0, start, runner.traits.chunk):
-        runner.step([Window(0, at, [0] * min(runner.traits.chunk, start - at), 0)])
-    times = defaultdict(list)
-    for width in [width for width in _WIDTHS if start + width <= runner.capacity] * _SWEEPS:
-        times[width].append(time_step(runner, start, width))
+    timer, times = StepTimer(runner), defaultdict(list)
+    for width in [width for width in _WIDTHS if width <= min(runner.capacity, runner.traits.chunk)] * _SWEEPS:
+        times[width].append(timer.step(width))
     return {width: median(seconds) for width, seconds in times.items()}
+
+
+def wake(engine: Engine) -> None:
+    """One step of each model, since the system may have paged its weights out. This empties the caches."""
+    for runner in filter(None, (engine.target, engine.assistant)):
+        StepTimer(runner, context=0).step(1)
+
+
+class StepTimer:
+    """Times rounds as the loop makes them: a window is one token and its drafts, which are all rejected."""
+
+    def __init__(self, runner: Runner, context: int = _CONTEXT) -> None:
+        runner.last_user = None  # this overwrites the cache
+        self._runner = runner
+        self._context = max(min(context, runner.capacity - 2 * max(_WIDTHS)), 0)
+        self._slot = self._prefill()
+
+    def step(self, width: int) -> float:
+        if self._slot + width > self._runner.capacity:
+            self._slot = self._prefill()
+        window = Window(0, self._slot, [0] * width, width, drafts=width - 1)
+        self._slot = window.kept
+        began = time.perf_counter()
+        self._runner.step([window])[0, 0].item()  # reading a value waits for the device
+        return time.perf_counter() - began
+
+    def _prefill(self) -> int:
+        chunk = self._runner.traits.chunk
+        for start in range(0, self._context, chunk):
+            self._runner.step([Window(0, start, [0] * min(chunk, self._context - start), 0)])
+        return self._context
 
 
 def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, float | None]:
@@ -60,20 +87,10 @@ def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, floa
 
     if options.device == "cpu":
         with suppress(UnsupportedError):  # the read loop needs a compiler
-            read, start = fastest_reader(options.threads), _first_slot(runner)
-            pairs = [(read(), runner.weight_bytes / time_step(runner, start, 1)) for _ in range(2 * _SWEEPS)]
+            read, timer = fastest_reader(options.threads), StepTimer(runner)
+            pairs = [(read(), runner.weight_bytes / timer.step(1)) for _ in range(2 * _SWEEPS)]
             return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
     return None, None
-
-
-def _first_slot(runner: Runner) -> int:
-    return max(min(_CONTEXT, runner.capacity - max(_WIDTHS)), 0)
-
-
-def time_step(runner: Runner, start: int, width: int) -> float:
-    began = time.perf_counter()
-    runner.step([Window(0, start, [0] * width, width)])[0, 0].item()  # reading a value waits for the device
-    return time.perf_counter() - began
 
 
 def _processor() -> str:

@@ -8,12 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gaudi_spec.bench.race import Result
-from gaudi_spec.bench.summary import ALL, Figures, summarize
+from gaudi_spec.bench.summary import ALL, Figures, Result, summarize
+from gaudi_spec.bench.timing import Run
 from gaudi_spec.host.files import atomic_file, write_text
 
 FORMAT_VERSION = 1
-_HEADER = ("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round", "first token", "J/token", "identical")
+_HEADER = (
+    *("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round"),
+    *("first token", "whole time", "over plain", "J/token", "identical"),
+)
 
 
 def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None) -> str:
@@ -41,10 +44,24 @@ def write(
         "settings": settings,
         "machine": machine,
         "summary": {name: {label: asdict(row) for label, row in rows.items()} for name, rows in summary.items()},
-        "runs": [asdict(result) for result in results],
+        "runs": [
+            {"category": result.category, "runs": {name: _stored(run) for name, run in result.runs.items()}}
+            for result in results
+        ],
     }
     write_text(folder / "bench.json", json.dumps(document))
     write_text(folder / "bench.md", table(results, machine))
+
+
+def _stored(run: Run) -> dict[str, Any]:
+    return {
+        "token_ids": run.token_ids,
+        "first_token_seconds": run.prefill_seconds,
+        "decoding_seconds": run.decoding_seconds,
+        **{name: getattr(run.statistics, name) for name in ("rounds", "drafted", "accepted")},
+        "joules": run.joules,
+        "decoded_tokens": run.decoded_tokens,
+    }
 
 
 def draw(path: Path, results: Sequence[Result], title: str) -> None:
@@ -98,6 +115,8 @@ def _cells(row: Figures) -> tuple[str, ...]:
         optional(row.acceptance, ".0%"),
         optional(row.tokens_per_round, ".2f"),
         f"{row.first_token_seconds:.2f} s",
+        f"{row.seconds:.2f} s",
+        f"{row.time_ratio:.3f}x",
         optional(row.joules_per_token, ".2f"),
         f"{row.identical} of {row.answers}",
     )

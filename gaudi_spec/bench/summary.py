@@ -7,14 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gaudi_spec.bench.race import Result
+from gaudi_spec.bench.timing import Run, total
 
 ALL = "all"
 
 
 @dataclass(frozen=True)
+class Result:
+    """The race on one batch."""
+
+    category: str
+    runs: dict[str, Run]  # by contender; the first is the baseline
+
+
+@dataclass(frozen=True)
 class Figures:
-    tokens_per_second: float  # new tokens over decoding time, from the first token on
+    tokens_per_second: float  # from when every prompt of the batch has its first token
     speedup: float  # over the baseline on the same prompts
     speedup_low: float  # the 10th percentile over single runs,
     speedup_high: float  # and the 90th
@@ -24,6 +32,8 @@ class Figures:
     joules_per_token: float | None
     identical: int  # answers equal to the baseline's, token for token
     answers: int
+    seconds: float  # the whole time, prefill included,
+    time_ratio: float  # and that over the baseline's
 
 
 def summarize(results: Sequence[Result]) -> dict[str, dict[str, Figures]]:
@@ -38,33 +48,30 @@ def summarize(results: Sequence[Result]) -> dict[str, dict[str, Figures]]:
 def _figures(name: str, results: Sequence[Result]) -> Figures:
     runs = [result.runs[name] for result in results]
     baselines = [next(iter(result.runs.values())) for result in results]
-    speed, baseline_speed = (
-        _ratio(sum(run.tokens for run in group), sum(run.decoding_seconds for run in group)) or 0.0
-        for group in (runs, baselines)
-    )
-    pairs = list(zip(runs, baselines, strict=True))
+    whole, baseline = total(runs), total(baselines)
     speedups = [
-        run.tokens / run.decoding_seconds / (base.tokens / base.decoding_seconds)
-        for run, base in pairs
-        if run.tokens and base.tokens
+        run.decoding_speed / base.decoding_speed
+        for run, base in zip(runs, baselines, strict=True)
+        if run.decoding_speed and base.decoding_speed
     ]
     low, high = np.percentile(speedups or [0.0], [10, 90]).tolist()
-    same = [ours == theirs for run, base in pairs for ours, theirs in zip(run.token_ids, base.token_ids, strict=True)]
-    joules = [run.joules for run in runs if run.joules is not None]
-    produced = sum(len(ids) for run in runs for ids in run.token_ids)
+    same = [ours == theirs for ours, theirs in zip(whole.token_ids, baseline.token_ids, strict=True)]
+    counts = whole.statistics
     return Figures(
-        tokens_per_second=speed,
-        speedup=_ratio(speed, baseline_speed) or 0.0,
+        tokens_per_second=whole.decoding_speed,
+        speedup=_ratio(whole.decoding_speed, baseline.decoding_speed),
         speedup_low=low,
         speedup_high=high,
-        acceptance=_ratio(sum(run.accepted for run in runs), sum(run.drafted for run in runs)),
-        tokens_per_round=_ratio(sum(run.tokens for run in runs), sum(run.rounds for run in runs)),
-        first_token_seconds=sum(run.first_token_seconds for run in runs) / len(runs),
-        joules_per_token=sum(joules) / produced if len(joules) == len(runs) else None,
+        acceptance=counts.acceptance if counts.drafted else None,
+        tokens_per_round=counts.tokens_per_round if counts.rounds else None,
+        first_token_seconds=whole.prefill_seconds / len(runs),
+        joules_per_token=None if whole.joules is None else whole.joules / counts.tokens,
         identical=sum(same),
         answers=len(same),
+        seconds=whole.seconds,
+        time_ratio=_ratio(whole.seconds, baseline.seconds),
     )
 
 
-def _ratio(top: float, bottom: float) -> float | None:
-    return top / bottom if bottom else None
+def _ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom else 0.0

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
+from gaudi_spec.bench.race import engine_contender, first_difference, race, speedup
+from gaudi_spec.bench.timing import Run, total
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.engine.engine import Engine
-from gaudi_spec.gaudi.statistics import EnergyMeter, device_statistics, synchronize
+from gaudi_spec.gaudi.statistics import EnergyMeter, device_statistics
 from gaudi_spec.loading import stock
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
@@ -18,6 +18,7 @@ from gaudi_spec.runners.torch.runner import TorchRunner
 
 _PROMPT = "Alan Turing theorized that computers would one day become"
 _REPEATS = 3
+_BASELINE = "optimum-habana"
 
 
 def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: int) -> Iterator[tuple[str, str]]:
@@ -27,37 +28,25 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
         for role, runner in (("Target", engine.target), ("Assistant", engine.assistant)):
             if isinstance(runner, TorchRunner) and runner.verdict:
                 yield role, f"{runner.description}; {runner.verdict}"
-        plain = Settings(max_new_tokens=new_tokens, ignore_eos=True, num_assistant_tokens=0)
-        sides: dict[str, tuple[BaseEngine, Settings]] = {
-            "optimum-habana": (stock.from_model(engine.target.model, options, engine.prompts), plain),
-            "Plain": (engine, plain),
-            "Assisted": (engine, replace(plain, num_assistant_tokens=None, prompt_lookup=not assistant)),
-        }
-        texts = {name: _decode(*side).token_ids for name, side in sides.items()}  # which also compiles
-        seconds, joules = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0.0)
-        for _ in range(_REPEATS):
-            for name, side in sides.items():
-                with EnergyMeter("hpu") as meter:
-                    began = time.perf_counter()
-                    _decode(*side)
-                    seconds[name] += time.perf_counter() - began
-                joules[name] += meter.joules or 0
-        tokens, baseline = _REPEATS * len(texts["Plain"]), "optimum-habana"
-        for name in sides:
-            energy = f", {joules[name] / tokens:.2f} J a token" if joules[name] else ""
-            speed = f"{tokens / seconds[name]:.1f} tokens/s, {seconds[baseline] / seconds[name]:.2f}x{energy}"
-            yield name, speed if name == baseline else f"{speed}, {_agreement(texts[name], texts[baseline])}"
-        yield "Drafts", f"{engine.statistics.accepted} of {engine.statistics.drafted} accepted"
+        library = stock.from_model(engine.target.model, options, engine.prompts)
+        contenders = [
+            engine_contender(_BASELINE, library, library.reset, num_assistant_tokens=0),
+            engine_contender("Plain", engine, engine.reset, num_assistant_tokens=0),
+            engine_contender("Assisted", engine, engine.reset, prompt_lookup=not assistant),
+        ]
+        batch = [engine.prompts.request(_PROMPT, Settings(max_new_tokens=new_tokens, ignore_eos=True))]
+        race(contenders, batch)  # which compiles
+        repeats = [race(contenders, batch, partial(EnergyMeter, "hpu")) for _ in range(_REPEATS)]
+        runs = {name: total([repeat[name] for repeat in repeats]) for name in repeats[0]}
+        for name, run in runs.items():
+            energy = f", {run.joules / run.statistics.tokens:.2f} J a token" if run.joules else ""
+            speed = f"{run.throughput:.1f} tokens/s, {speedup(run, runs[_BASELINE]):.2f}x{energy}"
+            yield name, speed if name == _BASELINE else f"{speed}, {_agreement(run, runs[_BASELINE])}"
+        drafts = runs["Assisted"].statistics
+        yield "Drafts", f"{drafts.accepted} of {drafts.drafted} accepted"
         yield "Card", ", ".join(f"{name} {value:.4g}" for name, value in device_statistics("hpu").items())
 
 
-def _decode(engine: BaseEngine, settings: Settings) -> Any:
-    engine.reset()
-    answer = engine.generate(_PROMPT, settings)
-    synchronize("hpu")
-    return answer
-
-
-def _agreement(ours: list[int], theirs: list[int]) -> str:
-    same = next((at for at, (one, other) in enumerate(zip(ours, theirs, strict=True)) if one != other), None)
-    return "same tokens" if same is None else f"same first {same} tokens (rounding can part them at a near-tie)"
+def _agreement(run: Run, baseline: Run) -> str:
+    found = first_difference(run, baseline)
+    return f"same first {found.position} tokens (rounding can part them at a near-tie)" if found else "same tokens"

@@ -23,6 +23,7 @@ from gaudi_spec.loading.prepare import prepare_assistant
 
 if TYPE_CHECKING:
     from gaudi_spec.bench.race import Contender
+    from gaudi_spec.decoding.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def add_arguments(parser: Parser) -> None:
     add("--rivals", nargs="+", default=[], metavar="MODEL", help="more assistants, to rank against --assistant_model")
     add("--prompt_file", metavar="FILE", help="Spec-Bench, HumanEval or any prompt file (default: a built-in set)")
     add("--column_name", metavar="NAME", help="the file's field that holds the prompt, if it is not obvious")
+    add("--prompt_encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8 or UTF-16")
     add("--per_category", type=whole_number(1), metavar="N", help="take only the first N prompts of each category")
     add(
         "--use_chat_template",
@@ -48,7 +50,7 @@ def add_arguments(parser: Parser) -> None:
     parser.set_defaults(max_new_tokens=128, ignore_eos=False)
 
 
-def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = list) -> int:
+def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequence[Request]]]] = list) -> int:
     """`peers` loads further contenders, such as other engines."""
     options, settings = flags.load_options(args), flags.decoding_settings(args)
     assistants = list(dict.fromkeys(filter(None, [args.assistant_model, *args.rivals])))
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
     if not launch.is_leader():
         hosting.prepare(args, None).load_follower().follow()
         return 0
-    cases = read_cases(args.prompt_file, args.column_name, args.per_category)
+    cases = read_cases(args.prompt_file, args.column_name, args.per_category, args.prompt_encoding)
     folder = args.output_dir and user_path(args.output_dir)
     if folder:
         check_output_dir(folder)
@@ -73,21 +75,22 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender]] = lis
     for message in (*unneeded, *notes.unneeded_sampling(settings)):
         logger.info("%s", message)
 
-    from gaudi_spec.bench import machine, plan, race, report
+    from gaudi_spec.bench import machine, plan, report
 
     chat = bool(prepared.prompts.tokenizer.chat_template) if args.use_chat_template is None else args.use_chat_template
-    heats = plan.make_heats(cases, prepared.prompts, settings, chat=chat, batch_size=args.batch_size)
+    batches = plan.make_batches(cases, prepared.prompts, settings, chat=chat, batch_size=args.batch_size)
     recorded = asdict(settings) | options.record() | {"use_chat_template": chat, "assistants": assistants}
     for name in ("model_name_or_path", "prompt_file", "column_name", "per_category", "batch_size", "repeats"):
         recorded[name] = getattr(args, name)
     helpers = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
 
     results, facts = [], None
-    with contextlib.closing(plan.load_field(hosting.load(prepared), helpers, heats)) as field:
+    with contextlib.closing(plan.load_benchmark(hosting.load(prepared), helpers, batches)) as benchmark:
         try:
-            for result in race.race([*field.contenders, *peers()], heats, args.repeats, prepared.options.device):
+            benchmark.contenders.extend(peers())
+            for result in benchmark.run(batches, args.repeats, prepared.options.device):
                 results.append(result)
-            facts = machine.describe(field.engines[0], prepared.options)
+            facts = machine.describe(benchmark.engines[0], prepared.options)
         finally:  # Ctrl-C keeps what was measured
             if results and folder:
                 folder.mkdir(parents=True, exist_ok=True)

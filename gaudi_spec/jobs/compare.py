@@ -1,20 +1,20 @@
-"""--compare: the same prompts with and without drafts."""
+"""--compare: what a race of the same prompts, with and without drafts, has shown."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from gaudi_spec.bench.race import first_difference, speedup
+from gaudi_spec.bench.timing import Run
 from gaudi_spec.decoding.request import Completion
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.jobs.report import line
-from gaudi_spec.jobs.totals import Totals
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from gaudi_spec.engine.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Comparison:
     plain_seconds: float
     throughput: float
     plain_throughput: float
-    speedup: float  # of the throughputs, since texts that differ may differ in length
+    speedup: float
     decoding_speedup: float | None  # from the first token on
     identical: bool
     first_difference: Difference | None
@@ -56,34 +56,30 @@ def without_drafts(settings: Settings) -> Settings:
     return replace(settings, num_assistant_tokens=0, prompt_lookup=False)
 
 
-def compare(
-    engine: Engine, totals: Totals, plain_totals: Totals, answers: Sequence[Completion], plain: Sequence[Completion]
-) -> Comparison:
-    rest = totals.rest_token_latency
+def compare(engine: BaseEngine, run: Run, plain: Run, answers: Mapping[int, Completion]) -> Comparison:
+    """The runs are totals over the iterations, and `answers` are the drafted ones of the first."""
+    texts, plain_texts = (replace(one, token_ids=one.token_ids[: len(answers)]) for one in (run, plain))
+    difference = None
+    if found := first_difference(texts, plain_texts):
+        request, ids = answers[found.sequence].request, run.token_ids[found.sequence]
+        pair = ids[found.position], plain.token_ids[found.sequence][found.position]
+        logits = _next_logits(engine, [*request.prompt_ids, *ids[: found.position]], request.settings)
+        token, plain_token = (engine.tokenizer.decode([token]) for token in pair)
+        difference = Difference(*found, token, plain_token, abs(float(logits[pair[0]] - logits[pair[1]])))
+    speed, plain_speed = run.statistics.tokens_per_second, plain.statistics.tokens_per_second
     return Comparison(
-        seconds=totals.seconds,
-        plain_seconds=plain_totals.seconds,
-        throughput=totals.throughput,
-        plain_throughput=plain_totals.throughput,
-        speedup=totals.throughput / plain_totals.throughput,
-        decoding_speedup=plain_totals.rest_token_latency / rest if rest else None,
-        identical=[answer.token_ids for answer in answers] == [answer.token_ids for answer in plain],
-        first_difference=_first_difference(engine, answers, plain),
+        seconds=run.seconds,
+        plain_seconds=plain.seconds,
+        throughput=run.throughput,
+        plain_throughput=plain.throughput,
+        speedup=speedup(run, plain),
+        decoding_speedup=speed / plain_speed if plain_speed else None,
+        identical=texts.token_ids == plain_texts.token_ids,
+        first_difference=difference,
     )
 
 
-def _first_difference(engine: Engine, answers: Sequence[Completion], plain: Sequence[Completion]) -> Difference | None:
-    for sequence, (answer, other) in enumerate(zip(answers, plain, strict=True)):
-        for position, pair in enumerate(zip(answer.token_ids, other.token_ids, strict=False)):
-            if pair[0] != pair[1]:
-                context = [*answer.request.prompt_ids, *answer.token_ids[:position]]
-                logits = _next_logits(engine, context, answer.request.settings)
-                token, plain_token = (engine.prompts.tokenizer.decode([token]) for token in pair)
-                return Difference(sequence, position, token, plain_token, abs(float(logits[pair[0]] - logits[pair[1]])))
-    return None
-
-
-def _next_logits(engine: Engine, ids: list[int], settings: Settings) -> Tensor:
+def _next_logits(engine: BaseEngine, ids: list[int], settings: Settings) -> Tensor:
     seen = []
 
     def watch(_: list[int], logits: Tensor) -> Tensor:

@@ -11,22 +11,21 @@ from typing import Any
 
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.gaudi.statistics import device_statistics
+from gaudi_spec.host.files import user_path
 from gaudi_spec.jobs import notes, report
 from gaudi_spec.jobs.file_run import FileRun
 from gaudi_spec.jobs.inputs import Inputs
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.jobs.journal import Journal, open_journal
+from gaudi_spec.jobs.journal import RESUME, Journal, open_journal
+from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.prompt_run import PromptRun
+from gaudi_spec.jobs.resume import Recipe, digests
 from gaudi_spec.jobs.search import check_search, set_up_search
-from gaudi_spec.jobs.totals import Outcome
 from gaudi_spec.loading.prepare import Prepared, prepare
 from gaudi_spec.stock.engine import StockEngine
 from gaudi_spec.workloads import PromptSet
 
 logger = logging.getLogger(__name__)
-
-# A resumed run may change these: they bear on its speed, not on its answers.
-_FREE_ON_RESUME = ("batch_size", "threads", "warmup", "n_iterations")
 
 
 def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
@@ -40,7 +39,7 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
         run: PromptRun | FileRun
         if isinstance(prompts, PromptSet):
             settings["prompts_sha256"] = prompts.sha256
-            run = FileRun(job, prompts, inputs, device, stack.enter_context(_journal(job, prompts, settings)))
+            run = FileRun(job, prompts, inputs, device, stack.enter_context(_journal(job, prepared, prompts, settings)))
         else:
             run = PromptRun(job, prompts, inputs, device)
         for message in notes.unneeded(job, device, prepared.runner):
@@ -85,12 +84,16 @@ def _loaded(prepared: Prepared) -> Iterator[BaseEngine]:
 
 
 @contextmanager
-def _journal(job: Job, prompts: PromptSet, settings: dict[str, Any]) -> Iterator[Journal | None]:
+def _journal(job: Job, prepared: Prepared, prompts: PromptSet, settings: dict[str, Any]) -> Iterator[Journal | None]:
     if job.output_dir is None:
         yield None
         return
-    fixed = {name: value for name, value in settings.items() if name not in _FREE_ON_RESUME}
-    with open_journal(job.output_dir, fixed, len(prompts), job.num_return_sequences, resume=job.resume) as journal:
+    named = {"peft_model": job.options.peft_model, "quant_config": job.options.gaudi.quant_config}
+    if not prepared.target.from_hub:  # the Hub's commit is among the settings
+        named["model_name_or_path"] = job.model_name_or_path
+    local = {name: user_path(path) for name, path in named.items() if path and user_path(path).exists()}
+    recipe = Recipe(settings, {name: digests(path) for name, path in local.items()})
+    with open_journal(job.output_dir, recipe, len(prompts), job.num_return_sequences, resume=job.resume) as journal:
         yield journal
 
 
@@ -100,20 +103,21 @@ def _report(job: Job, outcome: Outcome, device: str, runner: str, settings: dict
             logger.info("The finished prompts are in %s. To go on, repeat the command with --resume.", job.output_dir)
         return
     if job.output_dir is not None:  # first, since standard output may be a pipe that has closed
-        report.write_results(job.output_dir, outcome, runner, settings)
+        way_out = RESUME if from_file else "Make room, or choose another --output_dir."
+        report.write_results(job.output_dir, outcome, runner, settings, way_out)
     if outcome.interrupted:
         return
     compiled = device == "hpu" or job.options.torch_compile
     lines = list(report.statistics_lines(outcome, device_statistics(device), compiled))
     if from_file:
-        lines.append(f"Total runtime for dataset: {outcome.totals.seconds:.3f}")
+        lines.append(f"Total runtime for dataset: {outcome.seconds:.3f}")
     report.print_section("Stats", lines)
     if outcome.comparison_lines:
         report.print_section("Comparison", outcome.comparison_lines)
-    if outcome.totals.shortest_at_limit < job.settings.max_new_tokens:
+    if outcome.shortest_at_limit < job.settings.max_new_tokens:
         logger.warning(
             "The context was full before --max_new_tokens, in one answer after %d new tokens. Shorten the prompt%s.",
-            outcome.totals.shortest_at_limit,
+            outcome.shortest_at_limit,
             ", or raise --max_context" if job.options.max_context else "",
         )
     if outcome.advice:

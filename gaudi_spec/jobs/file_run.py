@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
+from typing import cast
 
-from gaudi_spec.decoding.request import Request
+from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.statistics import EnergyMeter, synchronize
 from gaudi_spec.host.profiler import Profiler
@@ -19,7 +20,7 @@ from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.inputs import Input, Inputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
-from gaudi_spec.jobs.totals import Outcome, Totals
+from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.transcript import Transcript
 from gaudi_spec.workloads import Prompt, PromptSet
 
@@ -38,14 +39,14 @@ class FileRun:
         self._device = device
         self._journal = journal
         self._longest = self._survey()
-        self._totals = Totals()
+        self._outcome = Outcome(lambda: () if journal is None else journal)
         self._active: dict[Request, tuple[int, Input, str]] = {}  # its prompt's index, the prompt, and it as read
 
-    def run(self, engine: Any) -> Outcome:
-        job, journal = self._job, self._journal
+    def run(self, engine: BaseEngine) -> Outcome:
+        job, journal, outcome = self._job, self._journal, self._outcome
         total = len(self._prompts) * job.num_return_sequences
         rows = min(job.rows, total)
-        warmup_seconds = self._warm_up(engine, rows)
+        outcome.warmup_seconds = self._warm_up(engine, rows)
         done = 0 if journal is None else len(journal)
         if job.resume:
             logger.info("Resuming: %d of %d sequences are done.", done, total)
@@ -54,18 +55,15 @@ class FileRun:
         # Time left comes from the mean rate, since sequences finish in bursts.
         self._bar = progress_bar(description="Decoding", total=total, initial=done, unit="sequence", smoothing=0)
         self._start = time.perf_counter() - (0.0 if journal is None else journal.seconds)
-        interrupted = False
         with EnergyMeter(self._device) as meter, closing(self._transcript), self._bar:
             try:
                 self._decode(engine, rows)
             except KeyboardInterrupt:
-                interrupted = True
-            self._totals.seconds = time.perf_counter() - self._start
-        if not done:  # the meter did not see the earlier part
-            self._totals.add_energy(meter.joules)
-        return Outcome(
-            self._totals, lambda: () if journal is None else journal, warmup_seconds, engine.advice(), interrupted
-        )
+                outcome.interrupted = True
+            outcome.seconds = time.perf_counter() - self._start
+        outcome.joules = None if done else meter.joules  # the meter did not see the earlier part
+        outcome.advice = engine.advice()
+        return outcome
 
     def _survey(self) -> int:
         """The length of the longest prompt that can be decoded. Those that cannot are reported now."""
@@ -84,7 +82,7 @@ class FileRun:
             logger.warning("%d of %d prompts will be recorded as errors.", failures, len(self._prompts))
         return longest
 
-    def _warm_up(self, engine: Any, rows: int) -> float:
+    def _warm_up(self, engine: BaseEngine, rows: int) -> float:
         start = time.perf_counter()
         engine.reserve(rows, self._inputs.capacity(self._longest))
         for iteration in range(self._job.warmup):
@@ -100,12 +98,10 @@ class FileRun:
             with suppress(InputError):
                 yield self._inputs.read(prompt)
 
-    def _decode(self, engine: Any, rows: int) -> None:
+    def _decode(self, engine: BaseEngine, rows: int) -> None:
         samples = self._job.num_return_sequences
-        with (
-            Profiler(self._job.options.gaudi, self._device) as profiler,
-            closing(engine.run(self._requests(engine), batch_size=rows)) as tokens,
-        ):
+        tokens = cast("Generator[Token]", engine.run(self._requests(engine), batch_size=rows))
+        with Profiler(self._job.options.gaudi, self._device) as profiler, closing(tokens):
             for token in tokens:
                 request = token.request
                 index, item, as_read = self._active[request]
@@ -117,7 +113,7 @@ class FileRun:
                     profiler.sequence()
                 self._transcript.add(index * samples + request.sample, token.text, token.finish_reason is not None)
 
-    def _requests(self, engine: Any) -> Iterator[Request]:
+    def _requests(self, engine: BaseEngine) -> Iterator[Request]:
         """What is left to decode. Sequences that are done or cannot be are dealt with on the way."""
         samples = self._job.num_return_sequences
         for index, prompt in enumerate(self._prompts):
@@ -125,7 +121,7 @@ class FileRun:
             for sample in range(samples):
                 number = index * samples + sample
                 if self._journal is not None and number in self._journal:
-                    self._totals.add(generation := self._journal[number])
+                    self._outcome.add(generation := self._journal[number])
                     self._show(number, generation, item)
                 elif isinstance(item, str):
                     self._keep(generation := Generation(index, sample, prompt, error=item))
@@ -146,7 +142,7 @@ class FileRun:
     def _keep(self, generation: Generation) -> None:
         if self._journal is not None:
             self._journal.append(generation, time.perf_counter() - self._start)
-        self._totals.add(generation)
+        self._outcome.add(generation)
         self._bar.update()
 
     def _show(self, number: int, generation: Generation, item: Input | str) -> None:

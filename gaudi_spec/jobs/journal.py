@@ -5,28 +5,40 @@ from __future__ import annotations
 import json
 import os
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError, InputError, require
-from gaudi_spec.host.files import write_text
-from gaudi_spec.jobs.generation import Effort, Generation
+from gaudi_spec.jobs.generation import Generation
+from gaudi_spec.jobs.resume import START_OVER, Recipe
 
 FORMAT_VERSION = 1
 GENERATIONS = "generations.jsonl"
 SETTINGS = "generations.settings.json"
 
-_START_OVER = "To start over, choose another --output_dir."
+RESUME = "Make room or move the folder, then repeat the command with --resume."
+
+# The counters that a line holds; its tokens give the others.
+_COUNTERS = ("rounds", "drafted", "accepted", "tokens_past_eos", "first_token_seconds", "decoding_seconds")
 
 
 def encode_json(value: Any) -> bytes:
     """Readable UTF-8. Half a surrogate pair, which a bad prompt may hold, comes out as its JSON escape."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+@contextmanager
+def writing(path: Path | str, way_out: str = RESUME) -> Iterator[None]:
+    """A full disk's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise GaudiSpecError(f"Cannot write {path}: {error.strerror}. {way_out}") from None
 
 
 class Journal:
@@ -54,16 +66,13 @@ class Journal:
         return (self[number] for number in range(len(self._offsets)) if number in self)
 
     def append(self, generation: Generation, seconds: float) -> None:
-        record = {"format_version": FORMAT_VERSION, **asdict(generation)}
-        record["statistics"]["run_seconds"] = self.seconds = seconds
+        statistics = {name: getattr(generation.statistics, name) for name in _COUNTERS} | {"run_seconds": seconds}
+        line = encode_json({"format_version": FORMAT_VERSION, **vars(generation), "statistics": statistics}) + b"\n"
         offset = self._file.seek(0, os.SEEK_END)
-        try:
-            self._file.write(encode_json(record) + b"\n")
-            self._file.flush()
-        except OSError as error:
-            raise GaudiSpecError(
-                f"Cannot write {self._file.name}: {error.strerror}. Mend that, then add --resume."
-            ) from None
+        with writing(self._file.name):
+            while line:  # past the file's buffer, which would fail once more as it is closed
+                line = line[os.write(self._file.fileno(), line) :]
+        self.seconds = seconds
         self._offsets[generation.index * self._samples + generation.sample] = offset
 
     def _scan(self) -> None:
@@ -88,44 +97,31 @@ class Journal:
 
 
 @contextmanager
-def open_journal(
-    folder: Path, settings: Mapping[str, Any], prompts: int, samples: int, *, resume: bool
-) -> Iterator[Journal]:
-    """`settings` is all that the answers depend on. With nothing to resume, the run starts from the beginning."""
+def open_journal(folder: Path, recipe: Recipe, prompts: int, samples: int, *, resume: bool) -> Iterator[Journal]:
+    """With nothing to resume, the run starts from the beginning."""
     with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / f".{GENERATIONS}.lock", timeout=0))
-        except Timeout:
-            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
-        path = folder / GENERATIONS
-        if path.exists() and path.stat().st_size:
-            require(resume, f"{path} holds an earlier run. To continue it, add --resume. {_START_OVER}")
-            _check_settings(folder / SETTINGS, settings)
-        else:
-            document = {"format_version": FORMAT_VERSION, "settings": settings}
-            write_text(folder / SETTINGS, json.dumps(document, indent=4) + "\n")
-        yield Journal(stack.enter_context(path.open("a+b")), prompts, samples)
-
-
-def _check_settings(path: Path, settings: Mapping[str, Any]) -> None:
-    try:
-        document = json.loads(path.read_bytes())
-        version, before = document["format_version"], dict(document["settings"])
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"Cannot resume: {path} is missing or damaged. {_START_OVER}") from None
-    require(version == FORMAT_VERSION, f"Cannot resume: {path} has format version {version}. {_START_OVER}")
-    now = json.loads(json.dumps(settings))  # tuples become lists
-    changes = [
-        f"{name} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]
-    require(not changes, f"Cannot resume with other settings: {'; '.join(changes)}. {_START_OVER}")
+        path, lock = folder / GENERATIONS, folder / f".{GENERATIONS}.lock"
+        with writing(lock):
+            try:
+                stack.enter_context(FileLock(lock, timeout=0))
+            except Timeout:
+                raise InputError(
+                    f"Another run is writing to {folder}. Wait for it, or choose another folder."
+                ) from None
+        if path.is_file() and path.stat().st_size:
+            require(resume, f"{path} holds an earlier run. To continue it, add --resume. {START_OVER}")
+            recipe.check_continues(Recipe.read(folder / SETTINGS))
+        with writing(folder / SETTINGS):
+            recipe.write(folder / SETTINGS)
+        with writing(path):
+            file = stack.enter_context(path.open("a+b"))
+        yield Journal(file, prompts, samples)
 
 
 def _parse(line: bytes) -> tuple[Generation, float]:
     record = json.loads(line)
     if record.pop("format_version") != FORMAT_VERSION:
         raise ValueError
-    seconds = record["statistics"].pop("run_seconds")
-    return Generation(**record | {"statistics": Effort(**record["statistics"])}), seconds
+    stored, tokens = record["statistics"], len(record["token_ids"])
+    statistics = Statistics(requests=min(tokens, 1), tokens=tokens, **{name: stored[name] for name in _COUNTERS})
+    return Generation(**record | {"statistics": statistics}), stored["run_seconds"]

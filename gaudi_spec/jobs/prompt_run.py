@@ -7,12 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
-from itertools import cycle, islice
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import cast
 
+from gaudi_spec.bench.race import Contender, race
+from gaudi_spec.bench.timing import Run, Stopwatch, total
 from gaudi_spec.decoding.request import Completion, Token
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError
 from gaudi_spec.gaudi.statistics import EnergyMeter, synchronize
 from gaudi_spec.host.profiler import Profiler
@@ -21,7 +25,7 @@ from gaudi_spec.jobs.compare import compare, without_drafts
 from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.inputs import Input, Inputs
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.jobs.totals import Outcome, Totals
+from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.transcript import Transcript
 from gaudi_spec.loading import stock
 from gaudi_spec.mixin import from_engine
@@ -34,16 +38,16 @@ logger = logging.getLogger(__name__)
 class _Side:
     """One way of decoding the prompts. A comparison has two."""
 
-    engine: Any
+    engine: BaseEngine
     settings: Settings
     plain: bool = False
-    totals: Totals = field(default_factory=Totals)
-    answers: dict[int, Completion] = field(default_factory=dict)  # of the first timed iteration, by number
-    generations: list[Generation] = field(default_factory=list)  # likewise, in order
-    advice: str | None = None
+    generations: list[Generation] = field(default_factory=list)  # of the first timed iteration, in order,
+    answers: dict[int, Completion] = field(default_factory=dict)  # and by number
+    outcome: Outcome = field(init=False)
 
     def __post_init__(self) -> None:
-        self.model = from_engine(self.engine)
+        self.model = from_engine(cast("Engine", self.engine))  # the mixin takes the stock engine too
+        self.outcome = Outcome(lambda: self.generations)
 
 
 class PromptRun:
@@ -57,27 +61,41 @@ class PromptRun:
         self._lengths: tuple[int | None, ...] = job.simulate_dyn_prompt or (None,)
         self._longest = max(len(item.ids) for length in self._lengths for item in self._read(length))
 
-    def run(self, engine: Any) -> Outcome:
-        job = self._job
-        sides = [_Side(engine, self._inputs.settings)]
+    def run(self, engine: BaseEngine) -> Outcome:
+        job, settings = self._job, self._inputs.settings
+        sides = {"drafted": _Side(engine, settings)}
         if job.compare:
-            sides.append(_Side(self._baseline(engine), without_drafts(self._inputs.settings), plain=True))
-        warmup_seconds = self._warm_up(sides)
-        interrupted = False
-        try:
-            with Profiler(job.options.gaudi, self._device) as profiler:
-                for iteration, length in enumerate(islice(cycle(self._lengths), job.n_iterations)):
-                    for side in sides:  # in turns, so that a drifting clock or load meets both alike
-                        self._iterate(side, iteration, length, None if side.plain else profiler)
-                    profiler.sequence()
-        except KeyboardInterrupt:
-            if not sides[0].answers:
-                raise
-            interrupted = True
-        outcome = Outcome(sides[0].totals, lambda: sides[0].generations, warmup_seconds, sides[0].advice, interrupted)
-        if job.compare and not interrupted:
-            self._compare(outcome, *sides)
+            sides["plain"] = _Side(self._baseline(engine), without_drafts(settings), plain=True)
+        outcome = sides["drafted"].outcome
+        outcome.warmup_seconds = self._warm_up(list(sides.values()))
+        runs = self._race(sides)
+        outcome.seconds, outcome.joules = runs["drafted"].seconds, runs["drafted"].joules
+        outcome.interrupted = any(run.interrupted for run in runs.values())
+        if outcome.interrupted and not sides["drafted"].answers:
+            raise KeyboardInterrupt
+        if job.compare and not outcome.interrupted:
+            self._compare(sides["drafted"], sides["plain"], runs["drafted"], runs["plain"])
         return outcome
+
+    def _race(self, sides: dict[str, _Side]) -> dict[str, Run]:
+        """Each side's total over the timed iterations. Ctrl-C ends them, and keeps what they have."""
+        runs: dict[str, list[Run]] = {name: [] for name in sides}
+        try:
+            with Profiler(self._job.options.gaudi, self._device) as profiler:
+                contenders = [
+                    Contender(name, partial(self._iterate, side, None if side.plain else profiler), side.engine.reset)
+                    for name, side in sides.items()
+                ]
+                for iteration in range(self._job.n_iterations):
+                    latest = race(contenders, iteration, partial(EnergyMeter, self._device))
+                    for name, run in latest.items():
+                        runs[name].append(run)
+                    if any(run.interrupted for run in latest.values()):
+                        break
+                    profiler.sequence()
+        except KeyboardInterrupt:  # between two runs
+            runs["drafted"].append(Run(interrupted=True))
+        return {name: total(side_runs) for name, side_runs in runs.items()}
 
     def _read(self, length: int | None) -> list[Input]:
         items = []
@@ -88,9 +106,9 @@ class PromptRun:
                 raise InputError(f"Prompt {number}: {error}" if len(self._prompts) > 1 else str(error)) from None
         return items
 
-    def _baseline(self, engine: Any) -> Any:
+    def _baseline(self, engine: BaseEngine) -> BaseEngine:
         """On a Gaudi, the speed to beat is optimum-habana's own."""
-        model = getattr(engine.target, "model", None)
+        model = getattr(engine.target, "model", None) if isinstance(engine, Engine) else None
         if self._device == "hpu" and model is not None and self._job.suits_stock:
             return stock.from_model(model, self._job.options, engine.prompts)
         return engine
@@ -118,20 +136,15 @@ class PromptRun:
             on_token=on_token,
         )
 
-    def _iterate(self, side: _Side, iteration: int, length: int | None, profiler: Profiler | None) -> None:
+    def _iterate(self, side: _Side, profiler: Profiler | None, iteration: int) -> Run:
         """One timed pass over the prompts. The first is the one that is shown and kept."""
         job, samples = self._job, self._job.num_return_sequences
         first, terminal = iteration == 0, sys.stdout.isatty()
-        answers = side.answers if first else {}
-        side.engine.reset()
+        stopwatch, start = Stopwatch(len(self._prompts) * samples, job.rows), time.perf_counter()
+        items = self._read(self._lengths[iteration % len(self._lengths)])
+        tokenizing = time.perf_counter() - start
+        interrupted = False
         with ExitStack() as stack:
-            meter = EnergyMeter(self._device)
-            stack.callback(lambda: side.totals.add_energy(meter.joules))
-            stack.enter_context(meter)
-            start = time.perf_counter()
-            items = self._read(length)
-            tokenizing = time.perf_counter() - start
-
             transcript = None
             if first:
                 transcript = Transcript(samples, readable=terminal or job.compare, live=terminal, plain=side.plain)
@@ -146,26 +159,26 @@ class PromptRun:
             )
 
             def on_token(number: int, token: Token) -> None:
-                if number not in answers:
-                    answers[number] = token.completion
-                    if transcript:
-                        item = items[number // samples]
-                        transcript.begin(number, item.prompt, self._inputs.as_read(item), item.chat)
+                if transcript and number not in stopwatch.answers:
+                    item = items[number // samples]
+                    transcript.begin(number, item.prompt, self._inputs.as_read(item), item.chat)
+                stopwatch.add(number, token)
                 if transcript:
                     transcript.add(number, token.text, token.finish_reason is not None)
                 if profiler and number == 0:
                     profiler.token()
                 bar.update()
 
-            stack.callback(self._record, side, items, answers, start, tokenizing)  # after Ctrl-C too
-            self._generate(side, items, on_token)
-        side.advice = side.engine.advice()
+            try:
+                self._generate(side, items, on_token)
+            except KeyboardInterrupt:
+                interrupted = True
+        self._record(side, items, stopwatch.answers, tokenizing)
+        return replace(stopwatch.read(), interrupted=interrupted)
 
-    def _record(
-        self, side: _Side, items: list[Input], answers: dict[int, Completion], start: float, tokenizing: float
-    ) -> None:
-        side.totals.seconds += time.perf_counter() - start
-        side.totals.first_token_seconds += tokenizing * len(answers) / len(items)
+    def _record(self, side: _Side, items: list[Input], answers: dict[int, Completion], tokenizing: float) -> None:
+        side.outcome.statistics.first_token_seconds += tokenizing * len(answers) / len(items)
+        side.outcome.advice = side.engine.advice()
         samples, generations = self._job.num_return_sequences, []
         for number in range(len(items) * samples):
             index, sample = divmod(number, samples)
@@ -173,13 +186,13 @@ class PromptRun:
             generation = Generation(index, sample, item.prompt)
             if number in answers:
                 generation = Generation.of(index, sample, item.prompt, self._inputs.as_read(item), answers[number])
-            side.totals.add(generation)
+            side.outcome.add(generation)
             generations.append(generation)
-        side.generations = side.generations or generations
+        if not side.generations:
+            side.generations, side.answers = generations, answers
 
-    def _compare(self, outcome: Outcome, side: _Side, plain: _Side) -> None:
-        answers, others = ([one.answers[number] for number in sorted(one.answers)] for one in (side, plain))
-        comparison = compare(side.engine, side.totals, plain.totals, answers, others)
+    def _compare(self, side: _Side, plain: _Side, run: Run, plain_run: Run) -> None:
+        outcome, comparison = side.outcome, compare(side.engine, run, plain_run, side.answers)
         sampled_apart = not side.settings.greedy and (
             side.settings.acceptance == "rejection" or plain.engine is not side.engine
         )

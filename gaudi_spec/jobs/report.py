@@ -9,8 +9,8 @@ from typing import Any
 
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.host.files import atomic_file
-from gaudi_spec.jobs.journal import GENERATIONS, encode_json
-from gaudi_spec.jobs.totals import Outcome
+from gaudi_spec.jobs.journal import GENERATIONS, encode_json, writing
+from gaudi_spec.jobs.outcome import Outcome
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -50,11 +50,11 @@ def line(label: str, value: object) -> str:
 
 def statistics_lines(outcome: Outcome, device: Mapping[str, float], compiled: bool) -> Iterator[str]:
     """`device` holds an HPU's own statistics. `compiled` says whether warming up builds graphs."""
-    totals = outcome.totals
-    yield line("Throughput (including tokenization)", f"{totals.throughput:.3f} tokens/second")
-    yield line("Average first token latency", f"{totals.first_token_latency * 1000:.3f} ms")
-    yield line("Average rest token latency", f"{totals.rest_token_latency * 1000:.3f} ms")
-    yield line("Average end to end latency", f"{totals.e2e_latency * 1000:.3f} ms")
+    totals = outcome.statistics
+    yield line("Throughput (including tokenization)", f"{outcome.throughput:.3f} tokens/second")
+    yield line("Average first token latency", f"{outcome.first_token_latency * 1000:.3f} ms")
+    yield line("Average rest token latency", f"{outcome.rest_token_latency * 1000:.3f} ms")
+    yield line("Average end to end latency", f"{outcome.e2e_latency * 1000:.3f} ms")
     yield line("New tokens", totals.tokens)
     if totals.drafted:
         yield line("Acceptance", f"{totals.acceptance:.1%} ({totals.accepted} of {totals.drafted} drafts)")
@@ -63,8 +63,8 @@ def statistics_lines(outcome: Outcome, device: Mapping[str, float], compiled: bo
     if totals.tokens_past_eos:
         warning = "such text tends to loop, which flatters drafts; see --no-ignore_eos"
         yield line("Tokens past the end of text", f"{totals.tokens_past_eos} ({warning})")
-    if totals.joules is not None and totals.tokens:
-        yield line("Energy a token", f"{totals.joules / totals.tokens:.3f} J")
+    if outcome.joules is not None and totals.tokens:
+        yield line("Energy a token", f"{outcome.joules / totals.tokens:.3f} J")
     if "graphs" in device:
         yield line("Number of HPU graphs", int(device["graphs"]))
     for key in _MEMORY:
@@ -74,19 +74,19 @@ def statistics_lines(outcome: Outcome, device: Mapping[str, float], compiled: bo
         yield line("Graph compilation duration", f"{outcome.warmup_seconds:.3f} seconds")
 
 
-def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping[str, Any]) -> None:
+def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping[str, Any], way_out: str) -> None:
     """The lists are written an item at a time, so a long run never holds them in memory."""
-    totals, generations = outcome.totals, outcome.generations
+    totals, generations = outcome.statistics, outcome.generations
     results = {
         "format_version": FORMAT_VERSION,
         "runner": runner,
-        "throughput": totals.throughput,
-        "avg_first_token_latency": totals.first_token_latency,
-        "avg_rest_token_latency": totals.rest_token_latency,
-        "avg_e2e_latency": totals.e2e_latency,
+        "throughput": outcome.throughput,
+        "avg_first_token_latency": outcome.first_token_latency,
+        "avg_rest_token_latency": outcome.rest_token_latency,
+        "avg_e2e_latency": outcome.e2e_latency,
         "speculation": {"rounds": totals.rounds, "drafted": totals.drafted, "accepted": totals.accepted},
         "tokens_past_eos": totals.tokens_past_eos,
-        **({} if totals.joules is None else {"joules_per_token": totals.joules / max(totals.tokens, 1)}),
+        **({} if outcome.joules is None else {"joules_per_token": outcome.joules / max(totals.tokens, 1)}),
         "interrupted": outcome.interrupted,
         **outcome.extra,
         "settings": settings,
@@ -96,7 +96,7 @@ def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping
         "token_ids": (item.token_ids for item in generations()),
         "errors": ({"index": i.index, "error": i.error} for i in generations() if i.error and i.sample == 0),
     }
-    with atomic_file(folder / RESULTS) as file:
+    with writing(folder / RESULTS, way_out), atomic_file(folder / RESULTS) as file:
         for place, (key, value) in enumerate(results.items()):
             file.write((b",\n    " if place else b"{\n    ") + encode_json(key) + b": ")
             file.writelines(_list(value) if isinstance(value, Iterator) else [encode_json(value)])

@@ -90,7 +90,8 @@ def _long_document(stream: JsonStream, column: str | None) -> Iterator[Any]:
     """The items of a document that is too long to parse whole: a list, bare or as an object's one long member."""
     if stream.peek() == "{":
         stream.expect("{")
-        keys, found = [], None
+        keys: list[str] = []
+        found = None
         while not keys or stream.expect(",}") == ",":
             keys.append(key := str(stream.value()))
             stream.expect(":")

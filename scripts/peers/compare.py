@@ -45,7 +45,9 @@ def worker_command(peer: str, args: argparse.Namespace) -> list[str]:
 
 
 def start(peer: str, command: list[str], workers: ExitStack) -> Any:
-    from gaudi_spec.bench.race import Contender, Run
+    from gaudi_spec import Statistics
+    from gaudi_spec.bench.race import Contender
+    from gaudi_spec.bench.timing import Run
 
     worker = workers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
 
@@ -57,10 +59,12 @@ def start(peer: str, command: list[str], workers: ExitStack) -> Any:
 
     def decode(requests: Sequence[Any]) -> Run:
         (request,) = requests
-        return Run(**ask(ids=request.prompt_ids, limit=request.settings.max_new_tokens))
+        answer = ask(ids=request.prompt_ids, limit=request.settings.max_new_tokens)
+        ids, counts = answer["tokens"], answer["counts"]
+        return Run([ids], answer["first"], answer["rest"], len(ids) - 1, Statistics(1, len(ids), **counts))
 
     ask(ids=list(range(100, 132)), limit=8)  # loads it and warms it up
-    return Contender(peer, decode, wake=lambda: ask(ids=[100, 101], limit=4))
+    return Contender(peer, decode, lambda: ask(ids=[100, 101], limit=4))
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""One peer of compare.py. It answers each line of JSON on its input with the fields of a `Run`.
+"""One peer of compare.py. It answers each line of JSON on its input with tokens, times and counts.
 
 It imports nothing of gaudi_spec, since it runs in the peers' environment. Where a peer's own timing leaves work out of
 the decoding time, such as its assistant's reading of the prompt, that stands in its favour.
@@ -20,7 +20,7 @@ _CONTEXT = 2048
 
 
 def run(tokens: list[int], first: float, rest: float, **counts: int) -> dict[str, Any]:
-    return {"token_ids": [tokens], "first_token_seconds": first, "decoding_seconds": rest, **counts}
+    return {"tokens": tokens, "first": first, "rest": rest, "counts": counts}
 
 
 @contextmanager

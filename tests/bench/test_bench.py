@@ -1,37 +1,45 @@
 import json
+from itertools import pairwise
 
 import pytest
 
-from gaudi_spec.bench import energy, report
-from gaudi_spec.bench.race import Contender, Heat, Result, Run, race
-from gaudi_spec.bench.summary import summarize
+from gaudi_spec import Statistics
+from gaudi_spec.bench import energy, machine, report
+from gaudi_spec.bench.summary import Result, summarize
+from gaudi_spec.bench.timing import Run
 from gaudi_spec.bench.workload import read_cases
 from gaudi_spec.cli import main
+from tests.support.toy import ToyRunner, table
+
+
+def run(ids, prefill, decoding, *counts, joules=None):
+    return Run([ids], prefill, decoding, len(ids) - 1, Statistics(1, len(ids), *counts), joules)
 
 
 def test_speed_is_total_tokens_over_total_decoding_time():
     results = [
-        Result("a", {"plain": Run([[1] * 11], 9, 10, 10), "fast": Run([[1] * 11], 1, 2, 2, 10, 8, joules=22)}),
-        Result("b", {"plain": Run([[1] * 31], 9, 30, 30), "fast": Run([[2] * 31], 3, 18, 18, 30, 12, joules=20)}),
+        Result("a", {"plain": run([1] * 11, 9, 10, 10), "fast": run([1] * 11, 1, 2, 2, 10, 8, joules=22)}),
+        Result("b", {"plain": run([1] * 31, 9, 30, 30), "fast": run([2] * 31, 3, 18, 18, 30, 12, joules=20)}),
     ]
     summary = summarize(results)
     assert list(summary) == ["fast", "plain"]
     total = summary["fast"]["all"]
     assert (total.tokens_per_second, total.speedup, total.acceptance, total.tokens_per_round) == (2, 2, 0.5, 2)
     assert (total.first_token_seconds, total.joules_per_token, total.identical, total.answers) == (2, 1, 1, 2)
+    assert (total.seconds, total.time_ratio) == (24, 24 / 58)
     assert summary["fast"]["a"].speedup == 5
     assert 5 / 3 < total.speedup_low < total.speedup_high < 5
     assert "| fast  | 2.00     | 2.00x " in report.table(results)
 
 
-def test_contenders_take_turns_and_start_each_repeat_clean():
-    log = []
-
-    def contender(name):
-        return Contender(name, lambda heat: log.append(name + heat[0]) or Run([[1]], 1, 1), lambda: log.append(name))
-
-    list(race([contender("a"), contender("b")], [Heat("", ["1"]), Heat("", ["2"])], 2, "cpu"))
-    assert log == ["a", "b", "a1", "b1", "a2", "b2"] * 2
+@pytest.mark.parametrize("capacity", [8, 40, 256])
+def test_steps_are_timed_within_the_step_contract(capacity, monkeypatch):
+    runner, windows = ToyRunner(table(8)), []
+    runner.reserve(1, capacity)
+    step = runner._step
+    monkeypatch.setattr(runner, "_step", lambda given, feed: windows.extend(given) or step(given, feed))
+    assert list(machine.step_seconds(runner)) == [width for width in (1, 2, 3, 4, 6, 8, 16) if width <= capacity]
+    assert all(one.start == 0 or last.kept <= one.start <= last.end for last, one in pairwise(windows))
 
 
 def test_the_first_prompts_of_each_category_are_taken(tmp_path):
@@ -64,9 +72,30 @@ def test_the_command_ranks_assistants_and_writes_its_files(tiny_target, tiny_ass
     assert written["summary"].keys() == {"plain", "lookup alone", f"with {tiny_assistant}", "with self"}
     assert all(rows["all"]["identical"] == 6 for rows in written["summary"].values())
     assert written["summary"]["with self"]["all"]["tokens_per_round"] > 1
+    assert " ".join(written["runs"][0]["runs"]["plain"]) == (
+        "token_ids first_token_seconds decoding_seconds rounds drafted accepted joules decoded_tokens"
+    )
     assert list(written["machine"]["step_seconds"]) == ["1", "2", "3", "4", "6", "8", "16"]
     assert (tmp_path / "bench.md").read_text() in capsys.readouterr().out
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_batch_reports_its_whole_time_over_plain(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr("gaudi_spec.runners.native.bandwidth._BYTES", 1 << 22)
+    monkeypatch.setattr(report, "draw", lambda *_: None)
+    sizes = ["--max_new_tokens", "12", "--ignore_eos", "--batch_size", "3", "--repeats", "2"]
+    assert main(["bench", "--model", tiny_target, *sizes, "--output_dir", str(tmp_path)]) == 0
+    written = json.loads((tmp_path / "bench.json").read_text())
+
+    def seconds(name):
+        return sum(
+            one["runs"][name][key] for one in written["runs"] for key in ("first_token_seconds", "decoding_seconds")
+        )
+
+    assert written["summary"]["lookup alone"]["all"]["time_ratio"] == pytest.approx(
+        seconds("lookup alone") / seconds("plain")
+    )
+    assert [one["runs"]["plain, one at a time"]["decoded_tokens"] for one in written["runs"]] == [3 * 11] * 4
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_resume_refuses_other_settings_or_prompts(generate, prompt_file):
     for prompts, flags, message in [
         (PROMPTS[:2], ["--max_new_tokens", 13], "max_new_tokens was 12 and is now 13"),
         (PROMPTS[:2], ["--quantize", "int8"], 'quantize was "none"'),
-        (PROMPTS[1::-1], [], "prompts_sha256"),
+        (PROMPTS[1::-1], [], "the prompts are not the same"),
     ]:
         assert message in generate(*prompt_file(prompts), *flags, "--resume", folder=first.folder).error
     assert first.generations == before

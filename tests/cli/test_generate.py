@@ -96,19 +96,11 @@ def test_throughput_counts_only_the_tokens_produced(generate, tmp_path, expected
     flags = ["--model", tiny_checkpoint(tmp_path / "model", eos_token_id=end), "--prompt", PROMPTS[0]]
     assert stats(generate(*flags))["Tokens past the end of text"].startswith(f"{12 - count} (")
 
-    monkeypatch.setattr(prompt_run.PromptRun, "_record", two_seconds(prompt_run.PromptRun._record))
+    monkeypatch.setattr(prompt_run.Run, "seconds", 2.0)
     run = generate(*flags, "--no-ignore_eos")
     assert run.results["token_ids"] == [expected[0][:count]]
     assert run.results["throughput"] == count / 2
     assert "Tokens past the end of text" not in stats(run)
-
-
-def two_seconds(record):
-    def timed(self, side, *rest):
-        record(self, side, *rest)
-        side.totals.seconds = 2.0
-
-    return timed
 
 
 def test_every_repeat_starts_clean(generate, drafting, monkeypatch):

@@ -1,18 +1,22 @@
 import pytest
 
+from gaudi_spec import Statistics
 from gaudi_spec.errors import InputError
-from gaudi_spec.jobs.generation import Effort, Generation
+from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, open_journal
+from gaudi_spec.jobs.resume import Recipe
 
 GENERATED = [
-    Generation(1, 0, "b\u2028\n", "é", "bé", [3], "eos", statistics=Effort(rounds=2)),
+    Generation(1, 0, "b\u2028\n", "é", "bé", [3], "eos", statistics=Statistics(1, 1, rounds=2)),
     Generation(0, 1, "\ud800", error="not Unicode"),
-    Generation(0, 0, [{"role": "user", "content": "a"}], "x", "ax", [1, 2], "length"),
+    Generation(0, 0, [{"role": "user", "content": "a"}], "x", "ax", [1, 2], "length", statistics=Statistics(1, 2)),
 ]
 
 
 def journal(folder, resume=True, **settings):
-    return open_journal(folder, {"stop": ("a",), **settings}, prompts=2, samples=2, resume=resume)
+    return open_journal(
+        folder, Recipe({"stop": ("a",), "do_sample": True, **settings}, {}), prompts=2, samples=2, resume=resume
+    )
 
 
 @pytest.fixture

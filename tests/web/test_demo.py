@@ -3,9 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
+from gaudi_spec.bench.timing import Stopwatch
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.demo import views
-from gaudi_spec.web.demo.race import Race
+from gaudi_spec.web.demo.comparison import Comparison
 from tests.support.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.support.toy import ToyRunner, table, toy_engine
 from tests.web.rig import PATIENCE, Running, Valve, until
@@ -74,13 +75,13 @@ def compare(page, prompt, *, chat=False, drafts="3", length=300, temperature=0, 
 
 
 def texts(page):
-    return [page.locator(f"#{lane} .text").text_content() for lane in ("plain", "assisted")]
+    return [page.locator(f"#{side} .text").text_content() for side in ("plain", "assisted")]
 
 
 def test_both_results_show_with_their_origins_and_markup_stays_text(page, engine):
     engine.valve.allow(20)
     compare(page, MARKUP)
-    page.locator("#plain .lane.running", has_text="Here it").wait_for()
+    page.locator("#plain .panel.running", has_text="Here it").wait_for()
     assert page.locator("#assisted .state").text_content() == "waiting"
     engine.valve.allow()
     page.locator(".verdict.final", has_text="The texts are identical").wait_for()
@@ -118,7 +119,7 @@ def test_the_controls_take_effect(page, engine):
 def test_stop_ends_a_run_and_a_bad_prompt_gets_a_message(page, engine):
     engine.valve.allow(5)
     compare(page, "Endless", length=1024)
-    page.locator("#plain .lane.running").wait_for()
+    page.locator("#plain .panel.running").wait_for()
     page.get_by_role("button", name="Stop").click()
     until(lambda: engine.valve.allow(1) or page.locator(".verdict.stopped").count())
     engine.valve.allow()
@@ -138,11 +139,13 @@ def test_an_example_fills_the_prompt_and_nothing_comes_from_another_host(page):
 
 
 def test_texts_that_differ_are_reported_with_the_place(toy):
-    race = Race(toy.prompts.request("a", Settings(max_new_tokens=6)))
-    race.plain.tokens = list(toy.stream("a", max_new_tokens=6))
-    banned = [[race.plain.tokens[2].id, race.plain.tokens[3].id]]
-    race.assisted.tokens = list(toy.stream("a", max_new_tokens=6, bad_words_ids=banned))
-    race.plain.seconds, race.assisted.seconds = 3.0, 2.0
-    race.over.set()
-    verdict = views.board(race)[0]
+    comparison = Comparison(toy.prompts.request("a", Settings(max_new_tokens=6)))
+    ids = toy.generate("a", max_new_tokens=6).token_ids
+    for side, seconds, banned in ((comparison.plain, 3, []), (comparison.assisted, 2, [ids[2:4]])):
+        side.stopwatch = Stopwatch(clock=iter([0, *[seconds] * 6]).__next__)
+        for token in toy.stream("a", max_new_tokens=6, bad_words_ids=banned):
+            side.stopwatch.add(0, token)
+            side.tokens.append(token)
+    comparison.over = True
+    verdict = views.board(comparison, toy.tokenizer)[0]
     assert "differ from token 4 on" in verdict and "1.50" in verdict

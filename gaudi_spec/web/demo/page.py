@@ -1,30 +1,28 @@
-"""The controls, and what they do."""
+"""The page's controls and their layout."""
 
 from __future__ import annotations
 
-import asyncio
+import json
 import os
-import secrets
 import socket
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import gradio as gr
 from fastapi import FastAPI
 
-from gaudi_spec.decoding.settings import Settings, unescape_stop
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import InputError
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.demo import views
-from gaudi_spec.web.demo.race import Race, Track
+from gaudi_spec.web.demo.actions import Actions
+from gaudi_spec.web.demo.comparison import Worker
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.engine import Engine
 
-_REFRESH_SECONDS = 0.2  # the browser often runs on the cores that are being timed
+# On a phone, the controls fill the screen.
+_SHOW_VERDICT = "() => document.getElementById('verdict').scrollIntoView({block: 'nearest'})"
 _EXAMPLES = {
     "Write code": "Write a Python function that merges two sorted lists.",
     "Edit code": (
@@ -42,7 +40,7 @@ _EXAMPLES = {
 def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, listener: socket.socket) -> Service:
     """`names` are the target's and the assistant's, for the heading."""
     prompts = replace(engine.prompts, max_context=min(engine.prompts.max_context, max_context))
-    track = Track(engine, prompts.max_context)
+    worker = Worker(engine, prompts.max_context)
     models = [("Target", names[0], engine.target.description)]
     if engine.assistant:
         models.append(("Assistant", names[1] or "", engine.assistant.description))
@@ -56,7 +54,7 @@ def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, 
     os.environ.setdefault("GRADIO_RUN_HISTORY", "False")  # newer releases would keep every prompt in the browser
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
-        _page(_Actions(prompts, track), prompts, models),
+        _page(Actions(prompts, worker, engine.target.max_context), prompts, models),
         path="",
         theme=theme,
         css=views.STYLE,
@@ -66,59 +64,10 @@ def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, 
         enable_monitoring=False,
         max_file_size=1,  # the page takes no uploads
     )
-    return Service(app, track, listener, drain_seconds=0)
+    return Service(app, worker, listener, drain_seconds=0)
 
 
-class _Actions:
-    def __init__(self, prompts: PromptEncoder, track: Track) -> None:
-        self._prompts, self._track = prompts, track
-        self._races: dict[str | None, Race] = {}  # the one that each open page is watching
-
-    async def compare(
-        self,
-        visitor: gr.Request,
-        prompt: str,
-        length: int,
-        drafts: str,
-        temperature: float,
-        top_p: float,
-        seed: int | None,
-        chat: bool,
-        stop: str,
-    ) -> AsyncIterator[tuple[str, str, str]]:
-        try:
-            settings = Settings(
-                max_new_tokens=length,
-                do_sample=True,
-                temperature=temperature,
-                top_p=top_p,
-                seed=secrets.randbits(32) if seed is None else seed,  # the two runs must share it
-                stop=(unescape_stop(stop),) if stop else (),
-                num_assistant_tokens=None if drafts == "auto" else int(drafts),
-                prompt_lookup=True,
-            )
-            race = Race(self._prompts.request(self._prompts.encode(prompt or "", chat=chat), settings))
-        except InputError as error:
-            yield views.refusal(str(error))
-            return
-        self._races[visitor.session_hash] = race
-        self._track.enter(race)
-        try:
-            while not (race.over.is_set() or self._track.stopped):
-                yield views.board(race)
-                await asyncio.sleep(_REFRESH_SECONDS)
-            race.over.set()
-            yield views.board(race)
-        finally:
-            race.cancelled = True
-            self._races.pop(visitor.session_hash, None)
-
-    async def cancel(self, visitor: gr.Request) -> None:
-        if race := self._races.get(visitor.session_hash):
-            race.cancelled = True
-
-
-def _page(actions: _Actions, prompts: PromptEncoder, models: list[tuple[str, str, str]]) -> gr.Blocks:
+def _page(actions: Actions, prompts: PromptEncoder, models: list[tuple[str, str, str]]) -> gr.Blocks:
     def view(html: str, name: str) -> gr.HTML:
         return gr.HTML(html, elem_id=name, elem_classes="view", apply_default_css=False)
 
@@ -128,7 +77,11 @@ def _page(actions: _Actions, prompts: PromptEncoder, models: list[tuple[str, str
         with gr.Row():
             with gr.Column():
                 prompt = gr.Textbox(next(iter(_EXAMPLES.values())), label="Prompt", lines=2, max_lines=12)
-                gr.Examples([*_EXAMPLES.values()], prompt, example_labels=[*_EXAMPLES], api_visibility="private")
+                with gr.Row(elem_classes="examples"):
+                    for label, text in _EXAMPLES.items():  # in the browser, so that a quick Compare finds the text
+                        gr.Button(label, size="sm", min_width=0).click(
+                            None, None, prompt, js=f"() => {json.dumps(text)}"
+                        )
                 with gr.Row():
                     compare = gr.Button("Compare", variant="primary", scale=3)
                     cancel = gr.Button("Stop", min_width=80)
@@ -142,20 +95,23 @@ def _page(actions: _Actions, prompts: PromptEncoder, models: list[tuple[str, str
                     seed = gr.Number(27, label="Seed", precision=0, placeholder="random")
                     stop = gr.Textbox(label="Stop text", placeholder="\\n is a new line", max_lines=1)
                 chat = gr.Checkbox(chat_model, label="Chat template", interactive=chat_model)
-        blank = views.board(None)
+        blank = views.blank_board()
         verdict = view(blank[0], "verdict")
         with gr.Row():
-            lanes = [view(blank[1], "plain"), view(blank[2], "assisted")]
+            panels = [view(blank[1], "plain"), view(blank[2], "assisted")]
 
+        presses = [compare.click, prompt.submit]
+        gr.on(presses, None, js=_SHOW_VERDICT)
         gr.on(
-            [compare.click, prompt.submit],
+            presses,
             actions.compare,
             [prompt, length, drafts, temperature, top_p, seed, chat, stop],
-            [verdict, *lanes],
+            [verdict, *panels],
             show_progress="hidden",
-            concurrency_limit=16,  # the track runs them in turn
+            trigger_mode="multiple",  # a press during a run replaces it
+            concurrency_limit=None,  # the worker runs them in turn
             api_visibility="private",
         )
-        cancel.click(actions.cancel, show_progress="hidden", api_visibility="private")
+        cancel.click(actions.cancel, show_progress="hidden", trigger_mode="multiple", api_visibility="private")
         page.unload(actions.cancel)
     return page.queue(max_size=16)

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from importlib.resources import files
 from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from gaudi_spec.web.demo.race import Lane, Race
+from gaudi_spec.bench.race import first_difference, speedup
+from gaudi_spec.decoding.request import Token
+from gaudi_spec.decoding.text import TextStream
+from gaudi_spec.web.demo.comparison import Comparison, Side
+
+Board = tuple[str, str, str]  # the verdict, the plain panel and the assisted panel
 
 _FILES = files(__package__)
 STYLE = (_FILES / "page.css").read_text(encoding="utf-8")
@@ -22,31 +30,44 @@ def header(models: list[tuple[str, str, str]]) -> str:
     return _render("header", models)
 
 
-def board(race: Race | None) -> tuple[str, str, str]:
-    """The verdict, the plain lane and the assisted lane."""
-    if race is None:
-        return _render("verdict", None, False), _lane("Plain", None, None), _lane("Assisted", None, None)
-    over = race.over.is_set()
-    return _render("verdict", race, over), _lane("Plain", race.plain, race), _lane("Assisted", race.assisted, race)
+def blank_board(refusal: str | None = None) -> Board:
+    verdict = _render("refusal", refusal) if refusal else _render("introduction")
+    plain, assisted = (_render("panel", title, "", None, [], {}) for title in ("Plain", "Assisted"))
+    return verdict, plain, assisted
 
 
-def refusal(message: str) -> tuple[str, str, str]:
-    return _render("refusal", message), *board(None)[1:]
+def board(comparison: Comparison, tokenizer: Any, ahead: int = 0) -> Board:
+    """`ahead` counts the comparisons that this one waits for."""
+    over, plain, assisted = comparison.over, comparison.plain, comparison.assisted
+    if not over:
+        verdict = _render("progress", ahead, assisted if plain.finished else plain, plain.finished)
+    elif comparison.finished:
+        runs = assisted.run, plain.run
+        verdict = _render("verdict", comparison, speedup(*runs), first_difference(*runs))
+    else:
+        verdict = _render("stopped")
+    return verdict, _panel("Plain", plain, over, tokenizer), _panel("Assisted", assisted, over, tokenizer)
 
 
-def _lane(title: str, lane: Lane | None, race: Race | None) -> str:
-    tokens = list(lane.tokens) if lane else []
-    runs = [(origin, "".join(one.text for one in run)) for origin, run in groupby(tokens, lambda one: one.origin)]
-    state = _state(lane, race) if lane and race else ""
-    return _render("lane", title, state, lane, tokens, runs, Counter(token.origin for token in tokens))
+def _panel(title: str, side: Side, over: bool, tokenizer: Any) -> str:
+    state = "done" if side.finished else "stopped" if over else "running" if side.stopwatch else "waiting"
+    tokens = side.tokens.copy()
+    pieces = groupby(_own_texts(tokens, tokenizer), itemgetter(0))
+    spans = [(origin, "".join(text for _, text in group)) for origin, group in pieces]
+    return _render("panel", title, state, side.run if tokens else None, spans, Counter(one.origin for one in tokens))
 
 
-def _state(lane: Lane, race: Race) -> str:
-    if lane.finished:
-        return "done"
-    if race.over.is_set():
-        return "stopped"
-    return "running" if lane.started else "waiting"
+def _own_texts(tokens: list[Token], tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Each token's origin and text. What might have begun a stop text is shown only with a later token."""
+    if not (tokens and tokens[0].request.settings.stop):
+        yield from ((token.origin, token.text) for token in tokens)
+        return
+    shown, unheld = "".join(token.text for token in tokens), TextStream(tokenizer, tokens[0].request.prompt_ids, ())
+    for token in tokens:
+        length = len(shown) if token is tokens[-1] else len(unheld.push(token.id))
+        if shown[:length]:
+            yield token.origin, shown[:length]
+        shown = shown[length:]
 
 
 def _render(macro: str, *arguments: object) -> str:

@@ -1,0 +1,120 @@
+"""generations.settings.json, and the rule of --resume: a run goes on exactly when its answers would be the same."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.errors import InputError, require
+from gaudi_spec.host.files import write_text
+from gaudi_spec.host.progress import progress_bar
+from gaudi_spec.jobs.job import Job
+from gaudi_spec.options import LoadOptions
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+START_OVER = "To start over, choose another --output_dir."
+
+# Settings that bear on the speed alone. Any other, a new one included, is taken to bear on the answers.
+_SPEED = {"batch_size", "threads", "warmup", "n_iterations", "use_hpu_graphs", "limit_hpu_graphs"}
+_SPEED |= {"profiling_steps", "profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"}
+_DRAFTING = {"assistant_model", "assistant_quantize", "num_assistant_tokens", "prompt_lookup"}
+_SAMPLING = {"do_sample", "temperature", "top_p", "min_p", "seed", "acceptance"}
+# What a model's folder holds that loading reads. Notes, results and a trainer's state may change.
+_MODEL_FILES = (
+    *("*.safetensors", "*model*.bin", "*.gguf", "*.index.json", "openvino_model.xml", "*config*.json", "*.py"),
+    *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*"),
+)
+_BLOCK = 2**23
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a run's answers depend on."""
+
+    settings: Mapping[str, Any]
+    # For each setting that names local files, their SHA-256 by name. These stand for it, so a folder may move.
+    files: Mapping[str, Mapping[str, str]]
+
+    def write(self, path: Path) -> None:
+        document = {"format_version": FORMAT_VERSION, "settings": self.settings, "files": self.files}
+        write_text(path, json.dumps(document, indent=4) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Recipe:
+        try:
+            document = json.loads(path.read_bytes())
+            version = document["format_version"]
+            files = {name: dict(digests) for name, digests in document.get("files", {}).items()}
+            recipe = cls(dict(document["settings"]), files)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(f"Cannot resume: {path} is missing or damaged. {START_OVER}") from None
+        require(version == FORMAT_VERSION, f"Cannot resume: {path} has format version {version}. {START_OVER}")
+        return recipe
+
+    def check_continues(self, earlier: Recipe) -> None:
+        changes = "; ".join(_changes(earlier, self))
+        require(not changes, f"Cannot resume, as the answers would differ: {changes}. Undo that. {START_OVER}")
+        for name in self.files.keys() - earlier.files.keys():
+            logger.warning("The run has no record of the files in %s, so they are trusted.", self.settings[name])
+
+
+def digests(path: Path) -> dict[str, str]:
+    """Of one file, or of a model's files in a folder. Every byte is read, since tuning may change a single tensor."""
+    files = sorted({file for pattern in _MODEL_FILES for file in path.glob(pattern)}) if path.is_dir() else [path]
+    files = [file for file in files if file.is_file()]
+    size = sum(file.stat().st_size for file in files)
+    stopped = False
+
+    def digest(file: Path) -> str:
+        state = hashlib.sha256()
+        with file.open("rb") as stream:
+            while not stopped and (block := stream.read(_BLOCK)):
+                state.update(block)
+                bar.update(len(block))
+        return state.hexdigest()
+
+    bar = progress_bar(description="Fingerprinting the model", total=size, unit="B", unit_scale=True)
+    with bar, ThreadPoolExecutor() as pool:
+        try:
+            return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
+        finally:
+            stopped = True  # or Ctrl-C would wait for every file
+
+
+def _changes(earlier: Recipe, current: Recipe) -> Iterator[str]:
+    before, now = _complete(earlier.settings), _complete(current.settings)
+    hashed = earlier.files.keys() & current.files.keys()
+    for name in sorted(hashed):
+        old, new = earlier.files[name], current.files[name]
+        if changed := sorted(file for file in {*old, *new} if old.get(file) != new.get(file)):
+            yield f"{now[name]} has another {', '.join(changed[:3])}{' and more' if changed[3:] else ''}"
+    free = hashed | (_without_effect(before) & _without_effect(now))
+    for name in before | now:
+        if name in free or before.get(name) == now.get(name):
+            continue
+        if name == "prompts_sha256":
+            yield "the prompts are not the same"
+        else:
+            yield f"{name} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
+
+
+def _complete(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that a run does not record was added since. Its default is what the program did without it."""
+    defaults = Job("", None, LoadOptions(), Settings()).record()
+    complete: dict[str, Any] = json.loads(json.dumps(defaults | dict(settings)))  # tuples become lists
+    return complete
+
+
+def _without_effect(settings: Mapping[str, Any]) -> set[str]:
+    if Settings(do_sample=settings["do_sample"], temperature=settings["temperature"]).greedy:
+        return _SPEED | _DRAFTING | _SAMPLING | (set() if settings["penalty_alpha"] else {"top_k"})
+    return _SPEED | (_DRAFTING if settings["acceptance"] == "coupled" else set())
