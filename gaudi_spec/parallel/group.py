@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.deterministic
 
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.parallel import register_hccl
@@ -136,6 +137,8 @@ def join(device: str) -> Group:
         # DeepSpeed 0.20's shared-memory reduction compiles for minutes, spins for ever on a rank that has died,
         # and never unlinks its 66 MB a rank.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+    # Habana's fork turns on deterministic mode, in which `torch.empty` writes every weight of a model built empty.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     started = dist.is_initialized()
     signals.install()
     try:

@@ -28,6 +28,12 @@ from gaudi_spec.parallel.group import Group
 
 log = logging.getLogger(__name__)
 
+_HEADS = ("lm_head", "embed_out")  # the names by which DeepSpeed knows an output layer
+
+
+class _HeadBlock(nn.ModuleDict):
+    """DeepSpeed's policies go by a block's class."""
+
 
 @dataclass(frozen=True)
 class Sharder:
@@ -44,28 +50,25 @@ class Sharder:
 
     def load(self, build: Callable[[bool], Any]) -> Any:
         """This rank's share of the model. `build(meta)` makes the whole one, with or without its weights."""
+        from gaudi_spec.gaudi.classes import share_rotary_tables  # late, since it imports much of transformers
+
+        _check_grain(self.sharding)
         model, names = self.group.jointly(lambda: self._build(build))
+        share_rotary_tables(model)  # before DeepSpeed moves each block to the card
         policy = _policy(model)
         blocks = {name: block for name, block in model.named_modules() if type(block) in policy}
         # DeepSpeed casts buffers along with the weights, and RoPE's frequencies need their precision.
-        buffers = dict(model.named_buffers(remove_duplicate=False))
+        buffers = [(module, *item) for module in model.modules() for item in module.named_buffers(recurse=False)]
         hidden = None if launch.is_leader() else True
         for name, block in progress_bar(blocks.items(), description="Sharding", unit="layer", disable=hidden):
             self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"{name}.")})
-            holder = nn.ModuleDict({"block": block})
-            holder.config = model.config
-            self._split(holder, {type(block): policy[type(block)]})
+            self._split_block(model, block, policy[type(block)])
             _return_freed_memory()
         self._fill(model, names)
-        head = model.get_output_embeddings()
-        if head is not None and head.weight is model.get_input_embeddings().weight:
-            # DeepSpeed splits the head and not the embedding. Habana's fork leaves both whole.
-            head.weight = nn.Parameter(head.weight.data, requires_grad=False)
+        self._split_head(model)
         self._split(model, policy)
-        for name, buffer in buffers.items():
-            owner, _, leaf = name.rpartition(".")
-            module = model.get_submodule(owner)
-            setattr(module, leaf, buffer.to(getattr(module, leaf).device))
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.to(getattr(module, name).device))
         scope_reductions(model)
         return model.requires_grad_(False)
 
@@ -104,6 +107,22 @@ class Sharder:
             else:
                 empty.copy_(value)
 
+    def _split_head(self, model: Any) -> None:
+        """Habana's fork leaves the output layer whole, unless it reads the checkpoint itself or a policy names it."""
+        name = next((name for name in _HEADS if type(getattr(model, name, None)) is nn.Linear), None)
+        if name is None:
+            return
+        head = getattr(model, name)
+        head.weight = nn.Parameter(head.weight.data, requires_grad=False)  # an embedding that is tied to it stays whole
+        block = _HeadBlock({name: head})
+        self._split_block(model, block, (name,))
+        setattr(model, name, block[name])
+
+    def _split_block(self, model: Any, block: nn.Module, summed: tuple[str, ...]) -> None:
+        holder = nn.ModuleDict({"block": block})
+        holder.config = model.config
+        self._split(holder, {type(block): summed})
+
     def _split(self, module: nn.Module, policy: dict[type, tuple[str, ...]]) -> None:
         import deepspeed
 
@@ -124,6 +143,17 @@ class Sharder:
     @property
     def _dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.sharding.bf16 else torch.float32
+
+
+def _check_grain(sharding: Sharding) -> None:
+    import deepspeed
+    from deepspeed.inference.config import DeepSpeedTPConfig
+
+    require(
+        "tp_grain_size" not in sharding.tensor_parallel or "tp_grain_size" in DeepSpeedTPConfig.model_fields,
+        f"DeepSpeed {deepspeed.__version__} takes no tp_grain_size, and always splits in grains of 64. "
+        "Drop it from the DeepSpeed config.",
+    )
 
 
 @contextmanager
