@@ -14,7 +14,8 @@ from typing import NamedTuple
 from gaudi_spec import __version__
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import GaudiSpecError, first_line, require
-from gaudi_spec.gaudi import detect
+from gaudi_spec.gaudi import detect, software
+from gaudi_spec.gaudi.statistics import cpu_fallbacks
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host.files import write_text
 from gaudi_spec.host.memory import available_memory, physical_cores
@@ -79,15 +80,15 @@ def _examine(args: argparse.Namespace, on_gaudi: bool) -> Iterator[Finding]:
 
 def _packages() -> Iterator[Finding]:
     for name, oldest in _REQUIRED.items():
-        version = detect.installed(name)
-        if version and tuple(map(int, detect.release(version).split("."))) >= oldest:
+        version = software.installed(name)
+        if version and tuple(map(int, software.release(version).split("."))) >= oldest:
             yield Finding(name, version)
         else:
             needed = ".".join(map(str, oldest))
             yield Finding(
                 name, f"{version or 'missing'}; {needed} is needed. Run: pip install -r requirements.txt", True
             )
-    yield from (Finding(name, version) for name in _OPTIONAL if (version := detect.installed(name)))
+    yield from (Finding(name, version) for name in _OPTIONAL if (version := software.installed(name)))
 
 
 def _kernels(needed: bool) -> Iterator[Finding]:
@@ -109,14 +110,19 @@ def _gaudi(args: argparse.Namespace) -> Iterator[Finding]:
     cards = detect.hl_smi("module_id", "name", "driver_version", "memory.used", "memory.total")
     for module, name, driver, used, total in cards:
         yield Finding(f"Gaudi {module}", f"{name}, driver {driver}, {used} of {total} MiB in use")
-    software = detect.software_version()
-    if software and (others := {detect.release(card[2]) for card in cards} - {detect.release(software)}):
-        remedy = "Use the container image of the driver's release, or upgrade the driver."
-        yield Finding("Driver", f"{min(others)} does not match the software, {software}. {remedy}", True)
-    if problem := detect.hpu_problem() or detect.optimum_problem():
+    bridge = software.bridge_version()
+    if bridge and (others := {software.release(card[2], 3) for card in cards} - {software.release(bridge, 3)}):
+        remedy = "Use the container image of the driver's release, which scripts/cloud/instance.sh chooses."
+        yield Finding("Driver", f"{min(others)} does not match the software, {bridge}. {remedy}", True)
+    if problem := detect.hpu_problem():
         yield Finding("Gaudi", problem, True)
-    else:
-        yield from _trial(args)
+        return
+    yield from (Finding("Release", caution) for caution in software.cautions())
+    modes = "Intel's torch: HPU graphs or" if software.has_lazy_mode() else "upstream's torch: no HPU graphs, so always"
+    yield Finding("Image", f"{modes} torch.compile")
+    reason = software.why_not_optimum()
+    yield Finding("Model classes", f"transformers' own, since {reason}" if reason else "optimum-habana's, where right")
+    yield from _trial(args)
 
 
 def _trial(args: argparse.Namespace) -> Iterator[Finding]:
@@ -144,7 +150,17 @@ def _race(model: str, assistant: str | None, args: argparse.Namespace) -> Iterat
 
         for topic, text in trial(model, assistant, options, args.max_new_tokens):
             yield Finding(topic, text)
+        yield _cpu_fallbacks()
     except GaudiSpecError as error:
         yield Finding("Trial", str(error), True)
     except Exception:  # the very thing that a report is for
         yield Finding("Trial", f"crashed. Please file this report.\n{traceback.format_exc()}", True)
+
+
+def _cpu_fallbacks() -> Finding:
+    """Each one stalls the card, and changes no answer."""
+    topic, counts = "CPU fall-backs", cpu_fallbacks()
+    if not counts:
+        return Finding(topic, "this bridge does not count them" if counts is None else "0")
+    listed = ", ".join(f"{name} {count}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+    return Finding(topic, f"{sum(counts.values())} ({listed}). Please file this report.", True)

@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gaudi_spec.errors import GaudiSpecError, UnsupportedError
+from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.gaudi import software
 from gaudi_spec.gaudi.classes import convert_class, is_optimized, is_unpatched, optimized_class_serves, unpatched_class
-from gaudi_spec.gaudi.detect import lazy_mode
+from gaudi_spec.gaudi.detect import check_mode
 from gaudi_spec.gaudi.graph_runner import GraphRunner
 from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.optimized_step import OptimizedStep
-from gaudi_spec.gaudi.placing import open_device, place
+from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
 from gaudi_spec.gaudi.sampler_check import sampler_problem
@@ -51,6 +52,8 @@ class GaudiBackend(TorchBackend):
         return paths.first_passing(partial(read, optimized=False) if self.group else None)
 
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> TorchRunner:
+        check_mode(options)
+        adopt_device()
         return _Paths(type(model).__name__, model, options, assistant, self.group).first_passing(None)
 
 
@@ -96,11 +99,9 @@ class _Paths:
         return runner
 
     def _fastest_launcher(self) -> type[HpuLauncher]:
-        if self._options.torch_compile:
+        if software.compiles(self._options):
             return CompiledLauncher
-        if self._options.gaudi.use_hpu_graphs and not lazy_mode():
-            raise GaudiSpecError("HPU graphs need lazy mode. Set PT_HPU_LAZY_MODE=1 before torch is imported.")
-        return GraphLauncher if self._options.gaudi.use_hpu_graphs else HpuLauncher
+        return GraphLauncher if software.captures_graphs(self._options) else HpuLauncher
 
     def _attempt(self, launcher: type[HpuLauncher]) -> TorchRunner | None:
         path = self._class_name() + {GraphLauncher: " with HPU graphs", CompiledLauncher: ", compiled"}.get(

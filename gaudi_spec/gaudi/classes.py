@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, first_line
-from gaudi_spec.gaudi.detect import optimum_problem
+from gaudi_spec.gaudi.software import uses_optimum
 from gaudi_spec.models.config import SLIDING, attention_windows, rope_type
 from gaudi_spec.runners.torch.weights import DTYPE_KEYWORD, build_empty
 
@@ -29,8 +29,6 @@ _REPLACED_NAMES = ("Config", "ForCausalLM", "ForConditionalGeneration", "LMHeadM
 @cache
 def adapt_transformers() -> None:
     """Put optimum-habana's classes and `generate` in the place of transformers', for the whole process."""
-    if problem := optimum_problem():
-        raise GaudiSpecError(problem)
     try:
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
     except IndexError:  # it looks for the bridge in the output of `pip list`
@@ -65,6 +63,8 @@ def is_optimized(model: Any) -> bool:
 
 def optimized_class_serves(config: Any) -> bool:
     """Whether optimum-habana's class for this model is right on a window of drafts, once patched."""
+    if not uses_optimum():
+        return False
     text = config.get_text_config()
     if text.model_type.startswith("qwen") and SLIDING in attention_windows(text):
         return False  # it ignores the window
@@ -102,6 +102,8 @@ def unpatched_class(model_type: str) -> Any:
 
 def is_unpatched(model: Any) -> bool:
     """Whether optimum-habana's patches miss the model: its class is from `unpatched_class`, or from remote code."""
+    if "optimum.habana.transformers.modeling_utils" not in sys.modules:
+        return True
     modules = [kind.__module__ for kind in type(model).__mro__]
     return any(name.endswith("_unpatched") or name.startswith("transformers_modules") for name in modules)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,33 +11,30 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.gaudi import signals, software
 from gaudi_spec.gaudi.flags import check_flags
 from gaudi_spec.gaudi.quant_config import check_quant_config
+from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host import launch
 from gaudi_spec.options import LoadOptions
 
-SOFTWARE = "1.24"  # the release that optimum-habana 1.21 was validated on
-IMAGE = "vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0"
-OVERRIDE = "GAUDI_SPEC_ANY_VERSION"
 _LOADER_PACKAGES = {
     "load_quantized_model_with_autogptq": ("auto_gptq", "AutoGPTQ"),
     "load_quantized_model_with_autoawq": ("awq", "AutoAWQ"),
     "quantize_with_bnb": ("bitsandbytes", "bitsandbytes"),
 }
+# transformers 5 has dropped AutoGPTQ, and it is optimum-habana that adapts AWQ to the card. Neural Compressor 3.7
+# loads through private functions of transformers 4.
+_NEED_OPTIMUM = (
+    "load_quantized_model_with_autogptq",
+    "load_quantized_model_with_autoawq",
+    "load_quantized_model_with_inc",
+    "local_quantized_inc_model_path",
+    "save_quantized_model_with_inc",
+    "disk_offload",
+)
 _HABANA_VENDOR = "0x1da3"
 _ACCELERATORS = Path("/sys/class/accel")
-
-
-def installed(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def software_version() -> str | None:
-    """The version of Intel's PyTorch bridge."""
-    return installed("habana-torch-plugin")
 
 
 def hl_smi(*fields: str) -> list[list[str]]:
@@ -65,38 +60,17 @@ def card_count() -> int:
 
 def hpu_problem() -> str | None:
     """Why no HPU can be used, with the way out."""
-    version = software_version()
     if not card_count():
         return (
             "No Gaudi was found: hl-smi lists no card. Use --device cpu; or, on a Gaudi machine, load the habanalabs "
             "driver and start the container with --runtime=habana -e HABANA_VISIBLE_DEVICES=all."
         )
-    if version is None:
-        return f"There is a Gaudi, but this Python lacks Intel's PyTorch bridge. Run in {IMAGE}, or use --device cpu."
-    if release(version) != SOFTWARE and not os.environ.get(OVERRIDE):
+    if software.bridge_version() is None:
         return (
-            f"Gaudi software {version} is installed, but optimum-habana and gaudi-spec are made for {SOFTWARE}. "
-            f"Run in {IMAGE}; or set {OVERRIDE}=1 to try this one, relying on the start-up self-check."
+            "There is a Gaudi, but this Python lacks Intel's PyTorch bridge. Run in the container image of the "
+            f"driver's release, such as {software.IMAGE}, or use --device cpu."
         )
     return None
-
-
-def optimum_problem() -> str | None:
-    """Why optimum-habana cannot be used, with the way out."""
-    for package, wanted in (("optimum-habana", "1.21"), ("transformers", "4.55")):
-        version = installed(package)
-        if version is None or (release(version) != wanted and not os.environ.get(OVERRIDE)):
-            return (
-                f"A Gaudi needs {package} {wanted}, but {version or 'none'} is installed. "
-                'In the project\'s folder, run scripts/setup_gaudi.sh, or pip install ".[gaudi]".'
-            )
-    return None
-
-
-def release(version: str) -> str:
-    """1.24 from 1.24.0.1007 or 1.24.0-abcdef."""
-    match = re.search(r"\d+\.\d+", version)
-    return match[0] if match else version
 
 
 def resolve_device(options: LoadOptions) -> str:
@@ -110,7 +84,9 @@ def resolve_device(options: LoadOptions) -> str:
 
 
 def lazy_mode() -> bool:
-    return os.environ.get("PT_HPU_LAZY_MODE", "0").strip().lower() not in ("0", "false")
+    """As the bridge reads it. Until release 1.21 it was the default."""
+    older = software.release(software.bridge_version() or "") in ("1.19", "1.20")
+    return os.environ.get("PT_HPU_LAZY_MODE", "1" if older else "0").strip().lower() not in ("0", "false")
 
 
 def prepare_environment(options: LoadOptions) -> str:
@@ -118,28 +94,47 @@ def prepare_environment(options: LoadOptions) -> str:
     device = resolve_device(options)
     if device != "hpu":
         return device
-    if problem := optimum_problem():
-        raise GaudiSpecError(problem)
     gaudi = options.gaudi
-    module, package = _LOADER_PACKAGES.get(gaudi.loader or "", (None, None))
-    if module and find_spec(module) is None:
-        raise GaudiSpecError(f"--{gaudi.loader} needs {package}. docs/gaudi.md says how to install it.")
+    _check_loader(gaudi)
     # To share weights, the bridge keeps every parameter that it has seen: the whole of a model that is then sharded
     # or quantized. Releases differ in the variable's name.
     settings = {"PT_HPU_WEIGHT_SHARING": "0", "EXPERIMENTAL_WEIGHT_SHARING": "FALSE"}
     if "habana_frameworks.torch" not in sys.modules:  # after that, the mode is fixed
-        settings["PT_HPU_LAZY_MODE"] = "0" if options.torch_compile else "1"
-    if launch.world_size() > 1:
+        settings["PT_HPU_LAZY_MODE"] = "0" if software.compiles(options) else "1"
+    if launch.world_size() > 1 and software.has_lazy_mode():
         settings["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
     if gaudi.quant_config:
         check_quant_config(gaudi)
         settings["QUANT_CONFIG"] = gaudi.quant_config  # optimum-habana's classes look for it
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    check_mode(options)
+    signals.shield()
+    return device
+
+
+def check_mode(options: LoadOptions) -> None:
+    """Refuse a PT_HPU_LAZY_MODE that contradicts the flags, or the installed torch."""
+    if lazy_mode() and not software.has_lazy_mode():
+        raise GaudiSpecError(
+            f"PT_HPU_LAZY_MODE is 1, but torch {software.installed('torch')} is upstream's, which has no lazy mode. "
+            "Set it to 0, or use the image with Intel's torch."
+        )
     if options.torch_compile and lazy_mode():
         raise GaudiSpecError("--torch_compile needs eager mode, but PT_HPU_LAZY_MODE is 1. Unset it, or drop the flag.")
-    if gaudi.use_hpu_graphs and not options.torch_compile and not lazy_mode():
+    if software.captures_graphs(options) and not lazy_mode():
         raise GaudiSpecError(
             "--use_hpu_graphs needs lazy mode. Set PT_HPU_LAZY_MODE=1 before torch is imported, or use --torch_compile."
         )
-    return device
+
+
+def _check_loader(gaudi: GaudiOptions) -> None:
+    needs_optimum = next((name for name in _NEED_OPTIMUM if getattr(gaudi, name)), None)
+    if needs_optimum and (reason := software.why_not_optimum()):
+        raise GaudiSpecError(
+            f"--{needs_optimum} works only with optimum-habana and transformers 4.55, and {reason}. "
+            "Run scripts/setup_gaudi.sh --optimum-habana, or drop the flag: QUANT_CONFIG alone gives FP8."
+        )
+    module, package = _LOADER_PACKAGES.get(gaudi.loader or "", (None, None))
+    if module and find_spec(module) is None:
+        raise GaudiSpecError(f"--{gaudi.loader} needs {package}. docs/gaudi.md says how to install it.")

@@ -2,10 +2,13 @@
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
+from gaudi_spec.gaudi import software
 from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.options import LoadOptions
 
 _PROFILING = ("profiling_warmup_steps", "profiling_steps", "profiling_record_shapes", "profile_whole_sequences")
+_GRAPHS = ("use_hpu_graphs", "limit_hpu_graphs")
+_ATTENTION = ("use_flash_attention", "flash_attention_recompute", "attn_softmax_bf16")
 _COMPILING = (
     "regional_compile",
     "force_static_compile",
@@ -26,21 +29,23 @@ def check_flags(options: LoadOptions, device: str) -> None:
 
 def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
     """One line for the log for each kind of flag that was given and has no effect on this device and runner."""
-    gaudi = options.gaudi
+    gaudi, optimum = options.gaudi, software.uses_optimum()
     reasons: dict[str, list[str]] = {}
     for name in gaudi.changed():
         if name in _PROFILING:
             reason = "" if gaudi.profiling_steps else "--profiling_steps is 0"
         elif device != "hpu":
             reason = "this is a CPU, not an HPU"
+        elif name in (*STOCK_ONLY, *_ATTENTION, *_GRAPHS, *_COMPILING) and runner == "stock" and not optimum:
+            reason = "transformers' own generate decodes, not optimum-habana's"
         elif name in STOCK_ONLY and runner != "stock":
             reason = "the torch runner has its own static cache, shapes and mask (they apply to --runner stock)"
         elif name.endswith("attn_batch_split"):
             reason = "the stock runner has one card"
-        elif name in _COMPILING and not options.torch_compile:
+        elif name in _COMPILING and not software.compiles(options):
             reason = "--torch_compile is off"
-        elif name in ("use_hpu_graphs", "limit_hpu_graphs") and options.torch_compile:
-            reason = "--torch_compile takes the place of HPU graphs"
+        elif name in _GRAPHS and software.compiles(options):
+            reason = "torch.compile takes the place of HPU graphs"
         elif name in ("limit_hpu_graphs", "clear_hpu_graphs_cache") and not gaudi.use_hpu_graphs:
             reason = "--use_hpu_graphs is off"
         elif name.startswith("flash_attention") and not gaudi.use_flash_attention:
@@ -54,6 +59,16 @@ def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
         if reason:
             reasons.setdefault(reason, []).append(f"--{name}")
     return [f"Not needed, since {reason}: {', '.join(names)}." for reason, names in reasons.items()]
+
+
+def stock_is_baseline(settings: Settings) -> bool:
+    """Whether the library's own `generate` is a fair rival. transformers' compiles anew at every step."""
+    return software.uses_optimum() and not beyond_stock(settings)
+
+
+def stock_decodes_plainly(settings: Settings) -> bool:
+    """Whether it decodes when nothing drafts. It samples with `torch.multinomial`, which is distorted on the card."""
+    return stock_is_baseline(settings) and settings.greedy
 
 
 def beyond_stock(settings: Settings) -> str | None:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
 import transformers
 
 from gaudi_spec.errors import GaudiSpecError, first_line
-from gaudi_spec.gaudi import quantization
+from gaudi_spec.gaudi import quantization, signals, software
 from gaudi_spec.gaudi.classes import adapt_transformers, share_rotary_tables, unpatched_class
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.torch.weights import Group, read_model
+from gaudi_spec.runners.torch.weights import Group, read_model, use_threads
+
+log = logging.getLogger(__name__)
 
 
 def open_device(options: LoadOptions) -> None:
@@ -22,15 +26,33 @@ def open_device(options: LoadOptions) -> None:
         import habana_frameworks.torch.core  # noqa: F401 - it registers the device with torch
         from habana_frameworks.torch import hpu
 
-        adapt_transformers()
+        if software.uses_optimum():
+            adapt_transformers()
         hpu.init()
     except (AssertionError, ImportError, OSError, RuntimeError) as error:
         raise GaudiSpecError(
             f"Cannot open the Gaudi: {first_line(error)} "
             "Another process may hold it (see hl-smi), or pip replaced the image's torch. Run gaudi-spec doctor."
         ) from error
+    use_threads(options)  # the host casts, shards and quantizes the weights
     if options.gaudi.sdp_on_bf16:
         torch._C._set_math_sdp_allow_fp16_bf16_reduction(True)
+    adopt_device()
+
+
+def adopt_device() -> None:
+    """Once the card is open, whether we opened it or the program that gave us its model."""
+    signals.shield()
+    signals.reclaim()
+    for message in software.choices():
+        _log_once(logging.INFO, message)
+    for message in software.cautions():
+        _log_once(logging.WARNING, message)
+
+
+@cache
+def _log_once(level: int, message: str) -> None:
+    log.log(level, "%s", message)
 
 
 def place(
@@ -42,9 +64,10 @@ def place(
     group: Group | None = None,
 ) -> Any:
     """Load in optimum-habana's class or in transformers' own. Only the target is quantized."""
+    by_auto_class = optimized or not software.uses_optimum()
     keywords = {
         "model_class": transformers.AutoModelForCausalLM
-        if optimized
+        if by_auto_class
         else unpatched_class(checkpoint.config.model_type),
         "attn_implementation": options.attn_implementation or "eager",
     }

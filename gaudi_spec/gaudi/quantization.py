@@ -92,6 +92,8 @@ def apply_quant_config(model: Any, gaudi: GaudiOptions) -> Any:
             f"Neural Compressor cannot apply {gaudi.quant_config}: {first_line(error)} "
             "Check the file, and measure with the same model and number of cards."
         ) from error
+    if not config.measure and any(weight.ndim == 3 and "experts" in name for name, weight in model.named_parameters()):
+        log.warning("The experts stay out of FP8: Neural Compressor does not know transformers' fused experts.")
     return model
 
 

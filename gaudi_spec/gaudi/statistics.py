@@ -41,6 +41,14 @@ def device_statistics(device: str) -> dict[str, float]:
     return figures
 
 
+def cpu_fallbacks() -> dict[str, int] | None:
+    """How often the bridge has silently run each operation on the CPU; None if it keeps no count."""
+    from habana_frameworks.torch.hpu.metrics import metric_global
+
+    metric = metric_global("cpu_fallback")
+    return dict(dict(metric.stats())["FallbackOps"]) if metric else None
+
+
 class EnergyMeter:
     """Integrates the power of this job's cards on this machine. `joules` is None where there is no reading."""
 

@@ -1,7 +1,9 @@
-"""optimum-habana's own `generate`, set up as its `run_generation.py` does."""
+"""The library's own `generate` on a card: optimum-habana's, set up as its script does, or else transformers'."""
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import Tensor
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
-from gaudi_spec.gaudi.classes import adapt_transformers, convert_class
+from gaudi_spec.gaudi import software
+from gaudi_spec.gaudi.classes import adapt_transformers, convert_class, optimized_class_serves
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi.flags import beyond_stock
 from gaudi_spec.gaudi.placing import open_device, place
@@ -23,22 +26,65 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.shapes import round_up
 from gaudi_spec.stock.batch import Library
 
+log = logging.getLogger(__name__)
+
 _PROMPT_BUCKET = 32  # each prompt width costs graphs of its own
 
 
-def load_library(checkpoint: Checkpoint, options: LoadOptions) -> GaudiLibrary:
+def load_library(checkpoint: Checkpoint, options: LoadOptions) -> HpuLibrary:
     open_device(options)
     model = place(checkpoint, options, optimized=True)
-    library = GaudiLibrary(model, options)
-    library.profiled = True
+    library = _library(model, options)
+    library.is_baseline, library.profiled = False, True
     if measuring(options.gaudi):
         library.finish = partial(finish_measuring, model)
     return library
 
 
-class GaudiLibrary(Library):
+def baseline_library(model: Any, options: LoadOptions) -> HpuLibrary:
+    """The rival in a race, over the same weights, with the flags of optimum-habana's published speeds."""
+    gaudi = options.gaudi
+    if optimized_class_serves(model.config):
+        # It refuses a kept cache with buckets outside it, and allocates it anew under graphs that skip the prompt.
+        keeps_cache = (gaudi.bucket_size <= 0 or gaudi.bucket_internal) and not gaudi.limit_hpu_graphs
+        gaudi = replace(gaudi, reuse_cache=gaudi.reuse_cache or keeps_cache, trim_logits=True, attn_softmax_bf16=True)
+    return _library(model, replace(options, gaudi=gaudi))
+
+
+def _library(model: Any, options: LoadOptions) -> HpuLibrary:
+    if software.uses_optimum():
+        return GaudiLibrary(model, options)
+    if options.torch_compile:
+        log.warning("--torch_compile is not used: transformers' generate changes its shapes at every step.")
+    return HpuLibrary(model, options)
+
+
+class HpuLibrary(Library):
+    """transformers' `generate`. Its shapes change at every step, so it is neither captured nor compiled."""
+
     asynchronous = True
     profiled = False  # as a baseline, it leaves the profile to the other side
+    is_baseline = True
+    _has_sampled = False
+
+    def generate(self, ids: Tensor, mask: Tensor, settings: Settings, seed: int, **keywords: Any) -> Tensor:
+        self._seed(settings, seed)
+        return super().generate(ids.to("hpu"), mask.to("hpu"), settings, seed, **keywords).cpu()
+
+    def _seed(self, settings: Settings, seed: int) -> None:
+        from habana_frameworks.torch import hpu
+
+        if not (settings.greedy or self.is_baseline or self._has_sampled):
+            self._has_sampled = True
+            log.warning(
+                "The stock runner samples with torch.multinomial, whose distribution is distorted on a Gaudi. "
+                "The torch runner's is exact."
+            )
+        hpu.random.manual_seed_all(seed)
+
+
+class GaudiLibrary(HpuLibrary):
+    """optimum-habana's `generate`."""
 
     def __init__(self, model: Any, options: LoadOptions) -> None:
         adapt_transformers()
@@ -51,8 +97,11 @@ class GaudiLibrary(Library):
         if type(model).__module__.endswith("_unpatched"):
             model = convert_class(model, transformers.AutoModelForCausalLM, options.attn_implementation or "eager")
         super().__init__(model, options)
+        for name, module in model.named_modules():
+            if hasattr(module, "org_allocate"):  # Neural Compressor's KVCache calls the original, and fails as a copy
+                self.model.set_submodule(name, module)
         gaudi, static = options.gaudi, model_is_optimized(model.config)
-        graphs = gaudi.use_hpu_graphs and not options.torch_compile
+        graphs = software.captures_graphs(options)
         fast_softmax = gaudi.use_flash_attention and gaudi.flash_attention_fast_softmax is not False
         self.model.generation_config = GaudiGenerationConfig()
         self.keywords = {name: getattr(gaudi, name) for name in STOCK_ONLY} | {
@@ -72,15 +121,13 @@ class GaudiLibrary(Library):
         }
         if graphs:
             hpu.wrap_in_hpu_graph(self.model)
-        elif options.torch_compile:
+        elif software.compiles(options) and not measuring(gaudi):
             compile_for_hpu(self.model.base_model, gaudi)
 
     def prompt_width(self, longest: int, limit: int) -> int:
         return max(min(round_up(longest, _PROMPT_BUCKET), limit), longest)
 
     def generate(self, ids: Tensor, mask: Tensor, settings: Settings, seed: int, **keywords: Any) -> Tensor:
-        from habana_frameworks.torch import hpu
-
         wrong = beyond_stock(settings) if keywords["static_shapes"] else None
         require(not wrong, f"optimum-habana's generate gets {wrong} wrong in static shapes. Use --runner torch.")
         # In 1.21 one row's end-of-text token blanks the rows that have none, so our own criterion ends the batch.
@@ -89,5 +136,5 @@ class GaudiLibrary(Library):
             keywords["valid_sequence_lengths"] = mask.sum(1, dtype=torch.int32).to("hpu")
         if not keywords["reduce_recompile"]:  # which pads on the host
             ids, mask = ids.to("hpu"), mask.to("hpu")
-        hpu.random.manual_seed_all(seed)
+        self._seed(settings, seed)
         return self.model.generate(ids, attention_mask=mask, **keywords).cpu()

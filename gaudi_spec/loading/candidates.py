@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.quant_config import measuring
+from gaudi_spec.gaudi.software import uses_optimum
 from gaudi_spec.host import launch
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.config import check_shardable
@@ -93,6 +94,8 @@ def _for_export(runner: str) -> list[Candidate]:
 def _why_stock(options: LoadOptions, drafts: bool) -> str | None:
     if options.runner == "stock":
         return _ASKED
+    if not uses_optimum():  # transformers' generate would compile anew at every step
+        return None
     if measuring(options.gaudi):
         return "as FP8 measurements are taken with plain decoding"
     return "as nothing drafts" if options.runner == "auto" and options.device == "hpu" and not drafts else None

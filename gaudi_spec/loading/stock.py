@@ -26,10 +26,10 @@ def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -
 
 
 def from_model(model: Any, options: LoadOptions, prompts: PromptEncoder) -> StockEngine:
-    """Shares the model's weights, and leaves it as it is."""
+    """Shares the model's weights, and leaves it as it is. On a Gaudi it is a race's baseline, at its best flags."""
     if model.device.type == "hpu":
-        from gaudi_spec.gaudi.stock import GaudiLibrary
+        from gaudi_spec.gaudi.stock import baseline_library
 
-        return StockEngine(GaudiLibrary(model, options), prompts)
+        return StockEngine(baseline_library(model, options), prompts)
     require(not options.torch_compile, "On a CPU the stock runner does not compile. Drop --torch_compile.")
     return StockEngine(Library(model, options), prompts)

@@ -12,10 +12,11 @@ import torch
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, UnsupportedError, require
+from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
-from gaudi_spec.mixin import changes
+from gaudi_spec.mixin import changes, habana
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.source import Source
 from gaudi_spec.models.checkpoint import is_decoder_only
@@ -73,7 +74,8 @@ class LoadedSource(Source):
             raise UnsupportedError("a model with dropout in training mode; call model.eval()")
         sharded = parallel.is_sharded(model)
         drafts = assistant is not None or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
-        if model.device.type == "hpu" and self._options.runner == "auto" and not (drafts or call.needs_loop or sharded):
+        by_optimum = model.device.type == "hpu" and habana.is_patched() and stock_decodes_plainly(call.settings)
+        if by_optimum and self._options.runner == "auto" and not (drafts or call.needs_loop or sharded):
             raise UnsupportedError("nothing drafts")
         options = self._options_for(model, call)
         target = self._runner("target", model, options)

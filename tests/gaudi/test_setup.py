@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from gaudi_spec.cli import main
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError, InputError
-from gaudi_spec.gaudi import detect, statistics
-from gaudi_spec.gaudi.flags import unneeded_flags
+from gaudi_spec.gaudi import detect, signals, software, statistics
+from gaudi_spec.gaudi.flags import stock_decodes_plainly, stock_is_baseline, unneeded_flags
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host.profiler import FOLDER, Profiler
 from gaudi_spec.options import LoadOptions
@@ -27,7 +28,9 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="hl-smi and the scrip
 def machine(monkeypatch):
     """One card and the right packages. Returns their versions, to be changed."""
     versions = {"habana-torch-plugin": "1.24.0.1007", "optimum-habana": "1.21.2", "transformers": "4.55.4"}
-    monkeypatch.setattr(detect, "installed", versions.get)
+    versions["torch"] = "2.9.0+hpu_1.23.0-695.git8598e6d"
+    monkeypatch.setattr(software, "installed", versions.get)
+    monkeypatch.setattr(signals, "shield", lambda: None)  # the other tests' subprocesses would inherit its mask
     detect.card_count.cache_clear()
     with mock.patch.dict(os.environ, PATH=f"{STANDIN / 'bin'}{os.pathsep}{os.environ['PATH']}"):
         yield versions
@@ -45,29 +48,69 @@ def test_without_a_gaudi_auto_is_the_cpu_and_hpu_is_one_message(capsys):
     assert "No Gaudi was found" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("package", "version", "message"),
-    [
-        ("habana-torch-plugin", "1.19.2.32", r"1\.19\.2\.32 is installed.*made for 1\.24"),
-        ("habana-torch-plugin", None, "lacks Intel's PyTorch bridge"),
-        ("optimum-habana", None, "needs optimum-habana 1.21"),
-        ("transformers", "5.27.1", "needs transformers 4.55"),
-    ],
-)
-def test_the_wrong_software_is_named_and_not_passed_over_for_the_cpu(machine, package, version, message):
-    machine[package] = version
-    with pytest.raises(GaudiSpecError, match=message):
+def test_a_missing_bridge_is_named_and_not_passed_over_for_the_cpu(machine):
+    machine["habana-torch-plugin"] = None
+    with pytest.raises(GaudiSpecError, match="lacks Intel's PyTorch bridge"):
         detect.prepare_environment(LoadOptions())
     assert detect.prepare_environment(LoadOptions(device="cpu")) == "cpu"
-    if version:
-        os.environ[detect.OVERRIDE] = "1"
-        assert detect.prepare_environment(LoadOptions()) == "hpu"
 
 
-@pytest.mark.parametrize(("torch_compile", "mode"), [(False, "1"), (True, "0")])
-def test_the_mode_follows_the_flags(machine, torch_compile, mode):
-    detect.prepare_environment(options(torch_compile, use_hpu_graphs=True))
+@pytest.mark.parametrize(("package", "version"), [("habana-torch-plugin", "1.25.0.3"), ("optimum-habana", "1.20.0")])
+def test_an_unknown_release_runs_with_a_warning_that_can_be_silenced(machine, package, version):
+    assert not list(software.cautions())
+    machine[package] = version
+    assert detect.prepare_environment(LoadOptions()) == "hpu"
+    (caution,) = software.cautions()
+    assert version in caution and "self-check" in caution
+    os.environ[software.ANY_VERSION] = "1"
+    assert (detect.prepare_environment(LoadOptions()), list(software.cautions())) == ("hpu", [])
+
+
+@pytest.mark.parametrize("override", ["", "1"])
+@pytest.mark.parametrize(
+    ("package", "version", "reason"),
+    [("optimum-habana", None, "not installed"), ("transformers", "5.27.1", "not 5.27")],
+)
+def test_without_a_usable_optimum_habana_transformers_classes_run(machine, package, version, reason, override):
+    os.environ[software.ANY_VERSION] = override
+    assert software.uses_optimum() and not list(software.choices())
+    machine[package] = version
+    assert detect.prepare_environment(LoadOptions()) == "hpu"
+    (choice,) = software.choices()
+    assert "transformers' own classes" in choice and reason in choice
+    assert not stock_is_baseline(Settings())
+    with pytest.raises(GaudiSpecError, match="--load_quantized_model_with_inc works only with optimum-habana"):
+        detect.prepare_environment(options(load_quantized_model_with_inc=True))
+
+
+@pytest.mark.parametrize(
+    ("version", "torch_compile", "mode"),
+    [
+        ("2.9.0+hpu_1.23.0-695.git8598e6d", False, "1"),
+        ("2.5.1a0+git6fc067b", False, "1"),
+        ("2.5.1a0+git6fc067b", True, "0"),
+        ("2.11.0+cpu", False, "0"),
+        ("2.11.0", False, "0"),
+    ],
+)
+def test_the_mode_follows_the_flags_and_the_torch(machine, version, torch_compile, mode):
+    machine["torch"] = version
+    given = options(torch_compile, use_hpu_graphs=True)
+    detect.prepare_environment(given)
     assert os.environ["PT_HPU_LAZY_MODE"] == mode
+    assert (software.captures_graphs(given), software.compiles(given)) == (mode == "1", mode == "0")
+
+
+def test_lazy_mode_on_upstreams_torch_is_refused_before_the_bridge_asserts(machine):
+    machine["torch"] = "2.11.0+cpu"
+    os.environ["PT_HPU_LAZY_MODE"] = "1"
+    with pytest.raises(GaudiSpecError, match="has no lazy mode"):
+        detect.prepare_environment(LoadOptions())
+
+
+def test_sampling_is_never_left_to_optimum_habana_but_may_race_it(machine):
+    assert stock_decodes_plainly(Settings()) and not stock_decodes_plainly(Settings(do_sample=True))
+    assert stock_is_baseline(Settings(do_sample=True))
 
 
 def test_weight_sharing_is_off_in_plain_bf16_too(machine):
@@ -102,11 +145,17 @@ def test_gaudis_quantization_is_refused_on_a_cpu(gaudi):
         detect.resolve_device(LoadOptions(device="cpu", gaudi=GaudiOptions(**gaudi)))
 
 
-def test_a_flag_without_effect_is_named_with_the_reason():
+def test_a_flag_without_effect_is_named_with_the_reason(machine):
     given = options(use_hpu_graphs=True, trim_logits=True, regional_compile=True)
     assert unneeded_flags(given, "hpu", "stock") == ["Not needed, since --torch_compile is off: --regional_compile."]
     assert "--trim_logits" in unneeded_flags(given, "hpu", "torch")[0]
     assert "--use_hpu_graphs, --trim_logits, --regional_compile" in unneeded_flags(given, "cpu", "native")[0]
+    machine["torch"] = "2.11.0+cpu"
+    assert unneeded_flags(given, "hpu", "stock") == [
+        "Not needed, since torch.compile takes the place of HPU graphs: --use_hpu_graphs."
+    ]
+    machine["optimum-habana"] = None
+    assert "--use_hpu_graphs, --trim_logits, --regional_compile" in unneeded_flags(given, "hpu", "stock")[0]
 
 
 def test_energy_is_power_times_time_and_only_for_cards_known_to_be_ours(machine, monkeypatch):
@@ -142,10 +191,11 @@ def test_the_doctor_names_a_missing_compiler_and_its_remedy(capsys, monkeypatch)
     assert "Install gcc or clang" in capsys.readouterr().out
 
 
-def test_the_doctor_reports_a_driver_that_does_not_match(machine, tmp_path):
-    machine.update({"habana-torch-plugin": "1.22.0", "torch": "2.7.1"})
+def test_the_doctor_reports_a_driver_of_another_patch_release(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr("gaudi_spec.cli.doctor._trial", lambda args: [])
+    machine["habana-torch-plugin"] = "1.24.1.482"
     assert main(["doctor", "--report", str(tmp_path / "report.txt")]) == 1
-    assert "1.24 does not match the software, 1.22.0" in (tmp_path / "report.txt").read_text()
+    assert "1.24.0 does not match the software, 1.24.1" in (tmp_path / "report.txt").read_text()
 
 
 def script(name, *arguments, **environment):
@@ -171,15 +221,28 @@ def test_the_fp8_script_measures_then_quantizes_and_keeps_arguments_whole(tmp_pa
     assert script("fp8.sh", "--prompt").returncode == 2
 
 
-def test_the_setup_script_pins_the_images_torch_for_every_install(tmp_path):
-    pip = f'[ "$1" = - ] && exec {sys.executable} -\necho "install $*"; cat "$5"'
+@pytest.mark.parametrize(
+    ("torch_version", "transformers", "flags", "optimum"),
+    [
+        ("2.10.0a0+git123", "4.55.4", [], True),
+        ("2.10.0+hpu_1.24.0.git123", "5.2.0", [], False),
+        ("2.11.0+cpu", "4.55.4", [], False),
+        ("2.11.0+cpu", "5.2.0", ["--optimum-habana"], True),
+        ("2.10.0a0+git123", "4.55.4", ["--no-optimum-habana"], False),
+    ],
+)
+def test_the_setup_script_suits_the_image_and_pins_its_torch(tmp_path, torch_version, transformers, flags, optimum):
+    pip = f'[ "$1" = - ] && exec {sys.executable} "$@"\necho "install $*"; cat "$5"'
     python = executable(tmp_path / "python", pip)
-    assert "has no habana-torch-plugin" in script("setup_gaudi.sh", PYTHON=python).stderr
+    for name, version in (("torch", torch_version), ("transformers", transformers)):
+        (tmp_path / f"{name}-0.dist-info").mkdir()
+        (tmp_path / f"{name}-0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    output = script("setup_gaudi.sh", *flags, PYTHON=python, PYTHONPATH=f"{tmp_path}{os.pathsep}{STANDIN}").stdout
+    assert output.count("--constraint") == output.count(f"torch==={torch_version}\n") == 2
+    assert (".[gaudi]" in output, "transformers>=5" in output) == (optimum, not optimum)
+    assert "transformers===" not in output
 
-    image = tmp_path / "torch-2.10.0a0+hpu.git123.dist-info"
-    image.mkdir()
-    (image / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.10.0a0+hpu.git123\n")
-    output = script("setup_gaudi.sh", PYTHON=python, PYTHONPATH=f"{tmp_path}{os.pathsep}{STANDIN}").stdout
-    assert output.count("--constraint") == output.count("torch===2.10.0a0+hpu.git123\n") == 2
-    assert ".[gaudi]" in output
-    assert "HabanaAI/DeepSpeed" in output
+
+def test_the_setup_script_refuses_a_python_without_the_bridge():
+    done = script("setup_gaudi.sh", PYTHON=sys.executable)
+    assert done.returncode == 1 and "has no habana-torch-plugin" in done.stderr

@@ -1,12 +1,16 @@
-"""optimum-habana's classes and its `generate`, on two ranks that each see the stand-in as their Gaudi."""
+"""Two ranks that each see the stand-in as their Gaudi."""
 
 import logging
+import os
+import sys
 
 import pytest
+import torch
 
 import gaudi_spec
+from gaudi_spec.host.memory import physical_cores
 from tests.parallel.ranks import insert_card, on_two_ranks, results_of
-from tests.support.tiny import greedy_reference, tiny_model
+from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
 
 pytestmark = pytest.mark.gaudi_env
 
@@ -61,3 +65,27 @@ def test_ranks_take_the_same_path_and_give_one_process_answer(ranks, run, path, 
     for tokens, description, found_reducer in (rank[run] for rank in ranks):
         assert (tokens, found_reducer) == (expected, reducer)
         assert path in description
+
+
+def decode_on_upstreams_torch(rank, target):
+    insert_card(upstream=True)
+    from gaudi_spec.gaudi import software
+
+    installed = software.installed
+    software.installed = lambda name: None if name == "optimum-habana" else installed(name)
+    torch.use_deterministic_algorithms(True)  # as Habana's DeepSpeed does
+    del os.environ["OMP_NUM_THREADS"]
+    torch.set_num_threads(64)
+    torch.compiler.set_stance("force_eager")  # tracing takes each rank half a minute, and one card's tests trace
+    with gaudi_spec.load(target, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
+        tokens = engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True, num_assistant_tokens=0).token_ids
+        host = torch.get_num_threads(), torch.utils.deterministic.fill_uninitialized_memory
+        return tokens, engine.target.description, "optimum.habana" in sys.modules, host
+
+
+def test_ranks_run_transformers_class_on_upstreams_torch_and_spare_the_host(tmp_path):
+    target = tiny_checkpoint(tmp_path / "target", num_hidden_layers=1)
+    expected = greedy_reference(tiny_model(num_hidden_layers=1), PROMPTS[0], 4)
+    for tokens, description, imported, host in results_of(on_two_ranks(tmp_path, decode_on_upstreams_torch, target)):
+        assert (tokens, imported, host) == (expected, False, (max(1, physical_cores() // 2), False))
+        assert "torch.compile, transformers' class" in description
