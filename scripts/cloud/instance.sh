@@ -2,6 +2,7 @@
 # On a Gaudi instance, such as one of Intel Tiber AI Cloud: run a command in Intel's container, with the project set up.
 #   scripts/cloud/instance.sh                    set up, then run the doctor
 #   scripts/cloud/instance.sh scripts/run_eight_cards.sh --model_name_or_path TARGET --assistant_model ASSISTANT
+# GAUDI_SPEC_TORCH=upstream takes the image with upstream's torch, and GAUDI_IMAGE names any other.
 set -euo pipefail
 
 fail() {
@@ -9,13 +10,37 @@ fail() {
     exit 2
 }
 
+# The image's Gaudi software must be the driver's, down to the patch release. Each release comes with its own torch.
+matching_image() {
+    local kind release torch
+    case ${GAUDI_SPEC_TORCH:-intel} in
+        intel) kind=pytorch-installer ;;
+        upstream) kind=pytorch-upstream-installer ;;
+        *) fail "GAUDI_SPEC_TORCH must be intel or upstream." ;;
+    esac
+    [[ $(hl-smi -Q driver_version -f csv,noheader 2>/dev/null) =~ [0-9]+\.[0-9]+\.[0-9]+ ]] ||
+        fail "hl-smi gives no driver version. Load the habanalabs driver, or name an image in GAUDI_IMAGE."
+    release=${BASH_REMATCH[0]}
+    case $release in
+        1.20.* | 1.21.*) torch=2.6.0 ;;
+        1.23.*) torch=2.9.0 ;;
+        1.24.0) torch=2.10.0 ;;
+        1.24.1) torch=2.11.0 ;;
+        *)
+            torch=2.11.0
+            echo "${0##*/}: Trying torch $torch for the driver $release. If there is no such image, set GAUDI_IMAGE." >&2
+            ;;
+    esac
+    echo "vault.habana.ai/gaudi-docker/$release/ubuntu24.04/habanalabs/$kind-$torch:latest"
+}
+
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-image=${GAUDI_IMAGE:-vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0:latest}
 storage=${GAUDI_SPEC_STORAGE:-$HOME/gaudi-spec-data}
 
 command -v docker >/dev/null || fail "docker is not installed. Install it, with Intel's habana container runtime."
 runtimes=$(docker info --format '{{json .Runtimes}}') || fail "Cannot use docker. Start it, or join the docker group."
 [[ $runtimes == *habana* ]] || fail "docker has no habana runtime. Register it in /etc/docker/daemon.json."
+image=${GAUDI_IMAGE:-$(matching_image)}
 mkdir -p "$storage" || fail "Set GAUDI_SPEC_STORAGE to a folder that you can write to."
 
 GAUDI_SPEC_STORAGE=$(cd "$storage" && pwd)

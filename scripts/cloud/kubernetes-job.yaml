@@ -10,10 +10,12 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      runtimeClassName: habana # drop this line where habana is the nodes' default runtime and has no class
       hostIPC: true # hccl uses the host's shared memory
       containers:
         - name: gaudi-spec
-          image: vault.habana.ai/gaudi-docker/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0:latest
+          # The release must be that of the nodes' driver. For upstream's torch, take pytorch-upstream-installer.
+          image: vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/pytorch-installer-2.11.0:latest
           command: [/storage/project/scripts/cloud/entry.sh, scripts/run_eight_cards.sh]
           args: # for run_generation.py, one item each
             - --model_name_or_path

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gaudi_spec.gaudi.detect import IMAGE
+from gaudi_spec.gaudi.software import IMAGE
 
 ROOT = Path(__file__).parents[2]
 MANIFEST = ROOT / "scripts/cloud/kubernetes-job.yaml"
@@ -30,13 +30,16 @@ if sys.argv[1] == "info":
     print(os.environ.get("RUNTIMES", '{{"habana": {{}}}}'))
     sys.exit()
 image = next(at for at, word in enumerate(sys.argv) if "gaudi-docker" in word)
-names = ["PATH", "CALLS", *(name for flag, name in zip(sys.argv[:image], sys.argv[1:]) if flag == "--env")]
+os.environ["PIP_NO_CACHE_DIR"] = "on"  # as in the image
+names = ["PATH", "CALLS", "PIP_NO_CACHE_DIR"]
+names += [name for flag, name in zip(sys.argv[:image], sys.argv[1:]) if flag == "--env"]
 os.execve(sys.argv[image + 1], sys.argv[image + 1 :], {{name: os.environ[name] for name in names if "=" not in name}})
 """
 PROGRAMS = {
     "bin/docker": DOCKER,
     "bin/srun": '#!/bin/sh\nshift\nSLURM_NODEID=1 HABANA_VISIBLE_DEVICES=0,1 exec "$@"\n',
     "bin/scontrol": "#!/bin/sh\necho first\necho second\n",
+    "bin/hl-smi": '#!/bin/sh\necho "${DRIVER-1.24.1-a1b2c3d}"\n',
     "bin/python3": RECORDER,
     "bin/deepspeed": RECORDER,
     "my project/scripts/setup_gaudi.sh": RECORDER,
@@ -140,6 +143,28 @@ def test_instance_sets_up_the_container_and_runs_the_command(machine):
     assert wanted <= set(machine.calls()[1][1])
 
 
+@pytest.mark.parametrize(
+    ("variables", "image"),
+    [
+        ({"DRIVER": "1.24.0-3e4f"}, "/1.24.0/ubuntu24.04/habanalabs/pytorch-installer-2.10.0:"),
+        ({"GAUDI_SPEC_TORCH": "upstream"}, "/1.24.1/ubuntu24.04/habanalabs/pytorch-upstream-installer-2.11.0:"),
+        ({"DRIVER": "1.25.0-1"}, "/1.25.0/"),
+        ({"DRIVER": "", "GAUDI_IMAGE": "my/gaudi-docker"}, "my/gaudi-docker"),
+    ],
+)
+def test_instance_takes_the_image_of_the_drivers_release(machine, variables, image):
+    result = machine.run("scripts/cloud/instance.sh", **variables)
+    assert image in machine.calls()[1][1][-2]
+    assert ("set GAUDI_IMAGE" in result.stderr) == (image == "/1.25.0/")
+
+
+def test_the_set_up_gets_its_flags_and_a_pip_cache_that_lasts(machine):
+    machine.run("scripts/cloud/instance.sh", GAUDI_SPEC_SETUP="--no-optimum-habana --no-deepspeed")
+    _, flags, environment = machine.calls()[2]
+    assert flags == ["--no-optimum-habana", "--no-deepspeed"]
+    assert environment["PIP_CACHE_DIR"] == f"{machine.storage}/pip" and "PIP_NO_CACHE_DIR" not in environment
+
+
 def test_instance_runs_the_doctor_by_default(machine):
     machine.run("scripts/cloud/instance.sh")
     assert machine.calls()[-1][:2] == ["python3", ["-m", "gaudi_spec", "doctor"]]
@@ -165,7 +190,9 @@ def test_kubernetes_job_fits_the_schema_and_a_wrong_one_does_not():
 
 
 def test_kubernetes_job_runs_on_the_cards_that_it_asks_for(machine):
-    (container,) = yaml.safe_load(MANIFEST.read_text())["spec"]["template"]["spec"]["containers"]
+    pod = yaml.safe_load(MANIFEST.read_text())["spec"]["template"]["spec"]
+    assert pod["runtimeClassName"] == "habana"
+    (container,) = pod["containers"]
     variables = {item["name"]: item.get("value") or item["valueFrom"] for item in container["env"]}
     assert container["image"] == f"{IMAGE}:latest"
     assert "secretKeyRef" in variables["HF_TOKEN"]
@@ -186,6 +213,8 @@ def test_kubernetes_job_runs_on_the_cards_that_it_asks_for(machine):
         ("run_one_card.sh", {"GAUDI_SPEC_STORAGE": "a,b"}, "comma"),
         ("run_one_card.sh", {"GAUDI_SPEC_STORAGE": "bin/docker"}, "a folder that you can write to"),
         ("cloud/instance.sh", {"RUNTIMES": "{}"}, "no habana runtime"),
+        ("cloud/instance.sh", {"DRIVER": ""}, "no driver version"),
+        ("cloud/instance.sh", {"GAUDI_SPEC_TORCH": "mine"}, "intel or upstream"),
         ("cloud/slurm.sbatch", {"SLURM_SUBMIT_DIR": "bin"}, "from the project's folder"),
     ],
 )
