@@ -19,6 +19,8 @@ def fix_expert_shapes(model: nn.Module) -> None:
             block.forward = MethodType(_run_every_expert, block)
         elif _is_stacked(block):
             block.forward = MethodType(_run_stacked_experts, block)
+        elif type(block).__name__ == "Llama4TextMoe":
+            vars(block).pop("forward", None)  # undoes `route_llama4_experts`
 
 
 def route_llama4_experts(block: nn.Module) -> None:

@@ -38,18 +38,17 @@ def test_fixed_shapes_give_the_same_logits(name):
     check_against(model, fixed_runner(model), random.Random(2))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in TORCH_FAMILIES if not name.startswith(("lfm", "qwen3_5", "qwen3_n"))]
-)
+@pytest.mark.parametrize("name", TORCH_FAMILIES)
 def test_a_batch_with_an_assistant_of_the_same_family_gives_transformers_greedy_tokens(name, tmp_path):
     target, assistant = (new_checkpoint(tmp_path / str(noise), name, noise=noise) for noise in (0, 0.03))
     engine = gaudi_spec.load(target, assistant, runner="torch", device="cpu")
     assert engine.assistant.name == "torch"
     answers = engine.generate(PROMPTS, batch_size=2, max_new_tokens=20, ignore_eos=True, num_assistant_tokens=4)
     assert 0 < sum(answer.accepted for answer in answers) < sum(answer.drafted for answer in answers)
+    model = new_model(name)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         # Greedy tokens are the argmax of one uncached pass over themselves.
-        logits = new_model(name)(torch.tensor([prompt + answer.token_ids]), use_cache=False).logits
+        logits = model(torch.tensor([prompt + answer.token_ids]), use_cache=False).logits
         assert logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == answer.token_ids
 
 

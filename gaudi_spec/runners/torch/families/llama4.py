@@ -27,7 +27,7 @@ def adapt_llama4(model: Any) -> None:
                 partial(positions.sharpen, attention.floor_scale, attention.attn_scale)
             )
         attention.use_rope = attention.attn_temperature_tuning = False
-        if layer.is_moe_layer and model.device.type == "cpu":
+        if layer.is_moe_layer:
             route_llama4_experts(layer.feed_forward)
 
 
