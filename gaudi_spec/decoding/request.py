@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from gaudi_spec.decoding.reply import Delta, ReplyFormat, ToolCall
 from gaudi_spec.decoding.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Request:
     processor: Callable[[list[int], Tensor], Tensor] | None = None
     should_stop: Callable[[list[int]], bool] | None = None
     matcher: LLMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat, repr=False)
 
 
 def number_samples(requests: Iterable[Request]) -> list[Request]:
@@ -54,7 +56,7 @@ class Completion:
 
     request: Request = field(repr=False)
     token_ids: list[int] = field(default_factory=list)  # the end-of-text token included, if it stopped there
-    text: str = ""  # the new text, without special tokens and cut before a stop string
+    text: str = ""  # the new text, cut before a stop string; of a chat, without its reasoning and calls
     logprobs: list[float] = field(default_factory=list)  # filled when `Settings.logprobs` is set
     finish_reason: FinishReason | None = None
     rounds: int = 0  # steps of the target after the one that gave the first token
@@ -66,11 +68,30 @@ class Completion:
     decoding_seconds: float = 0.0  # from the first token to the latest
     prompt_logprobs: list[Choice] = field(default_factory=list)  # if asked for: for each of its tokens but the first
     error: str | None = None  # why it finished with the reason "error"
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
 
     @property
     def prompt_ids(self) -> list[int]:
         """The prompt as the model read it."""
         return list(self.request.prompt_ids)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a chat message, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: part for name, part in parts.items() if part}
+
+    def add(self, delta: Delta) -> None:
+        self.text += delta.text
+        self.reasoning += delta.reasoning
+        self.tool_calls += delta.tool_calls
+        self.reasoning_tokens += delta.in_reasoning
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,8 @@ class Token:
     finish_reason: FinishReason | None = None
     logprob: float | None = None  # under the target's raw distribution, before penalties and temperature
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each arrives whole, once it is known to be well formed
 
     @property
     def request(self) -> Request:

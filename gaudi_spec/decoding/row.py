@@ -1,6 +1,6 @@
 """A request while it holds a row, and the one path by which its tokens are committed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.decoding.noise import Noise, Use
@@ -26,8 +26,8 @@ class Row:
         self.penalties = Penalties(request, self.ids, vocab_size)
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
-        self._text = TextStream(tokenizer, self.ids, settings.stop)
-        self._special_stops = _special_ids(tokenizer, settings.stop)
+        self._text = TextStream(tokenizer, self.ids, settings.stop, request.reply_format.markers)
+        self._parser = request.reply_format.parser()
         self._clock = clock
         self._began = clock()
 
@@ -79,30 +79,26 @@ class Row:
         self._past_end |= token in self._ends
 
         ends = token in self._ends and not self.settings.ignore_eos
-        text = "" if ends else self._text.push(token)
-        completion.finish_reason = self._finish_reason(token, ends)
+        text = self._text.end(token) if ends else self._text.push(token)
+        completion.finish_reason = self._finish_reason(ends)
         if completion.finish_reason:
             text += self._text.flush()
-        completion.text += text
+        delta = self._parser.feed(text, last=completion.finish_reason is not None)
+        completion.add(delta)
 
         elapsed = self._clock() - self._began
         if len(completion.token_ids) == 1:
             completion.first_token_seconds = elapsed
         completion.decoding_seconds = elapsed - completion.first_token_seconds
-        return Token(completion, token, text, origin, completion.finish_reason, choice.logprob, choice.top_logprobs)
+        details = choice.logprob, choice.top_logprobs, delta.reasoning, delta.tool_calls
+        return Token(completion, token, delta.text, origin, completion.finish_reason, *details)
 
-    def _finish_reason(self, token: int, ends: bool) -> FinishReason | None:
+    def _finish_reason(self, ends: bool) -> FinishReason | None:
         asked = self.request.should_stop is not None and self.request.should_stop(self.ids)
         if self.completion.error:
             return "error"
         if ends:
             return "eos"
-        if asked or self._text.stopped or token in self._special_stops:
+        if asked or self._text.stopped:
             return "stop"
         return None if self.remaining else "length"
-
-
-def _special_ids(tokenizer: Any, stops: Sequence[str]) -> set[int]:
-    """Special tokens never reach the text, so a stop string that names one is matched by id."""
-    added = tokenizer.added_tokens_decoder if stops and tokenizer is not None else {}
-    return {token_id for token_id, token in added.items() if token.content in stops}

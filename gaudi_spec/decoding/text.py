@@ -1,20 +1,35 @@
 """Turns committed tokens into text that is safe to show: whole characters, and no part of a stop string."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
+_WHOLE_BROKEN = (BROKEN, "ï¿½", "<0xEF><0xBF><0xBD>")  # U+FFFD itself: as a piece, byte-level, and as fallback bytes
 _LONGEST_CONTEXT = 8
 _LONGEST_WAIT = 64  # bytes that form no character within this many tokens never will
 
+# A token is told from its spelling by a lone surrogate that stands in for it, since no decoded text holds one.
+# Parsers take theirs from the high surrogates, and stop strings from the low ones.
+PARSER_STAND_INS = range(0xD800, 0xDC00)
+_STOP_STAND_INS = range(0xDC00, 0xE000)
+
 
 class TextStream:
-    """Decodes only the last few tokens each time, so the cost does not grow with the text."""
+    """Decodes only the last few tokens each time, so the cost does not grow with the text.
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
+    Special tokens give no text, except those in `markers`. A stop string may hold any of them.
+    """
+
+    def __init__(
+        self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str], markers: Mapping[int, str] | None = None
+    ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._markers = dict(markers or {})
+        self._hidden: dict[int, str] = {}  # stand-ins for the special tokens that only a stop string needs to see
+        self._stops = {*stops, *self._with_stand_ins(stops)}
+        self._unhide = dict.fromkeys(map(ord, self._hidden.values()))
         self._held = ""  # decoded, but it may be the start of a stop string
         self._context = context_before(tokenizer, prompt_ids, len(prompt_ids))
         self._pending: list[int] = []
@@ -22,9 +37,25 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token makes final. Sets `stopped` if it completes a stop string."""
+        if marker := self._markers.get(token) or self._hidden.get(token):
+            return self._release(self._decode(wait=False) + marker)
         self._pending.append(token)
+        return self._release(self._decode(wait=len(self._pending) < _LONGEST_WAIT))
+
+    def end(self, token: int) -> str:
+        """For an end-of-text token, which gives no text but may complete a stop string."""
+        text = self._held + (self._markers.get(token) or self._hidden.get(token, ""))
+        return self._release(text[len(self._held) :]) if any(stop in text for stop in self._stops) else ""
+
+    def flush(self) -> str:
+        """What was held back, now that the text has ended. A character cut short is left out."""
+        held, self._held = self._held, ""
+        return held.translate(self._unhide)
+
+    def _decode(self, *, wait: bool) -> str:
+        """The pending tokens' new text. With `wait`, bytes at the end may yet become a character."""
         text = decode(self._tokenizer, self._context + self._pending)
-        whole = text if len(self._pending) >= _LONGEST_WAIT else text.rstrip(BROKEN)
+        whole = text.rstrip(BROKEN) if wait and text.endswith(BROKEN) and not self._ends_whole() else text
         fresh = whole[self._seen :]
         self._seen = max(self._seen, len(whole))
         if whole == text:
@@ -33,23 +64,47 @@ class TextStream:
             else:
                 self._context = (self._context + self._pending) if fresh else self._context
             self._pending = []
-        return self._release(self._held + fresh)
+        return fresh
 
-    def flush(self) -> str:
-        """What was held back, now that the text has ended. A character cut short is left out."""
-        held, self._held = self._held, ""
-        return held
+    def _ends_whole(self) -> bool:
+        pieces = self._tokenizer.convert_ids_to_tokens(self._pending[-3:])
+        return "".join(piece for piece in pieces if isinstance(piece, str)).endswith(_WHOLE_BROKEN)
 
-    def _release(self, text: str) -> str:
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        earliest = max(len(text) - max(map(len, self._stops), default=0), 0)
-        starts = (at for at in range(earliest, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(starts, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+    def _release(self, fresh: str) -> str:
+        text = self._held + fresh
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, self._held, cut = True, "", min(found)
+        else:
+            cut = partial_match(text, self._stops)
+            self._held = text[cut:]
+        return text[:cut].translate(self._unhide)
+
+    def _with_stand_ins(self, stops: Sequence[str]) -> list[str]:
+        """The stop strings as they appear when the model writes their special tokens as tokens."""
+        added = self._tokenizer.added_tokens_decoder if stops and self._tokenizer is not None else {}
+        named = {
+            one.content: token
+            for token, one in added.items()
+            if (one.special or token in self._markers) and any(one.content in stop for stop in stops)
+        }
+        if not named:
+            return []
+        unmarked = (token for token in named.values() if token not in self._markers)
+        self._hidden = dict(zip(unmarked, map(chr, _STOP_STAND_INS), strict=False))
+        texts = self._hidden | self._markers
+        return [any_of(named).sub(lambda match: texts.get(named[match[0]], match[0]), stop) for stop in stops]
+
+
+def partial_match(text: str, targets: Collection[str]) -> int:
+    """Where the tail begins that more text could turn into one of the targets; the length, if there is none."""
+    earliest = max(len(text) - max(map(len, targets), default=0), 0)
+    starts = (at for at in range(earliest, len(text)) if any(target.startswith(text[at:]) for target in targets))
+    return next(starts, len(text))
+
+
+def any_of(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches as a tokenizer matches added tokens: the longest at each place."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:

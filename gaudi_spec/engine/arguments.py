@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from numbers import Integral
 from typing import Any, Protocol
 
+from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.request import Request, number_samples
 from gaudi_spec.decoding.settings import Settings, unused_sampling
-from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.engine.prompts import PromptEncoder, is_messages
 from gaudi_spec.errors import InputError, require, require_fields
 
 _log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _OURS = {
     "n": "a list that repeats the prompt",
     "num_beams": "gaudi_spec.adapt(model), whose generate has beam search",
 }
+_CHAT_FIELDS = {field.name for field in fields(ChatOptions)}
 
 
 class _Array(Protocol):
@@ -60,12 +62,23 @@ def merge_settings(settings: Settings | None, changes: Mapping[str, Any]) -> Set
 
 
 def make_requests(
-    encoder: PromptEncoder, prompts: list[Any], settings: Settings, chat: bool, system_prompt: str | None
+    encoder: PromptEncoder,
+    prompts: list[Any],
+    settings: Settings | None,
+    chat: bool,
+    system_prompt: str | None,
+    keywords: Mapping[str, Any],
 ) -> list[Request]:
+    """`keywords` set fields of `settings` and of `ChatOptions`."""
+    asked = {name: value for name, value in keywords.items() if name in _CHAT_FIELDS and value is not None}
+    options = ChatOptions(**asked)
+    settings = merge_settings(settings, {name: keywords[name] for name in keywords if name not in _CHAT_FIELDS})
+    chat = bool(chat or asked or system_prompt is not None)
     requests = []
     for index, prompt in enumerate(prompts):
         try:
-            requests.append(encoder.request(encoder.encode(prompt, chat=chat, system_prompt=system_prompt), settings))
+            ids = encoder.encode(prompt, chat=chat and options, system_prompt=system_prompt)
+            requests.append(encoder.request(ids, settings, chat=options if chat or is_messages(prompt) else None))
         except InputError as error:
             raise type(error)(f"Prompt at index {index}: {error}" if len(prompts) > 1 else str(error)) from None
     if _look_padded(prompts, getattr(encoder.tokenizer, "pad_token_id", None)):

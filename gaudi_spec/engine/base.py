@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine.arguments import Tokenized, make_requests, merge_settings, split_prompts
+from gaudi_spec.engine.arguments import Tokenized, make_requests, split_prompts
 from gaudi_spec.engine.prompts import Prompt, PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import require
@@ -91,10 +91,10 @@ class BaseEngine(Protocol):
     ) -> Any:
         """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
 
-        Further keywords set fields of `settings`.
+        Further keywords set fields of `settings`, or a chat's options, such as `tools`.
         """
         prompts, several = split_prompts(prompt)
-        requests = make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt)
+        requests = make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)
         done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
         completions = [done[request] for request in requests]
         return completions if several else completions[0]
@@ -111,7 +111,7 @@ class BaseEngine(Protocol):
         """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
         prompts, _ = split_prompts(prompt)
         require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
-        return self.run(make_requests(self.prompts, prompts, merge_settings(settings, changes), chat, system_prompt))
+        return self.run(make_requests(self.prompts, prompts, settings, chat, system_prompt, changes))
 
     def __enter__(self: Self) -> Self:
         return self

@@ -6,6 +6,7 @@ import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from gaudi_spec.chat.lark import JSON_OPTIONS
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import InputError, first_line, require
 
@@ -13,15 +14,18 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_CHARACTERS = 1 << 18
-# One line, spaced as models write it. Free white space would leave fewer tokens forced, and lets small models loop.
-JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": False}
 
 
-def compile_constraint(settings: Settings, tokenizer: Any, vocab_size: int | None) -> LLMatcher | None:
-    """A matcher at the start of the answer, if the settings ask for one. They must name the end-of-text tokens."""
-    name = settings.constraint
-    if name is None:
+def compile_constraint(
+    settings: Settings, tokenizer: Any, vocab_size: int | None, name: str | None = None
+) -> LLMatcher | None:
+    """A matcher at the start of the answer, if the settings ask for one. They must name the end-of-text tokens.
+
+    `name` is what messages call the constraint, if it was made from something else that the caller gave.
+    """
+    if settings.constraint is None:
         return None
+    name = name or settings.constraint
     require(getattr(tokenizer, "is_fast", False), f"{name} needs the model's tokenizer, with its tokenizer.json.")
     require(settings.eos_token_ids, f"{name} needs an end-of-text token to end the answer with. Set eos_token_ids.")
     grammar = _grammar(settings)

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from gaudi_spec.chat.messages import read_messages
+from gaudi_spec.chat.options import ChatOptions
+from gaudi_spec.chat.template import ChatTemplate
+from gaudi_spec.chat.turn import Turn
+from gaudi_spec.decoding.reply import ReplyFormat
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.errors import InputError, PromptTooLongError, first_line, require
+from gaudi_spec.engine.grammar import compile_constraint
+from gaudi_spec.errors import InputError, PromptTooLongError, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,11 +26,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _CHARACTERS_A_TOKEN = 64  # a text longer than this for each token of context is refused without tokenizing it
 
 
-def join_parts(content: Any) -> Any:
-    """A message's content as text, if it came as a list of text parts in OpenAI's format."""
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        return "\n".join(part["text"] for part in content)
-    return content
+def is_messages(prompt: Prompt) -> bool:
+    return isinstance(prompt[0], Mapping)
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,12 @@ class PromptEncoder:
     max_context: int
     eos_token_ids: tuple[int, ...]
     vocab_size: int | None = None
+    parse_special_tokens: bool = False  # whether one that is typed inside a message is read as that token
+    _templates: dict[str, ChatTemplate] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def encode(self, prompt: Prompt, *, chat: bool = False, system_prompt: str | None = None) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, chat: bool | ChatOptions = False, system_prompt: str | None = None
+    ) -> list[int]:
         """Messages always go through the chat template; text does with `chat` or a system prompt."""
         usable = isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray)
         require(
@@ -48,26 +55,34 @@ class PromptEncoder:
             return [int(token) for token in prompt]  # type: ignore[arg-type]
         require(self.tokenizer is not None, "This model came without a tokenizer. Give token ids.")
         if isinstance(prompt, str) and not chat and system_prompt is None:
-            return self._tokenize(prompt, add_special_tokens=True)
-        messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if system_prompt is not None:
-            messages.insert(0, {"role": "system", "content": system_prompt})
-        return self._tokenize(self._render(messages), add_special_tokens=False)  # the template has them
+            ids = self._encode_text(prompt)
+        else:
+            messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+            if system_prompt is not None:
+                messages.insert(0, {"role": "system", "content": system_prompt})
+            ids = self._encode_chat(messages, chat if isinstance(chat, ChatOptions) else ChatOptions())
+        require(ids, "The prompt is empty once it is tokenized. Give some text.")
+        return ids
 
     def request(
         self,
         prompt: Prompt,
         settings: Settings,
         *,
+        chat: ChatOptions | None = None,
         sample: int = 0,
         processor: Callable[[list[int], Tensor], Tensor] | None = None,
         should_stop: Callable[[list[int]], bool] | None = None,
     ) -> Request:
-        """An answer that would outgrow the context is cut there, and finishes with the reason "length"."""
-        ids = self.encode(prompt)
+        """An answer that would outgrow the context is cut there, and finishes with the reason "length".
+
+        A chat's answer is parsed into reasoning, text and calls. With `chat`, ids are taken for a rendered one.
+        """
+        ids = self.encode(prompt, chat=chat or False)
+        if chat is None and is_messages(prompt):
+            chat = ChatOptions()
         if len(ids) >= self.max_context:
             raise self._too_long(f"{len(ids):,} tokens")
-        ends = self.eos_token_ids if settings.eos_token_ids is None else settings.eos_token_ids
         for token in (
             min(ids),
             max(ids),
@@ -79,42 +94,66 @@ class PromptEncoder:
                 f"Token id {token} is outside the model's vocabulary. Use the tokenizer that belongs to the model.",
             )
         require(self.tokenizer is not None or not settings.stop, "Stop strings need the tokenizer. Pass it.")
+        asked, reply_format = settings.constraint, ReplyFormat()
+        if chat and self.tokenizer is not None:
+            turn = Turn(self._template, self.tokenizer, ids, chat)
+            settings, reply_format = turn.constrain(settings), turn.reply_format
+            asked = " with ".join(filter(None, (asked, "tools" if chat.tools else None)))
+        elif self.tokenizer is not None:  # without its markers, an answer's channels would run together
+            reply_format = ReplyFormat(self._template.markers.as_spellings)
+        ends = self.end_tokens(ids, chat=bool(chat)) if settings.eos_token_ids is None else settings.eos_token_ids
         most = min(settings.max_new_tokens, self.max_context - len(ids))
         settings = replace(
-            settings, max_new_tokens=most, min_new_tokens=min(settings.min_new_tokens, most), eos_token_ids=ends
+            settings,
+            max_new_tokens=most,
+            min_new_tokens=min(settings.min_new_tokens, most),
+            eos_token_ids=ends,
+            ignore_eos=settings.ignore_eos and not settings.constraint,
         )
-        return Request(tuple(ids), settings, sample, processor, should_stop)
+        matcher = compile_constraint(settings, self.tokenizer, self.vocab_size, asked)
+        return Request(tuple(ids), settings, sample, processor, should_stop, matcher, reply_format)
 
-    def _render(self, messages: list[Any]) -> str:
-        require(
-            all(isinstance(message, Mapping) and "role" in message for message in messages),
-            'Each chat message needs a "role" and a "content".',
-        )
-        messages = [{**one, "content": join_parts(one["content"])} if "content" in one else one for one in messages]
-        require(
-            not any(isinstance(message.get("content"), list) for message in messages),
-            'Of a message\'s parts, only those with a "text" can be read. Leave out the others.',
-        )
-        require(
-            self.tokenizer.chat_template,
-            "This model has no chat template. Give plain text, without --use_chat_template or --system_prompt, "
-            "or choose an instruction-tuned model.",
-        )
-        try:
-            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # templates are programs, and raise what they like
-            raise InputError(f"The model's chat template refuses these messages: {first_line(error)}") from None
+    def end_tokens(self, ids: Sequence[int], *, chat: bool = False) -> tuple[int, ...]:
+        """The checkpoint's, and for a rendered chat those that end a turn: many list only the base model's."""
+        if self.tokenizer is None or (not chat and self._template.turn_tokens.isdisjoint(ids)):
+            return self.eos_token_ids
+        known = (token for token in self._template.turn_ends if self.vocab_size is None or token < self.vocab_size)
+        return tuple(dict.fromkeys((*self.eos_token_ids, *known)))
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > _CHARACTERS_A_TOKEN * max(self.max_context, 4096):
-            raise self._too_long(f"{len(text):,} characters")
+    @property
+    def _template(self) -> ChatTemplate:
+        """Made again if the caller has given the tokenizer another."""
+        source = str(self.tokenizer.chat_template)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(self.tokenizer)
+        return self._templates[source]
+
+    def _encode_chat(self, messages: list[Any], options: ChatOptions) -> list[int]:
+        messages = read_messages(messages)
+        self._check_length(sum(len(str(message["content"])) for message in messages))
+        text = self._template.render(messages, options, parse_special_tokens=self.parse_special_tokens)
+        self._check_text(text)
+        if self.parse_special_tokens:
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._template.control.encode(text)
+
+    def _encode_text(self, text: str) -> list[int]:
+        self._check_text(text)
+        ids: list[int] = self.tokenizer.encode(text, verbose=False)
+        # A text that has been through a template has its own start-of-text token.
+        doubled = ids[:2] == [self.tokenizer.bos_token_id] * 2 and self.tokenizer.encode("a")[0] == ids[0]
+        return ids[1:] if doubled else ids
+
+    def _check_text(self, text: str) -> None:
+        self._check_length(len(text))
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid Unicode text. Save or type it as UTF-8.") from None
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        require(ids, "The prompt is empty once it is tokenized. Give some text.")
-        return ids
+
+    def _check_length(self, characters: int) -> None:
+        if characters > _CHARACTERS_A_TOKEN * max(self.max_context, 4096):
+            raise self._too_long(f"{characters:,} characters")
 
     def _too_long(self, length: str) -> PromptTooLongError:
         return PromptTooLongError(

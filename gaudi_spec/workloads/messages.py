@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import cycle
 from typing import Any
 
-from gaudi_spec.engine.prompts import join_parts
+from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import require
 from gaudi_spec.workloads.fields import plain_name
 

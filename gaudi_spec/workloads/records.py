@@ -8,7 +8,7 @@ from collections import Counter
 from string import ascii_uppercase
 from typing import Any
 
-from gaudi_spec.engine.prompts import join_parts
+from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.layout import Layout, find_layout, may_belong

@@ -24,3 +24,12 @@ def test_text_that_only_began_like_a_stop_string_is_released():
     stream = TextStream(tokenizer, tokenizer.encode("b"), ("b b.",))
     pieces = [stream.push(token) for token in tokenizer.convert_tokens_to_ids(["b", "▁", "b", "▁", "a", "b"])]
     assert (pieces, stream.flush(), stream.stopped) == (["", "", "", "b ", "b a", ""], "b", False)
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_a_final_replacement_character_is_kept_and_a_cut_one_is_not(kind):
+    tokenizer = TOKENIZERS[kind]
+    prompt = tokenizer.encode("b")
+    for new, expected in ((tokenizer.encode("ba\ufffd"), "a\ufffd"), (tokenizer.encode("ba\ufffd中")[:-1], "a\ufffd")):
+        stream = TextStream(tokenizer, prompt, ())
+        assert "".join(map(stream.push, new[len(prompt) :])) + stream.flush() == expected

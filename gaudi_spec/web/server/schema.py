@@ -11,8 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.decoding.settings import MAX_LOGPROBS, Settings
-from gaudi_spec.engine.prompts import Prompt, join_parts
+from gaudi_spec.engine.prompts import Prompt
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.server.errors import ApiError
 

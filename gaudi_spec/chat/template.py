@@ -1,0 +1,171 @@
+"""A model's chat template: what it can express, and messages rendered through it."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from functools import cached_property, lru_cache
+from typing import Any
+
+from gaudi_spec.chat.control import ControlTokens
+from gaudi_spec.chat.formats import smollm
+from gaudi_spec.chat.formats.base import Layout
+from gaudi_spec.chat.formats.detect import FAMILIES, detect
+from gaudi_spec.chat.formats.harmony import Harmony
+from gaudi_spec.chat.markers import Markers
+from gaudi_spec.chat.messages import one_call_a_turn
+from gaudi_spec.chat.options import ChatOptions, Json
+from gaudi_spec.errors import InputError, first_line, require
+
+_log = logging.getLogger(__name__)
+
+# A sample chat, whose words show what the template keeps and what it writes around them.
+_TOOL, _RESULT, _ANSWER = "sample_tool", "sample result", "sample answer"
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
+_ASKED, _ANSWERED = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": _TOOL, "arguments": {"x": "y"}}}
+_CALLED = [
+    _ASKED,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"], "name": _TOOL},
+]
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        source = tokenizer.chat_template or ""
+        self._source: str = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._added = {one.content: token for token, one in tokenizer.added_tokens_decoder.items()}
+        self.control = ControlTokens(tokenizer, self._source)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return detect(self._source, self._added, self._sample(_CALLED, _TOOLS) or self._sample([_ASKED], _TOOLS))
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self.layout.markers, self._added)
+
+    @cached_property
+    def turn_ends(self) -> tuple[int, ...]:
+        """The tokens with which the model ends its turn. Some have none, and write the next turn's first token."""
+        samples = (self._sample(chat, opened=False) for chat in ([_ASKED, _ANSWERED], [_ASKED, _ANSWERED, _ASKED]))
+        following = next(filter(None, (sample.partition(_ANSWER)[2].strip() for sample in samples)), "")
+        usual = self.control.pattern.match(following)
+        spellings = [usual[0]] if usual and usual[0] not in self.layout.markers else []
+        return tuple(self._added[one] for one in (*spellings, *self.layout.ends) if one in self._added)
+
+    @cached_property
+    def turn_tokens(self) -> frozenset[int]:
+        """The tokens that show a text to be a rendered chat."""
+        written = {self.control.ids[one] for one in self.control.pattern.findall(self._sample([_ASKED]))}
+        return frozenset(written - set(self._tokenizer.encode("a")))
+
+    def render(self, messages: list[Json], options: ChatOptions, *, parse_special_tokens: bool) -> str:
+        """The prompt, for `control.encode`, from what `read_messages` gives."""
+        require(
+            self._source,
+            "This model has no chat template. Give plain text, without --use_chat_template or --system_prompt, "
+            "or choose an instruction-tuned model.",
+        )
+        tools, variables = options.offered, self._variables(options)
+        self._check_tools(messages, tools)
+        continued = _is_continued(messages, options)
+        if continued and not messages[-1]["content"]:
+            messages, continued = messages[:-1], False
+        if self.layout.one_call_a_turn:
+            messages = one_call_a_turn(messages)
+        messages = [self._with_reasoning(message) for message in messages]
+        try:
+            if not parse_special_tokens:
+                messages = [self._protected(message) for message in messages]
+                tools, variables = self.control.protect(tools), self.control.protect(variables)
+            return self._apply(
+                messages, tools, add_generation_prompt=not continued, continue_final_message=continued, **variables
+            )
+        except Exception as error:  # templates are programs, and raise what they like
+            reason = self.control.restore(first_line(error))
+            raise InputError(f"The model's chat template refuses these messages: {reason}") from None
+
+    def _apply(self, messages: list[Json], tools: list[Json], **keywords: Any) -> str:
+        if "named SmolLM" in self._source and "tools" not in self._source:
+            messages, tools = smollm.as_plain_messages(messages, tools), []
+        return self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **keywords)
+
+    def _sample(self, messages: list[Any], tools: list[Any] | None = None, *, opened: bool = True) -> str:
+        try:
+            return self._apply(messages, tools or [], add_generation_prompt=opened)
+        except Exception:  # as above
+            return ""
+
+    @cached_property
+    def _keeps(self) -> dict[str, bool]:
+        called = self._sample(_CALLED) or self._sample(_CALLED, _TOOLS)
+        return {
+            "tools": _TOOL in self._sample([_ASKED], _TOOLS),
+            "tool calls": _TOOL in called,
+            "tool messages": _RESULT in called,
+        }
+
+    def _check_tools(self, messages: list[Json], tools: list[Json]) -> None:
+        given = {
+            "tools": tools,
+            "tool calls": any("tool_calls" in message for message in messages),
+            "tool messages": any(message["role"] == "tool" for message in messages),
+        }
+        remedy = f"Leave them out, or choose a model that takes tools, such as one of {FAMILIES}."
+        for what, present in given.items():
+            require(not present or self._keeps[what], f"This model's chat template would drop the {what}. {remedy}")
+        require(not tools or self.layout.has_calls, f"This model's calls of tools are in an unknown format. {remedy}")
+
+    def _with_reasoning(self, message: Json) -> Json:
+        if not isinstance(self.layout, Harmony) or "reasoning_content" not in message:
+            return message
+        # Its template reads another key, and has one place for what comes before a call.
+        if "tool_calls" in message:
+            thinking = "\n\n".join(filter(None, (message["reasoning_content"], message["content"])))
+            return message | {"content": "", "thinking": thinking}
+        return message | {"thinking": message["reasoning_content"]}
+
+    def _protected(self, message: Json) -> Json:
+        """A system message may describe tags such as <tool_call>, and the assistant's may hold its own <think>."""
+        text = self.control.protect(message["content"], tags=message["role"] not in ("system", "assistant"))
+        return self.control.protect(message | {"content": ""}) | {"content": text}
+
+    def _variables(self, options: ChatOptions) -> Json:
+        variables = dict(options.chat_template_kwargs)
+        reserved = {"messages", "conversations", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        for name in variables:
+            require(name == "documents" or name not in reserved, f"chat_template_kwargs cannot set {name}. Drop it.")
+            if name not in self._source:
+                _warn_once(f"This model's chat template has no variable {name!r:.60}, so that changes nothing.")
+        if effort := options.reasoning_effort:
+            asked: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            if isinstance(self.layout, Harmony):
+                asked["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+            if not (known := {name: value for name, value in asked.items() if name in self._source}):
+                _warn_once(
+                    "This model's chat template has no setting for reasoning, so reasoning_effort changes nothing."
+                )
+            variables = known | variables
+        return variables
+
+
+def _is_continued(messages: list[Json], options: ChatOptions) -> bool:
+    final = messages[-1]
+    continued = (
+        final["role"] == "assistant" if options.continue_final_message is None else options.continue_final_message
+    )
+    require(
+        not continued or "tool_calls" not in final,
+        'The last message calls tools. Add their results, each as a message with the role "tool".',
+    )
+    return continued
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

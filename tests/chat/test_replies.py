@@ -1,0 +1,150 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gaudi_spec.chat.template import ChatTemplate
+from gaudi_spec.decoding.reply import ToolCall
+from tests.support.chats import ASKED, FAMILIES, TOOLS, chat_tokenizer, reciting, tool
+
+pytestmark = pytest.mark.both_envs
+
+OSLO, TIME = ToolCall("weather", {"city": "Oslo", "days": 2}), ToolCall("time", {})
+ARGUMENTS = '{"city": "Oslo", "days": 2}'
+CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+TWO = f'<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{{"name": "time", "arguments": {{}}}}\n</tool_call>'
+XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"  # noqa: E501
+GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>'
+ANALYSIS = "<|channel|>analysis<|message|>Be brief.<|end|><|start|>assistant"
+CHANNELS = f"{ANALYSIS}<|channel|>final<|message|>Hello."
+ANSWERS = [
+    ("qwen", "<think>\nBe brief.\n</think>\n\nHello.", "Be brief.", "Hello.", []),
+    ("qwen", " Hello. \n", "", " Hello. \n", []),
+    ("qwen", "Write <think> first.</think>", "", "Write <think> first.</think>", []),
+    ("qwen", "<think>\nNever done", "Never done", "", []),
+    ("qwen", f"<think>\n\n</think>\n\nLet me see.\n{TWO}", "", "Let me see.", [OSLO, TIME]),
+    ("qwen", f"Before <tool_call>{CALL}</tool_call>after", "", "Before after", [OSLO]),
+    ("qwen", f"<tool_call>{CALL}", "", "", [OSLO]),
+    ("hermes", f"<think>a < b</think>Yes <tool\n{TWO}", "a < b", "Yes <tool", [OSLO, TIME]),
+    ("qwen_xml", f"{XML}\n<tool_call>\n<function=time>\n</function>\n</tool_call>", "", "", [OSLO, TIME]),
+    ("smollm", f'<tool_call>[{CALL}, {{"name": "time", "arguments": {{}}}}]</tool_call>', "", "", [OSLO, TIME]),
+    ("llama", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", "", [OSLO]),
+    ("llama", f'<|python_tag|>{CALL}; {{"name": "time", "parameters": {{}}}}<|eom_id|>', "", "", [OSLO, TIME]),
+    ("llama", 'Use {"name": "time"}', "", 'Use {"name": "time"}', []),
+    ("gemma", "<|channel>thought\nBe brief.\n<channel|>Hello.", "Be brief.", "Hello.", []),
+    ("gemma", f"{GEMMA}<|tool_call>call:time{{}}<tool_call|><|tool_response>never", "", "", [OSLO, TIME]),
+    ("harmony", CHANNELS, "Be brief.", "Hello.", []),
+    ("harmony", ANALYSIS + CHANNELS, "Be brief.\n\nBe brief.", "Hello.", []),
+    (
+        "harmony",
+        f"{ANALYSIS}<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>never",
+        "Be brief.",
+        "",
+        [OSLO],
+    ),
+    ("harmony", " to=functions.time<|channel|>commentary json<|message|>{}<|call|>", "", "", [TIME]),
+    ("harmony", "No header.", "", "No header.", []),
+]
+MALFORMED = [
+    ("qwen", 'So <tool_call>{"name": "weather", "arguments": {"city": }}</tool_call> it is'),
+    ("qwen", '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
+    ("qwen", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
+    ("qwen", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>'),
+    ("qwen", '<tool_call>{"name": "weather", "argu'),
+    ("qwen_xml", XML.replace("2\n</parameter>", "2")),
+    ("smollm", "<tool_call>[]</tool_call>"),
+    ("llama", ' {"name": "time", "zone": "UTC"}'),
+    ("llama", "<|python_tag|>print(1)"),
+    ("gemma", GEMMA.replace('Oslo<|"|>', "Oslo")),
+    ("harmony", "<|channel|>commentary to=functions.weather<|message|>{oops"),
+    ("harmony", "<|channel|>analysis to=python<|message|>{}"),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "answer", "reasoning", "text", "calls"), ANSWERS + [(*one, "", one[1], []) for one in MALFORMED]
+)
+def test_an_answer_is_parted_alike_streamed_and_whole(family, answer, reasoning, text, calls):
+    tokens = list(reciting(family, answer).stream(ASKED, tools=TOOLS, max_new_tokens=300))
+    whole = tokens[-1].completion
+    assert (whole.reasoning, whole.text, whole.tool_calls, whole.finish_reason) == (reasoning, text, calls, "eos")
+    assert "".join(token.reasoning for token in tokens) == reasoning
+    assert "".join(token.text for token in tokens) == text
+    assert [call for token in tokens for call in token.tool_calls] == calls
+    assert len({call.id for call in whole.tool_calls}) == len(calls)
+    assert whole.reasoning_tokens >= len(chat_tokenizer(family).encode(reasoning))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@given(data=st.data())
+def test_the_parts_do_not_depend_on_how_the_text_is_cut(family, data):
+    template = ChatTemplate(chat_tokenizer(family))
+    examples = [answer for name, answer, *_ in ANSWERS if name == family]
+    pieces = [*template.layout.markers, *examples, CALL, " ", "\n", "a", "{", "<"]
+    text = template.markers.seen("".join(data.draw(st.lists(st.sampled_from(pieces), max_size=6))))
+
+    def parse(chunks):
+        parser = template.layout.parser(template.markers, "", {one["function"]["name"]: {"name": ""} for one in TOOLS})
+        deltas = [*(parser.feed(chunk, False) for chunk in chunks), parser.feed("", True)]
+        return [sum((delta.tool_calls for delta in deltas), ()), *("".join(d[at] for d in deltas) for at in (0, 1))]
+
+    assert parse(text) == parse([text])
+
+
+def test_text_is_streamed_before_the_answer_ends():
+    tokens = list(reciting("qwen", "<think>Hm.</think>One. Two.").stream(ASKED, tools=TOOLS))
+    assert "".join(token.text for token in tokens[:-1]) == "One. Two."
+
+
+def test_reasoning_that_the_prompt_has_opened():
+    answer = reciting("qwen_xml", "Be brief.\n</think>\n\nHello.").generate(ASKED, reasoning_effort="low")
+    assert answer.message == {"role": "assistant", "content": "Hello.", "reasoning_content": "Be brief."}
+
+
+def test_without_tools_a_call_is_text():
+    assert reciting("qwen", TWO).generate(ASKED, max_new_tokens=300).text == TWO
+
+
+def test_a_marker_that_is_spelled_out_is_text():
+    tokenizer = chat_tokenizer("qwen")
+    spelled = f"<tool_call>{CALL}</tool_call>"
+    script = [*(token for letter in spelled for token in tokenizer.encode(letter)), 0]
+    answer = reciting("qwen", script).generate(ASKED, tools=TOOLS, max_new_tokens=300)
+    assert (answer.text, answer.tool_calls) == (spelled, [])
+
+
+def test_xml_arguments_take_their_types_from_the_schema():
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    kinds = {"a": {"type": "string"}, "b": {"type": "boolean"}, "c": {"type": "array"}, "d": optional, "e": optional}
+    written = {"a": " 007\n", "b": "True", "c": '["x"]', "d": "null", "e": "12"}
+    body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in written.items())
+    engine = reciting("qwen_xml", f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>")
+    (call,) = engine.generate(ASKED, tools=[tool("f", **kinds)], max_new_tokens=300).tool_calls
+    assert call.arguments == {"a": " 007\n", "b": True, "c": ["x"], "d": None, "e": "12"}
+
+
+def test_gemmas_strings_may_hold_anything():
+    engine = reciting("gemma", '<|tool_call>call:f{a:[{b c:<|"|>x,y:"{\\\n<|"|>},true],d:null}<tool_call|>')
+    (call,) = engine.generate(ASKED, tools=[tool("f")]).tool_calls
+    assert call.arguments == {"a": [{"b c": 'x,y:"{\\\n'}, True], "d": None}
+
+
+def test_the_channels_of_an_answer_to_plain_text_keep_their_markers():
+    assert (
+        reciting("harmony", CHANNELS).generate("<|start|>user<|message|>Hi<|end|><|start|>assistant").text == CHANNELS
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "answer", "stop", "reasoning", "text"),
+    [
+        ("harmony", CHANNELS, "brief.<|end|>", "Be", ""),
+        ("harmony", CHANNELS, "<|message|>Hello", "Be brief.", ""),
+        ("harmony", CHANNELS, "o.<|return|>", "Be brief.", "Hell"),
+        ("harmony", CHANNELS, "end", "Be brief.", "Hello."),
+        ("qwen", "a<|im_start|>b<|im_start|>user c", "<|im_start|>user", "", "ab"),
+        ("qwen", "<think>a</think>b", "</think>", "a", ""),
+    ],
+)
+def test_stop_strings_with_special_tokens(family, answer, stop, reasoning, text):
+    answer = reciting(family, answer).generate(ASKED, stop=stop)
+    assert (answer.reasoning, answer.text) == (reasoning, text)

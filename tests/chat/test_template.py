@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+from gaudi_spec.chat.options import ChatOptions
+from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.errors import InputError
+from tests.support.chats import ASKED, FAMILIES, TOOLS, WEATHER, chat_tokenizer, reciting, tool
+from tests.support.tiny import tiny_tokenizer
+
+pytestmark = pytest.mark.both_envs
+
+CALLS = [
+    {"id": "a", "type": "function", "function": {"name": "weather", "arguments": json.dumps({"city": "Oslo"})}},
+    {"id": "b", "type": "function", "function": {"name": "time", "arguments": ""}},
+]
+CALLED = [
+    *ASKED,
+    {"role": "assistant", "content": None, "tool_calls": CALLS, "reasoning_content": "Both."},
+    {"role": "tool", "tool_call_id": "b", "content": "noon"},
+    {"role": "tool", "tool_call_id": "a", "content": {"sky": "grey"}},
+]
+
+
+def rendered(tokenizer, messages, **options):
+    tokenizer = chat_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    return tokenizer.decode(PromptEncoder(tokenizer, 4096, ()).encode(messages, chat=ChatOptions(**options)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tools_calls_and_results_all_reach_the_model(family):
+    assert "weather" in rendered(family, ASKED, tools=TOOLS)
+    assert "weather" not in rendered(family, ASKED, tools=TOOLS, tool_choice="none")
+    text = rendered(family, CALLED)
+    assert all(part in text for part in ("weather", "time", "noon", '{"sky": "grey"}'))
+    assert '\\"' not in text  # the arguments are not encoded twice
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result():
+    text = rendered("harmony", CALLED)
+    places = [text.index(part) for part in ("functions.time", "noon", "functions.weather", "grey")]
+    assert places == sorted(places) and "Both." in text
+
+
+def test_an_answers_message_can_be_sent_back():
+    engine = reciting("llama", '{"name": "time", "parameters": {}}')
+    answer = engine.generate("Hi", tools=TOOLS)
+    result = {"role": "tool", "tool_call_id": answer.tool_calls[0].id, "content": "noon"}
+    ids = engine.prompts.encode([*ASKED, answer.message, result], chat=ChatOptions(TOOLS))
+    assert ids[: len(answer.prompt_ids) + len(answer.token_ids)] == answer.prompt_ids + answer.token_ids
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_final_assistant_message_is_continued(family):
+    begun = [*ASKED, {"role": "assistant", "content": "It is"}]
+    assert rendered(family, begun).endswith("It is")
+    assert not rendered(family, begun, continue_final_message=False).endswith("It is")
+    assert rendered(family, [*ASKED, {"role": "assistant", "content": ""}]) == rendered(family, ASKED)
+    assert reciting(family, " noon.").generate(begun).text == " noon."
+
+
+def test_reasoning_is_set_in_the_templates_own_terms(caplog):
+    off = rendered("qwen", ASKED, chat_template_kwargs={"enable_thinking": False})
+    assert off.endswith("</think>\n\n") and off == rendered("qwen", ASKED, reasoning_effort="none")
+    assert rendered("qwen_xml", ASKED, reasoning_effort="high").endswith("<think>\n")
+    assert "Effort: low" in rendered("harmony", ASKED, reasoning_effort="minimal")
+    assert not caplog.text
+    assert rendered("llama", ASKED, chat_template_kwargs={"mood": 1}) == rendered("llama", ASKED)
+    assert "no variable 'mood'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "options", "message"),
+    [
+        (None, ASKED, {"tools": TOOLS}, "would drop the tools"),
+        (None, CALLED, {}, "would drop the tool calls"),
+        ("{{ messages[0].content }}", [*ASKED, CALLED[2]], {}, "would drop the tool messages"),
+        ("{{ tools }}", ASKED, {"tools": TOOLS}, "unknown format"),
+        ("{{ raise_exception(messages[0].content) }}", [{"role": "user", "content": "<|endoftext|>"}], {}, "endoftext"),
+    ],
+)
+def test_what_a_template_cannot_express_is_refused(template, messages, options, message):
+    with pytest.raises(InputError, match=message):
+        rendered(tiny_tokenizer(chat_template=template) if template else tiny_tokenizer(), messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "message"),
+    [
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "type image"),
+        ([{"role": "user", "content": [{"text": "a"}, {"image": "x"}]}], {}, "type image"),
+        ([{"role": "user"}], {}, "needs a"),
+        (CALLED[:2], {}, "Add their results"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON object"),
+        (ASKED, {"tools": [print]}, "get_json_schema"),
+        (ASKED, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (ASKED, {"tools": [tool("a b")]}, "needs a name"),
+        (ASKED, {"tools": [WEATHER, WEATHER]}, "Two tools"),
+        (ASKED, {"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "schema of an object"),
+        (ASKED, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "one of the tools"),
+        (ASKED, {"tool_choice": "required"}, "needs tools"),
+        (ASKED, {"reasoning_effort": "lots"}, "one of none"),
+        (ASKED, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
+    ],
+)
+def test_bad_chats_are_refused_with_the_cause(messages, options, message):
+    with pytest.raises(InputError, match=message):
+        rendered("qwen", messages, **options)
