@@ -106,9 +106,13 @@ def test_padded_tables_and_a_shorter_context_do_not_stop_the_target(tmp_path, ru
     assert 0 < answer.drafted <= 4 * 21
 
 
+# Prompts of several chunks, which often begin alike.
+prompts = st.builds(
+    str.__add__, st.sampled_from(["", "🙂" * 20, "🙂" * 35]), st.text("The quick fox", min_size=1, max_size=45)
+)
 jobs = st.lists(
     st.tuples(
-        st.text("The quick fox🙂", min_size=1, max_size=45),
+        prompts,
         st.builds(
             Settings,
             max_new_tokens=st.integers(1, 30),
@@ -119,7 +123,10 @@ jobs = st.lists(
             eos_token_ids=st.lists(st.integers(0, 319), max_size=12),
             num_assistant_tokens=st.none() | st.integers(0, 15),
             prompt_lookup=st.booleans(),
+            frequency_penalty=st.sampled_from([0, 0.7]),
         ),
+        st.integers(0, 4),  # steps until the next request arrives
+        st.none() | st.integers(0, 6),  # a request that is cancelled then
     ),
     min_size=1,
     max_size=7,
@@ -127,20 +134,25 @@ jobs = st.lists(
 
 
 @settings(max_examples=30)
-@given(jobs=jobs, batch_size=st.integers(1, 5), assisted=st.booleans())
-def test_native_rows_equal_their_prompts_alone_and_plain(tiny_target, tiny_assistant, jobs, batch_size, assisted):
+@given(jobs=jobs, rows=st.integers(1, 5), assisted=st.booleans())
+def test_native_rows_equal_their_prompts_alone_and_plain(tiny_target, tiny_assistant, jobs, rows, assisted):
     engine = load(tiny_target, tiny_assistant if assisted else None, quantize="int8", threads=2, runner="native")
-    requests = [engine.prompts.request(*job) for job in jobs]
-    answers = {token.request: token.completion for token in engine.run(requests, batch_size=batch_size)}
+    requests, cancelled, tokens = [], set(), []
+    with engine.session(rows, 256) as loop:
+        for prompt, job, steps, victim in jobs:
+            requests.append(engine.prompts.request(prompt, job))
+            loop.submit(requests[-1])
+            tokens += [token for _ in range(steps) for token in loop.advance()]
+            if victim is not None and victim < len(requests):
+                loop.cancel(requests[victim])
+                cancelled.add(requests[victim])
+        tokens += [token for _ in iter(lambda: loop.busy, False) for token in loop.advance()]
     reference = load(tiny_target, quantize="int8", threads=1)
-    for request, job in zip(requests, jobs, strict=True):
+    for request, (prompt, job, *_) in zip(requests, jobs, strict=True):
         reference.reset()
-        alone, answer = reference.generate(*job, **PLAIN), answers[request]
-        assert (answer.token_ids, answer.text, answer.finish_reason) == (
-            alone.token_ids,
-            alone.text,
-            alone.finish_reason,
-        )
+        alone = [(token.id, token.text, token.finish_reason) for token in reference.stream(prompt, job, **PLAIN)]
+        got = [(token.id, token.text, token.finish_reason) for token in tokens if token.request is request]
+        assert got == (alone[: len(got)] if request in cancelled else alone)
 
 
 @cache

@@ -90,5 +90,8 @@ class Costs:
         if size > 2 * low + 8:  # too far out to bet a round on
             return proportional
         slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
-        floor = max(_PREFILL_DISCOUNT * size * self.prefill_position(size), self._curve[low] + slope * (size - low))
+        position = _PREFILL_DISCOUNT * self.prefill_position(size)
+        if self._curve[low] < 2 * low * position:  # arithmetic is most of the step already, so none of it is idle
+            slope = max(slope, position)
+        floor = max(size * position, self._curve[low] + slope * (size - low))
         return min(max(hopeful, floor), proportional)

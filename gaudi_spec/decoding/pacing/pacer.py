@@ -72,7 +72,9 @@ class Pacer:
                 bidder.wake()
         # Drafts are judged against a plain step, so one is timed first, unless a fixed length rules it out. Beside a
         # chunk the arithmetic units are busy already, and drafts would only delay that prompt.
-        paced = not beside and (self._costs.knows(self._size(len(rows))) or any(row.fixed_length for row in rows))
+        paced = not beside and (
+            self._costs.knows(self._size(len(rows))) or any(row.settings.num_assistant_tokens for row in rows)
+        )
         limits = [_limit(row, room, paced) for row, room in zip(rows, rooms, strict=True)]
         if not any(limits):
             return [Draft()] * len(rows)

@@ -21,6 +21,7 @@ class Offer(NamedTuple):
     survival: Sequence[float] = ()  # for each token, the chance that it and all before it are accepted
     required: int = 0  # how many of them must be verified
     weight: float = 1.0  # what one of this row's tokens is worth, beside the other rows'
+    trust: float = 1.0  # scales the chance of each further token, in a text that has been hard to guess
 
     def worth(self, length: int) -> float:
         return self.weight * sum(self.survival[:length])
@@ -68,7 +69,7 @@ class Payoff:
         lengths = [len(offer.survival) if at in rooms else now.lengths[at] for at, offer in enumerate(offers)]
         expected = sum(offer.worth(length) for offer, length in zip(offers, lengths, strict=True))
         # What each row's next token is worth if it is right.
-        alive = {at: offers[at].weight * (offers[at].survival[-1] if lengths[at] else 1) for at in rooms}
+        alive = {at: offers[at].weight * offers[at].trust * [1, *offers[at].survival][-1] for at in rooms}
         best, steps = (-float("inf"), 0), 0
         while alive := {at: value for at, value in alive.items() if lengths[at] < rooms[at] and value > _HOPELESS}:
             steps += 1
@@ -81,5 +82,5 @@ class Payoff:
                 worth = expected + reach * record.acceptance - price
             best = max(best, (worth - steps * step_price, steps))
             expected += reach * record.acceptance
-            alive = {at: value * record.acceptance for at, value in alive.items()}
+            alive = {at: value * record.acceptance * offers[at].trust for at, value in alive.items()}
         return best

@@ -9,6 +9,7 @@ _MEMORY = 0.997  # the weight that an observation keeps at each later one
 _PRIOR_WEIGHT = 5  # in observations
 _ROW_MEMORY = 0.97
 _ROW_PRIOR_WEIGHT = 1.5
+_BAD_LUCK = 0.7  # a row that gets this share of the hits promised is taken for one like the others
 
 
 def _runner_up_grade(probability: float) -> int:
@@ -59,9 +60,9 @@ class Record:
             chances.append(alive)
         return chances
 
-    def runner_up_chances(self, draft: Draft) -> dict[RunnerUp, float]:
+    def runner_up_chances(self, draft: Draft, survival: Sequence[float]) -> dict[RunnerUp, float]:
         """The chance that each is accepted. None ranks above the draft that it stands in for."""
-        reach = [1.0, *self.survival(draft)]
+        reach = [1.0, *survival]
         return {
             (depth, token): min(reach[depth] * self._runner_ups.chance(probability), reach[depth + 1])
             for (depth, token), probability in draft.runner_ups.items()
@@ -95,7 +96,7 @@ class RowRecord:
     @property
     def trust(self) -> float:
         """From 0 for a text that cannot be guessed, to 1."""
-        return min((self._hits + _ROW_PRIOR_WEIGHT) / (self._promised + _ROW_PRIOR_WEIGHT), 1)
+        return min((self._hits + _ROW_PRIOR_WEIGHT) / (self._promised + _ROW_PRIOR_WEIGHT) / _BAD_LUCK, 1)
 
     def observe(self, chance: float, hit: bool) -> None:
         self._hits, self._promised = self._hits * _ROW_MEMORY + hit, self._promised * _ROW_MEMORY + chance

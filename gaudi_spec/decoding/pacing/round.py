@@ -78,14 +78,15 @@ class Round:
         row = self.rows[at]
         # Under the rejection rule, leaving out a sampled draft for looking unlikely would bias the text.
         required = len(draft.tokens) if row.fixed_length or draft.drawn_from else 0
-        trust = source.rows[row].trust if len(self.rows) > 1 else 1  # alone, the row makes the drafter's own record
-        return Candidate(draft, Offer(source.record(row).survival(draft), required, self.weights[at] * trust), source)
+        trust = source.rows[row].trust
+        survival = [chance * trust**depth for depth, chance in enumerate(source.record(row).survival(draft), 1)]
+        return Candidate(draft, Offer(survival, required, self.weights[at], trust), source)
 
     def cut(self) -> list[Draft]:
         """The part of each row's best draft that is worth verifying."""
         first = self.best[0]
         if self.runner_ups and first.source and first.draft.runner_ups:
-            chances = first.source.record(self.rows[0]).runner_up_chances(first.draft)
+            chances = first.source.record(self.rows[0]).runner_up_chances(first.draft, first.offer.survival)
             return [first.draft.head(*self.payoff.best_branching_cut(first.offer.survival, chances, self.limits[0]))]
         lengths = self.payoff.best_cut(self.offers).lengths
         return [candidate.draft.head(length) for candidate, length in zip(self.best, lengths, strict=True)]

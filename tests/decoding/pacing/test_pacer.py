@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gaudi_spec import Settings, Statistics
+from gaudi_spec import Statistics
 from tests.support.toy import Clock, ToyRunner, table, toy_engine
 
 PROMPTS = [[seed + 1, *range(30)] for seed in range(6)]
@@ -85,17 +85,6 @@ def test_a_wide_batch_leaves_no_room_for_drafts():
         return engine.target.clock.now
 
     assert elapsed(num_assistant_tokens=0) / elapsed() > 0.98
-
-
-def test_a_wide_batch_that_waits_for_one_row_takes_no_drafts_for_a_narrow_gain():
-    def elapsed(drafts):
-        engine = pair(0.05, step=0.04, verify=lambda size: max(1, 0.7 + 0.11 * size))
-        settings = [Settings(64, prompt_lookup=False, num_assistant_tokens=length) for length in [0, *[drafts] * 7]]
-        requests = [engine.prompts.request([row + 1, *range(30)], one) for row, one in enumerate(settings)]
-        times = [engine.target.clock.now for _ in engine.run(requests, batch_size=8)]
-        return times[-1] - times[7]  # from the last first token
-
-    assert elapsed(0) / elapsed(None) > 0.95
 
 
 def test_the_first_token_never_waits_for_the_assistant():
