@@ -8,7 +8,6 @@ operation to the bridge, which only a card can show: the count of operations is 
 
 import argparse
 import ctypes
-import os
 import platform
 import statistics
 import sys
@@ -16,7 +15,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.gaudi.rig import STANDIN, card_environment
+from tests.gaudi.rig import insert_card
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -28,8 +27,7 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    os.environ.update(card_environment(PT_HPU_LAZY_MODE="1"))
-    sys.path.insert(0, str(STANDIN))
+    insert_card()
     if platform.libc_ver()[0] == "glibc":  # returning the card's tensors to the system would count as the host's time
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
