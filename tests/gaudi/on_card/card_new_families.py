@@ -1,0 +1,56 @@
+"""Hybrids, experts and Gemma 4 in HPU graphs, on transformers 5."""
+
+import pytest
+import torch
+from habana_frameworks import card
+
+from gaudi_spec import Settings
+from gaudi_spec.runners.base import Window
+from tests.gaudi.on_card.models import PROMPTS, load
+from tests.support.families import new_checkpoint, new_model
+
+_FULL = "full_attention"
+LAYERS = {  # as few as show every kind, since the stand-in is slow
+    "qwen3_5_moe": {"num_hidden_layers": 2, "layer_types": ["linear_attention", _FULL]},
+    "gemma4-e2b": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", _FULL, _FULL],
+        "num_kv_shared_layers": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_drafts_and_reused_prefixes_need_no_new_graph_after_warm_up(name, tmp_path, caplog):
+    engine = load(*(new_checkpoint(tmp_path / str(noise), name, noise=noise, **LAYERS[name]) for noise in (0, 0.03)))
+    engine.reserve(2, 64)
+    assert "SELF-CHECK FAILED" not in caplog.text
+    assert engine.target.description == engine.assistant.description == "float32, HPU graphs, transformers' class"
+
+    prompts = [*PROMPTS[:2], [*PROMPTS[0], 4, 5], PROMPTS[0]]
+    requests = [
+        engine.prompts.request(prompt, Settings(max_new_tokens=18, ignore_eos=True, num_assistant_tokens=drafts))
+        for prompt, drafts in zip(prompts, (3, 1, 15, 6), strict=True)
+    ]
+    graphs = card.counts["graphs"]
+    answers = {token.request: token.completion for token in engine.run(requests, batch_size=2)}.values()
+    assert card.counts["graphs"] == graphs
+    assert 0 < engine.statistics.accepted < engine.statistics.drafted
+    assert sum(answer.cached_tokens >= len(PROMPTS[0]) - 1 for answer in answers) == 2
+    model = new_model(name, **LAYERS[name])
+    for answer in answers:  # greedy tokens are the argmax of one uncached pass over themselves
+        logits = model(torch.tensor([answer.prompt_ids + answer.token_ids]), use_cache=False).logits
+        assert logits[0, len(answer.prompt_ids) - 1 : -1].argmax(-1).tolist() == answer.token_ids
+
+    if engine.target.traits.checkpoints:
+        recipes = len(card.recipes)
+        engine.target.step([Window(1, 0, PROMPTS[0], 0, checkpoint=True)])
+        engine.target.step([Window(1, len(PROMPTS[0]), [5], 0)])
+        for row in (0, 1):
+            engine.target.copy_prefix(1, row, len(PROMPTS[0]))
+        assert len(card.recipes) == recipes
+
+
+@pytest.mark.parametrize("name", ["gemma4-moe", "lfm3", "gpt_oss", "llama4"])
+def test_the_step_can_be_captured_and_passes_the_self_check(name, tmp_path):
+    assert load(new_checkpoint(tmp_path, name)).target.description == "float32, HPU graphs, transformers' class"
