@@ -88,7 +88,7 @@ def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, floa
     if options.device == "cpu":
         with suppress(UnsupportedError):  # the read loop needs a compiler
             read, timer = fastest_reader(options.threads), StepTimer(runner)
-            pairs = [(read(), runner.weight_bytes / timer.step(1)) for _ in range(2 * _SWEEPS)]
+            pairs = [(read(), runner.step_bytes / timer.step(1)) for _ in range(2 * _SWEEPS)]
             return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
     return None, None
 

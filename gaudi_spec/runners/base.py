@@ -74,6 +74,11 @@ class Runner(ABC):
     rows: int = 0
     capacity: int = 0
 
+    @property
+    def step_bytes(self) -> int:
+        """What a one-token step reads, the KV cache aside. With experts it is far less than the weights."""
+        return self.weight_bytes
+
     def reserve(self, rows: int, capacity: int) -> None:
         """Replace the cache by an empty one of `rows` by `capacity` slots."""
         self.rows = self.capacity = 0

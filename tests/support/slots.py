@@ -1,6 +1,7 @@
 """Scaled-down model families, and a workout for any runner's cache."""
 
 import copy
+from itertools import pairwise
 
 import torch
 
@@ -75,7 +76,7 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
         windows, right = [], []
         for row in draw.sample(active, draw.randint(1, len(active))):
             start, room = done[row], len(texts[row]) - done[row]
-            kept = texts[row][start : start + draw.choice([1, 3, 7, 20 if start else 70])]
+            kept = texts[row][start : start + draw.choice([1, 3, 7, 20 if start else min(70, runner.traits.chunk - 3)])]
             rejected = [draw.randrange(VOCAB_SIZE) for _ in range(min(draw.randrange(4), room - len(kept)))]
             wanted = min(len(kept + rejected), draw.choice([0, 1, 16, 16, 16]))
             windows.append(Window(row, start, kept + rejected, wanted, is_long[row], drafts=len(rejected)))
@@ -94,8 +95,11 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
 def _check_prefixes(runner, text, expected, is_long, tolerance):
     """A prefix that ends at a checkpoint serves another row, and then its own."""
     cut = len(text) // 2
-    runner.step([Window(0, 0, text[:cut], 0, is_long, checkpoint=runner.traits.checkpoints)])
-    runner.step([Window(0, cut, text[:cut:-1], 0, is_long)])
+    other, chunk = text[:cut] + text[:cut:-1], runner.traits.chunk
+    for start, end in pairwise([*range(0, cut, chunk), *range(cut, len(other), chunk), len(other)]):
+        runner.step(
+            [Window(0, start, other[start:end], 0, is_long, checkpoint=runner.traits.checkpoints and end == cut)]
+        )
     for row in sorted({runner.rows - 1 if runner.traits.copies_prefix else 0, 0}, reverse=True):
         assert runner.reusable(0, cut) == cut
         runner.copy_prefix(0, row, cut)

@@ -9,11 +9,21 @@ PAGE = 64
 MAX_TOKENS = 64
 MAX_HEAD = 512
 GROUP_BYTES = GROUP + 8
-TOKEN_FIELDS = 5
+MAX_TAPS = 64
+MAX_EXPERTS = 4096
+MAX_CHOSEN = 32
+RECORDS = 16
+ROUTING_BYTES = MAX_TOKENS * MAX_CHOSEN * (8 + 12) + 4
+TOKEN_FIELDS = 6
+CACHE_LINE = 64
 SCAN_BLOCK = 1 << 16
 
-Kind = IntEnum("Kind", "EMBED POSITION NORM QUANTIZE MATMUL ROPE STORE ATTEND", start=0)
-Activation = IntEnum("Activation", "IDENTITY RELU SILU GELU GELU_TANH SOFTCAP", start=0)
+Kind = IntEnum(
+    "Kind", "EMBED POSITION NORM QUANTIZE MATMUL ROPE STORE ATTEND SCALE CONVOLVE DELTA ROUTE MERGE", start=0
+)
+Activation = IntEnum(
+    "Activation", "IDENTITY RELU SILU GELU GELU_TANH SOFTCAP SIGMOID CLAMPED_SWISH CLAMPED_PLUS_ONE", start=0
+)
 Combine = IntEnum("Combine", "SET ADD MULTIPLY", start=0)
 
 
@@ -47,14 +57,16 @@ def _fields(pointers: str, integers: str, *, longs: str = "", floats: str = "") 
 
 class Op(ctypes.Structure):
     _fields_ = _fields(
-        "source out weights bias cache",
-        "kind wanted_only in_stride out_stride inputs outputs format activation combine heads kv_heads window centered",
+        "source out other weights bias cache",
+        "kind wanted_only in_stride out_stride other_stride inputs outputs format activation combine heads kv_heads "
+        "window ring centered span experts chosen renormalize",
+        longs="expert_bytes",
         floats="scale epsilon cap",
     )
 
 
 class Pass(ctypes.Structure):
-    _fields_ = _fields("tokens groups", "count wanted pages threads grain")
+    _fields_ = _fields("tokens groups routing", "count wanted threads grain")
 
 
 class Packing(ctypes.Structure):

@@ -1,11 +1,15 @@
-"""What the native runner needs to know of a model, in terms that hold for every family."""
+"""What the native runner needs to know of a model, in terms that hold for every family.
+
+A layer is a mixer, which looks at earlier tokens, and a feed-forward part. Names are those of the checkpoint's
+modules, without the model's prefix or the layer's, and the defaults are llama's.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.runners.native.abi import MAX_HEAD, Activation
+from gaudi_spec.runners.native.abi import MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD, MAX_TAPS, Activation
 from gaudi_spec.runners.native.rope import Rope
 
 MAX_WIDTH = 1 << 17  # packing keeps a number for each group of inputs on the stack
@@ -14,9 +18,129 @@ MAX_HEADS = 1024
 
 
 @dataclass(frozen=True)
-class Names:
-    """The checkpoint's modules, without the model's prefix. The defaults are llama's."""
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # of the scores
+    rope: Rope | None = None
+    query_rope: Rope | None = None  # where it is not the keys'
+    window: int = 0  # 0: it sees the whole past
+    cap: float = 0.0  # on the scores
+    # One name if they are fused. Two if the values are the keys, before those are normed.
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    qkv_by_head: bool = False  # the fused matrix runs q, k, v for one head, then for the next
+    qkv_bias: bool = False
+    out: str = "self_attn.o_proj"
+    out_bias: bool = False
+    qk_norms: tuple[str, ...] = ()
+    norms_span_heads: bool = False
+    value_norm: bool = False  # it has no gains
+    channel_gates: bool = False  # each head's query is followed by a sigmoid gate for each channel of its result
+    head_gates: str | None = None  # a sigmoid gate for each head's result
+    sinks: str | None = None
+    kv_layer: int | None = None  # an earlier layer, whose keys and values it reads instead of having its own
 
+    def __post_init__(self) -> None:
+        _heads(self.heads, self.kv_heads, self.head_size)
+        _need(isinstance(self.window, int) and self.window >= 0, f"its sliding window is {self.window!r}")
+        rotated = 2 * self.rope.span if self.rope else 0
+        _need(rotated <= self.head_size, f"its RoPE turns {rotated} channels of a head of {self.head_size}")
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """LFM's gated short convolution."""
+
+    taps: int
+    bias: bool
+    module: str = "conv"
+
+    def __post_init__(self) -> None:
+        _sizes(MAX_TAPS, taps=self.taps)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A short convolution, and then the gated delta rule."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    module: str = "linear_attn"
+
+    def __post_init__(self) -> None:
+        _heads(self.heads, self.key_heads, self.key_size)
+        _heads(self.heads, self.key_heads, self.value_size)
+        _sizes(MAX_TAPS, taps=self.taps)
+
+
+@dataclass(frozen=True)
+class Dense:
+    width: int
+    gate: str | None = "mlp.gate_proj"  # the same as `up` when they are fused
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+    bias: bool = False
+    out_gate: str | None = None  # one sigmoid gate for the whole result
+
+    def __post_init__(self) -> None:
+        _sizes(MAX_WIDTH, intermediate=self.width)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A checkpoint has a module for each expert, or stacks them all in `gate_up_proj` and `down_proj`."""
+
+    count: int
+    chosen: int
+    width: int
+    renormalize: bool = True  # the router's softmax is over the chosen experts alone
+    router: str = "mlp.gate"
+    module: str = "mlp.experts"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within one expert's module
+    factors: str | None = None  # a further weight for each expert
+    bias: bool = False  # in the router too
+    interleaved: bool = False  # stacks are stored inputs first, and gate and up channels alternate
+    clamp: float = 0.0  # the limit of gpt-oss's SwiGLU
+    shared: Dense | None = None  # an expert that every token gets
+
+    def __post_init__(self) -> None:
+        _sizes(MAX_WIDTH, intermediate=self.width)
+        _sizes(MAX_EXPERTS, experts=self.count)
+        _sizes(min(MAX_CHOSEN, self.count), chosen_experts=self.chosen)
+
+
+@dataclass(frozen=True)
+class DenseBesideExperts:
+    """Gemma 4's sum of the two. Each has its own norms, and so has the router."""
+
+    dense: Dense
+    experts: Experts
+    dense_out_norm: str = "post_feedforward_layernorm_1"
+    router_gains: str = "router.scale"
+    experts_norm: str = "pre_feedforward_layernorm_2"
+    experts_out_norm: str = "post_feedforward_layernorm_2"
+
+
+Mixer = Attention | Convolution | DeltaNet
+FeedForward = Dense | Experts | DenseBesideExperts
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
+
+    @property
+    def kv_layer(self) -> int | None:
+        return self.mixer.kv_layer if isinstance(self.mixer, Attention) else None
+
+
+@dataclass(frozen=True)
+class Names:
     embedding: str = "embed_tokens"
     positions: str | None = None  # a learned table
     project_in: str | None = None
@@ -25,23 +149,11 @@ class Names:
     project_out: str | None = None
     head: str = "lm_head"
     # Within a layer:
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
-    qk_norms: tuple[str, ...] = ()
-    attention_out: str = "self_attn.o_proj"
-    attention_out_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
-    gate: str | None = "mlp.gate_proj"  # the same as `up` when they are fused
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
+    mixer_norm: str | None = "input_layernorm"
+    mixer_out_norm: str | None = None
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_out_norm: str | None = None
-
-
-@dataclass(frozen=True)
-class Layer:
-    scale: float  # of the attention scores
-    rope: Rope | None = None
-    window: int = 0  # 0: it sees the whole past
+    layer_scalar: str | None = None  # it multiplies the layer's output
 
 
 @dataclass(frozen=True)
@@ -50,10 +162,6 @@ class Architecture:
     max_context: int
     hidden: int
     embedding_size: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[Layer, ...]
     activation: Activation
     epsilon: float
@@ -61,46 +169,35 @@ class Architecture:
     names: Names = Names()
     layer_norm: bool = False  # centred and with a bias, rather than RMS
     gain_offset: float = 0.0  # added to the norms' gains
-    norm_after: bool = False  # norms follow the residual sums instead of preceding the blocks
+    norm_after: bool = False  # norms follow the residual sums instead of preceding the parts
     parallel_residual: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
-    qkv_by_head: bool = False  # the fused matrix runs q, k, v for one head, then for the next
     embedding_scale: float = 1.0
-    position_offset: int = 0
-    attention_cap: float = 0.0
+    residual_scale: float = 1.0  # of what each part adds
+    logit_scale: float = 1.0
     logit_cap: float = 0.0
+    position_offset: int = 0
+    per_layer_size: int = 0  # of Gemma 4's further embedding for each layer
 
     def __post_init__(self) -> None:
-        names = (
-            "vocab_size",
-            "max_context",
-            "hidden",
-            "embedding_size",
-            "intermediate",
-            "heads",
-            "kv_heads",
-            "head_size",
-        )
-        sizes = {name: getattr(self, name) for name in names} | {"layers": len(self.layers)}
-        for name, size in sizes.items():
-            _need(isinstance(size, int) and 0 < size < 1 << 30, f"the config's size for {name} is {size!r}")
-        _need(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
-        _need(self.heads <= MAX_HEADS, f"it has more than {MAX_HEADS} heads")
-        _need(self.head_size <= MAX_HEAD, f"its heads have {self.head_size} channels, and the limit is {MAX_HEAD}")
-        widest = max(self.hidden, self.embedding_size, self.intermediate, self.qkv_size)
-        _need(widest <= MAX_WIDTH, f"it has a layer {widest} wide, and the limit is {MAX_WIDTH}")
-        _need(self.vocab_size <= MAX_VOCABULARY, f"it has more than {MAX_VOCABULARY} tokens")
-        for layer in self.layers:
-            _need(isinstance(layer.window, int) and layer.window >= 0, f"its sliding window is {layer.window!r}")
-            rotated = layer.rope.size if layer.rope else 0
-            _need(rotated <= self.head_size, f"its RoPE turns {rotated} channels of a head of {self.head_size}")
+        _sizes((1 << 30) - 1, max_context=self.max_context, layers=len(self.layers))
+        _sizes(MAX_VOCABULARY, vocab_size=self.vocab_size)
+        _sizes(MAX_WIDTH, hidden=self.hidden, embedding_size=self.embedding_size)
+        if self.per_layer_size:
+            _sizes(MAX_WIDTH, per_layer_embeddings=self.per_layer_size * len(self.layers))
 
-    @property
-    def qkv_size(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+def _heads(heads: int, kv_heads: int, size: int) -> None:
+    _sizes(MAX_HEADS, heads=heads, kv_heads=kv_heads)
+    _sizes(MAX_HEAD, head_size=size)
+    _sizes(MAX_WIDTH, all_heads=(heads + 2 * kv_heads) * size)
+    _need(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} key heads evenly")
+
+
+def _sizes(limit: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        _need(isinstance(size, int) and size > 0, f"the config's size for {name} is {size!r}")
+        _need(size <= limit, f"the config's size for {name} is {size}, and the limit is {limit}")
 
 
 def _need(condition: bool, reason: str) -> None:

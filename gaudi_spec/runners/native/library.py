@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ class Library:
         self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
         self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
         self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, *[number] * 4], ctypes.c_uint64
+        self._c.guard.argtypes, self._c.guard.restype = [ctypes.c_void_p, ctypes.c_size_t], None
 
     def replay(self, ops: ctypes.Array[Op], tokens: Pass) -> None:
         done = 0
@@ -51,6 +53,17 @@ class Library:
             with pool_lock:
                 self._c.pack(job, threads)
             yield format.matrix_bytes(PANEL * (job.last - first), inputs)
+
+    @contextmanager
+    def guarding(self, mapped: np.ndarray, on_fault: Callable[[], None]) -> Iterator[None]:
+        """Survive reading a mapped file that has been cut short: the whole mapping then holds zeros, for good."""
+        with pool_lock:
+            try:
+                self._c.guard(address(mapped), mapped.nbytes)
+                yield
+            finally:
+                if self._c.unguard():
+                    on_fault()
 
     def scan(self, data: np.ndarray, threads: int, streams: int = 4, ahead: int = 256) -> int:
         """Read the data's whole blocks as 1, 2 or 4 streams, and return a checksum, which depends on `streams`."""

@@ -19,22 +19,35 @@ class Rope:
     frequencies: tuple[tuple[float, ...], ...]  # for short texts and, with LongRoPE, for long ones
     gain: float = 1.0
     switch: int | None = None  # a text longer than this is long
+    still: int = 0  # further pairs of channels, after those with a frequency, that do not turn
+    growth: tuple[float, int] | None = None  # (b, n): the gain is multiplied by 1 + b log(1 + position // n)
 
     @property
     def size(self) -> int:
         """The channels of a head that are turned."""
         return 2 * len(self.frequencies[0])
 
+    @property
+    def span(self) -> int:
+        """From a channel to the other one of its pair."""
+        return len(self.frequencies[0]) + self.still
+
     def table(self, capacity: int) -> torch.Tensor:
         """[short and long, capacity, size]. The angles are fp32 products, as in transformers."""
-        angles = torch.arange(capacity).float()[:, None] * torch.tensor(self.frequencies, dtype=torch.float32)[:, None]
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.gain
+        positions = torch.arange(capacity)[:, None]
+        angles = positions.float() * torch.tensor(self.frequencies, dtype=torch.float32)[:, None]
+        table = torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self.gain)
+        return table.mul_(1 + self.growth[0] * (positions // self.growth[1]).log1p()) if self.growth else table
 
 
 def read_rope(config: Any, head_size: int, layer_type: str, *, partial: bool = False) -> Rope:
     """The RoPE of one type of layer. `partial` says whether the family can turn only part of a head."""
     parameters, selector = _parameters(config, layer_type)
     kind = parameters.get("rope_type", parameters.get("type", "default"))
+    if kind == "proportional":
+        frequencies = ROPE_INIT_FUNCTIONS[kind](config, None, **selector)[0]
+        turning = frequencies[frequencies != 0]
+        return Rope((tuple(turning.tolist()),), still=len(frequencies) - len(turning))
     size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
     if size != head_size and not partial:
         raise UnsupportedError(f"The native runner has no partial RoPE for {config.model_type} models.")

@@ -1,15 +1,18 @@
 """A quick check of a library against numpy, since users compile it for CPUs and with compilers that we never saw."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PAGE, Activation, Format, Kind, Op, Pass
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, ROUTING_BYTES, Activation, Format, Kind, Op, Pass
 from gaudi_spec.runners.native.arena import address
+from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, DeltaState, KeysAndValues
 from gaudi_spec.runners.native.library import Library
 
-_TOKENS, _INPUTS, _OUTPUTS = 9, 2 * GROUP, 21
+_TOKENS, _INPUTS, _OUTPUTS, _HEAD = 9, 2 * GROUP, 21, 16
+_ASIDE = 5  # in the mixers' checks, a copy of this token stands aside in its slot
 _CASES = (  # the format, the type that it is packed from, and the error allowed, relative to the result's size
     (Format.F32, torch.float32, 1e-5),
     (Format.F16, torch.float16, 1e-5),
@@ -29,11 +32,12 @@ def self_test(library: Library) -> str | None:
         matrix = weights.to(dtype)
         expected = x.astype(np.float64) @ matrix.double().numpy().T
         results = [multiply(library, matrix, format, x[:count], Activation.SILU) for count in range(_TOKENS, 0, -1)]
-        if not _close(results[0], expected / (1 + np.exp(-expected)), tolerance):
+        if not _close(results[0], expected * _sigmoid(expected), tolerance):
             return f"a wrong product in {format.name.lower()}"
         if not all(np.array_equal(result, results[0][: len(result)]) for result in results):
             return f"a product in {format.name.lower()} depends on the number of tokens"
-    return None if _attends(library, x) else "wrong attention"
+    checks = {"attention": _attends, "convolution": _convolves, "recurrence": _recurs, "routing": _routes}
+    return next((f"wrong {name}" for name, check in checks.items() if not check(library, x)), None)
 
 
 def multiply(
@@ -43,31 +47,72 @@ def multiply(
     outputs, inputs = matrix.shape
     packed, y = np.zeros(format.matrix_bytes(outputs, inputs), np.uint8), np.zeros((len(x), outputs), np.float32)
     list(library.pack(matrix, format, packed, threads=1))
-    shared = {"source": address(x), "in_stride": inputs, "inputs": inputs, "format": format}
-    own = {"out": address(y), "out_stride": outputs, "outputs": outputs, "activation": activation}
-    ops = [Op(kind=Kind.QUANTIZE, **shared)] if format.quantized else []
-    _run(library, [*ops, Op(kind=Kind.MATMUL, weights=address(packed), **shared, **own)], x)
+    shared = {"inputs": inputs, "format": format}
+    ops = [_op(Kind.QUANTIZE, x, y, **shared)] if format.quantized else []
+    product = _op(Kind.MATMUL, x, y, weights=address(packed), outputs=outputs, activation=activation, **shared)
+    _run(library, [*ops, product], x)
     return y
 
 
-def _attends(library: Library, x: np.ndarray, size: int = 16) -> bool:
-    queries, keys, values = (x[:, start : start + size].astype(np.float64) for start in (0, size, 2 * size))
+def _attends(library: Library, x: np.ndarray) -> bool:
+    queries, keys, values, _ = np.split(x.astype(np.float64), 4, axis=1)
     shares = np.tril(np.exp(queries @ keys.T / 4))
-    x = np.concatenate([x, x[5:6]])  # the last token stands aside in slot 5
-    y, cache = np.zeros((len(x), size), np.float32), np.zeros(2 * PAGE * size, np.float16)
-    shared = {"source": address(x), "in_stride": _INPUTS, "inputs": size, "heads": 1, "kv_heads": 1}
-    shared |= {"cache": address(cache), "format": Format.F16}
-    attend = Op(kind=Kind.ATTEND, out=address(y), out_stride=size, scale=1 / 4, **shared)
-    _run(library, [Op(kind=Kind.STORE, **shared), attend], x, aside=[5])
-    return _close(y[:-1], shares @ values / shares.sum(axis=1, keepdims=True), 2e-3) and np.array_equal(y[-1], y[5])
+    expected = shares @ values / shares.sum(axis=1, keepdims=True)
+    cache, kinds = KeysAndValues("", 1, _HEAD, 0, Format.F16), (Kind.STORE, Kind.ATTEND)
+    return _mixes(library, kinds, cache, x, _HEAD, expected, format=Format.F16, scale=1 / 4)
+
+
+def _convolves(library: Library, x: np.ndarray) -> bool:
+    taps, padded = x[1:4, :_HEAD].copy(), np.pad(x[:, :_HEAD], ((2, 0), (0, 0)))
+    expected = np.sum([weights * padded[tap : tap + len(x)] for tap, weights in enumerate(taps)], axis=0)
+    cache = ConvolutionInputs("", _HEAD, len(taps))
+    return _mixes(library, [Kind.CONVOLVE], cache, x, 0, expected, weights=address(taps), window=len(taps))
+
+
+def _recurs(library: Library, x: np.ndarray) -> bool:
+    x, zero, state, expected = x / 4, np.zeros(1, np.float32), np.zeros((_HEAD, _HEAD)), []
+    for query, key, value, (b, a, *_) in x.reshape(len(x), 4, _HEAD):
+        state *= _sigmoid(-a)  # the decay, at a rate of one
+        state += np.outer(key, _sigmoid(b) * (value - key @ state))
+        expected.append(query @ state)
+    cache, own = DeltaState("", 1, _HEAD, _HEAD), {"weights": address(zero), "bias": address(zero), "outputs": _HEAD}
+    return _mixes(library, [Kind.DELTA], cache, x, 3 * _HEAD, np.array(expected), **own)
+
+
+def _mixes(
+    library: Library, kinds: Sequence[Kind], cache: Cache, x: np.ndarray, other: int, expected: np.ndarray, **own: Any
+) -> bool:
+    """Runs operations of one head, whose other input starts at channel `other` of `x`."""
+    x, memory = np.concatenate([x, x[_ASIDE, None]]), np.zeros(cache.row_bytes(len(x)), np.uint8)
+    y = np.zeros((len(x), _HEAD), np.float32)
+    own |= {"other": address(x[:, other:]), "other_stride": _INPUTS, "cache": address(memory), "ring": cache.ring(1)}
+    _run(library, [_op(kind, x, y, inputs=_HEAD, heads=1, kv_heads=1, **own) for kind in kinds], x, aside=[_ASIDE])
+    return _close(y[:-1], expected, 2e-3) and np.array_equal(y[-1], y[_ASIDE])
+
+
+def _routes(library: Library, x: np.ndarray, experts: int = 5, chosen: int = 2) -> bool:
+    """Experts that change nothing leave each token times its chosen experts' share of the softmax."""
+    x, y, lines = x[1:], np.zeros_like(x[1:]), np.zeros((chosen * len(x), _INPUTS), np.float32)
+    shares = np.sort(np.exp(x[:, :experts]))
+    own = {"inputs": _INPUTS, "experts": experts, "chosen": chosen, "other": address(x), "other_stride": _INPUTS}
+    _run(library, [_op(Kind.ROUTE, x, lines, **own), _op(Kind.MERGE, lines, y, **own)], x)
+    return _close(y, x * (shares[:, -chosen:].sum(axis=1) / shares.sum(axis=1))[:, None], 1e-5)
+
+
+def _op(kind: Kind, x: np.ndarray, y: np.ndarray, scale: float = 1, **fields: Any) -> Op:
+    return Op(address(x), address(y), kind=kind, in_stride=x.shape[1], out_stride=y.shape[1], scale=scale, **fields)
 
 
 def _run(library: Library, ops: list[Op], x: np.ndarray, aside: Sequence[int] = ()) -> None:
-    stored = [(0, 0, slot, 0, 0) for slot in range(len(x) - len(aside))]
-    tokens = np.array(stored + [(0, 0, slot, 0, 1) for slot in aside], np.int32)
-    groups = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8)
-    work = Pass(address(tokens), address(groups), count=len(x), pages=1, threads=1, grain=1)
+    places = [(slot, False) for slot in range(len(x) - len(aside))] + [(slot, True) for slot in aside]
+    tokens = np.array([(0, 0, slot, 0, is_aside, len(x) // 2) for slot, is_aside in places], np.int32)
+    groups, routing = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8), np.zeros(ROUTING_BYTES, np.uint8)
+    work = Pass(address(tokens), address(groups), address(routing), count=len(x), threads=1, grain=1)
     library.replay((Op * len(ops))(*ops), work)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
 
 
 def _close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:

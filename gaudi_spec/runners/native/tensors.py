@@ -4,28 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.runners.native.abi import Format
+from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
 _PREFIXES = (
     *("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder."),
     *("language_model.model.", "model.language_model.", "language_model."),
 )
-_OLD_NAMES = {"lm_head.weight": "embed_out.weight"}
+# transformers' name for a module, and the one that checkpoints may have instead
+_SAVED_NAMES = {"lm_head.": "embed_out.", ".mlp.": ".block_sparse_moe.", ".g_proj.": ".gate_proj."}
+_MXFP4_BLOCK = 32
+_MXFP4_LEVELS = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 class Part(NamedTuple):
     """Rows of one tensor."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole tensor, outputs first
+    shape: tuple[int, ...]  # as it is stored
     rows: range | None = None  # None: all
     transposed: bool = False  # it is stored inputs first
+    pick: tuple[int | None, ...] = ()  # an index for each dimension that is dropped, such as the expert's
+
+    @property
+    def size(self) -> list[int]:
+        """[outputs, inputs], or [outputs] for a vector."""
+        kept = [size for size, index in zip_longest(self.shape, self.pick) if index is None]
+        outputs, *inputs = kept[::-1] if self.transposed else kept
+        return [len(self.rows) if self.rows else outputs, *inputs]
 
 
 @dataclass(frozen=True)
@@ -35,29 +47,40 @@ class Weight:
     parts: tuple[Part, ...]
     format: Format
     plus: float = 0.0
+    stacked: bool = False  # each part is one expert's matrix, and is packed by itself
 
     @property
     def outputs(self) -> int:
-        return sum(len(part.rows) if part.rows else part.shape[0] for part in self.parts)
+        return sum(part.size[0] for part in self.parts[: 1 if self.stacked else None])
 
     @property
     def inputs(self) -> int:
         """0 for a vector."""
-        return sum(self.parts[0].shape[1:])
+        return sum(self.parts[0].size[1:])
+
+    @property
+    def stride(self) -> int:
+        """The bytes from one matrix of a stack to the next."""
+        return round_up(self.format.matrix_bytes(self.outputs, self.inputs), CACHE_LINE) if self.stacked else 0
 
     @property
     def nbytes(self) -> int:
+        if self.stacked:
+            return len(self.parts) * self.stride
         return self.format.matrix_bytes(self.outputs, self.inputs) if self.inputs else 4 * self.outputs
+
+    def unstacked(self) -> list[Weight]:
+        return [Weight((part,), self.format) for part in self.parts] if self.stacked else [self]
 
 
 class Tensors:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
 
-    def matrix(self, parts: Sequence[Part], format: Format | None) -> Weight:
+    def matrix(self, parts: Sequence[Part], format: Format | None, *, stacked: bool = False) -> Weight:
         """With no format, the tensors keep their own."""
-        own = {FORMATS[self._read(part).dtype] for part in parts}
-        return Weight(tuple(parts), format or (own.pop() if len(own) == 1 else Format.F32))
+        own = {self._format(part) for part in {part.name: part for part in parts}.values()}
+        return Weight(tuple(parts), format or (own.pop() if len(own) == 1 else Format.F32), stacked=stacked)
 
     def vector(self, parts: Sequence[Part], plus: float = 0.0) -> Weight:
         return Weight(self.matrix(parts, None).parts, Format.F32, plus)
@@ -65,7 +88,11 @@ class Tensors:
     def read(self, weight: Weight) -> torch.Tensor:
         """[outputs, inputs] or [outputs]; a view of the checkpoint where there is one part."""
         pieces = [self._read(part) for part in weight.parts]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return whole.float() if weight.format == Format.F32 else whole
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None or self._is_mxfp4(name)
 
     def differ(self, optional: str, name: str) -> bool:
         """Whether the first tensor exists and is not a copy of the second."""
@@ -75,19 +102,49 @@ class Tensors:
         return first.data_ptr() != second.data_ptr() and not torch.equal(first, second)
 
     def _find(self, name: str) -> torch.Tensor | None:
-        names = (*(prefix + name for prefix in _PREFIXES), _OLD_NAMES.get(name, name))
+        spellings = (name, *(name.replace(ours, saved) for ours, saved in _SAVED_NAMES.items() if ours in name))
+        names = (prefix + spelling for spelling in spellings for prefix in _PREFIXES)
         return next((self._tensors[name] for name in names if name in self._tensors), None)
 
+    def _is_mxfp4(self, name: str) -> bool:
+        return self._find(f"{name}_blocks") is not None
+
+    def _format(self, part: Part) -> Format:
+        if self._is_mxfp4(part.name):
+            self._mxfp4(part)
+            return Format.BF16
+        return FORMATS[self._checked(part.name, part.shape).dtype]
+
     def _read(self, part: Part) -> torch.Tensor:
-        tensor = self._find(part.name)
+        rows = slice(part.rows.start, part.rows.stop, part.rows.step) if part.rows else slice(None)
+        if self._is_mxfp4(part.name):
+            return _expand_mxfp4(*(tensor[part.pick][rows] for tensor in self._mxfp4(part)))
+        tensor = self._checked(part.name, part.shape)[tuple(slice(None) if i is None else i for i in part.pick)]
+        return (tensor.T if part.transposed else tensor)[rows]
+
+    def _mxfp4(self, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
+        """gpt-oss's experts as they are published, which is outputs first: the levels and the exponents."""
+        experts, inputs, outputs = part.shape
+        shape = (experts, outputs, round_up(inputs, _MXFP4_BLOCK) // _MXFP4_BLOCK)
+        levels = self._checked(f"{part.name}_blocks", (*shape, inputs // shape[-1] // 2), (torch.uint8,))
+        return levels, self._checked(f"{part.name}_scales", shape, (torch.uint8,))
+
+    def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = (*FORMATS,)) -> torch.Tensor:
+        tensor = self._find(name)
         if tensor is None:
-            raise UnsupportedError(f"The native runner finds no tensor {part.name} among the model's weights.")
-        if tensor.dtype not in FORMATS or tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            raise UnsupportedError(f"The native runner cannot read {part.name}: {tensor.dtype} on {tensor.device}.")
+            raise UnsupportedError(f"The native runner finds no tensor {name} among the model's weights.")
+        if tensor.dtype not in dtypes or tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise UnsupportedError(f"The native runner cannot read {name}: {tensor.dtype} on {tensor.device}.")
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            raise UnsupportedError(f"The native runner cannot read {part.name}, a {type(tensor).__name__}.")
-        shape = part.shape[::-1] if part.transposed else part.shape
+            raise UnsupportedError(f"The native runner cannot read {name}, a {type(tensor).__name__}.")
         if tensor.shape != shape:
-            raise UnsupportedError(f"The tensor {part.name} is {tuple(tensor.shape)}, but the config implies {shape}.")
-        tensor = tensor.detach().T if part.transposed else tensor.detach()
-        return tensor[part.rows.start : part.rows.stop] if part.rows else tensor
+            raise UnsupportedError(f"The tensor {name} is {tuple(tensor.shape)}, but the config implies {shape}.")
+        return tensor.detach()
+
+
+def _expand_mxfp4(levels: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """[outputs, blocks, 16] bytes of two levels, the lower half first, and [outputs, blocks]. Exact in bf16."""
+    values = torch.tensor(_MXFP4_LEVELS, dtype=torch.bfloat16)
+    pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
+    scales = torch.exp2(exponents.float() - 127).bfloat16()
+    return (torch.nn.functional.embedding(levels.int(), pairs).flatten(2) * scales[..., None]).flatten(1)

@@ -62,17 +62,22 @@ def record_calls():
         multiply(recorder, torch.from_numpy(hard_cases()).to(DTYPES[format]), format, hard_cases())
 
     names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
+    names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss")
     for index, name in enumerate(names):
         for quantize in ("none", ("int8", "int4")[index % 2]):
             recorder.label, recorder.tolerance = f"{name}, {quantize}", 1e-4 if quantize == "none" else 0.05
-            runner = start(build(name), quantize, threads=3, rows=2, capacity=128)
+            sliding = name == "lfm3"
+            model = build(name, max_position_embeddings=1024) if sliding else build(name)
+            runner = start(model, quantize, threads=3, rows=2, capacity=1024 if sliding else 128)
             offsets = Layout(runner._plan).offsets
-            weights = [(address(runner._packed) + offset, weight.nbytes) for weight, offset in offsets.items()]
-            runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._memory)]
+            weights = [(address(runner._packed.data) + offset, weight.nbytes) for weight, offset in offsets.items()]
+            runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._program._memory)]
             last_id, long = runner.vocab_size - 1, bool(runner.traits.rope_switch)
             runner.step([Window(1, 0, text(64), 0, long)])
-            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [(64, 5), (126, last_id)])])
+            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [(64, 5), (126, last_id)], 2)])
             runner.step([Window(1, 127, [last_id], 1, long)])
+            if sliding:  # around the ring
+                runner.step([Window(1, 128, text(9), 2, runner_ups=[(128, 5)])])
     return recorder.calls
 
 

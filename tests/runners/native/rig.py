@@ -10,6 +10,7 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import Format
 from gaudi_spec.runners.native.backend import NativeBackend
+from tests.support.families import NEW_FAMILIES, new_model
 from tests.support.tiny import tiny_model
 
 
@@ -63,6 +64,8 @@ MODELS = {
 
 
 def build(name, **changes):
+    if name in NEW_FAMILIES:
+        return new_model(name, **changes)
     family, config = MODELS[name]
     return tiny_model(family, attn_implementation="eager", **copy.deepcopy(config) | changes)
 

@@ -8,6 +8,7 @@ import transformers
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.native import bandwidth, build
+from gaudi_spec.runners.native.abi import Kind
 from gaudi_spec.runners.native.backend import NativeBackend
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.self_test import self_test
@@ -75,6 +76,22 @@ def test_self_test_notices_wrong_weights(monkeypatch):
     library, pack = build.load_library(), Library.pack
     monkeypatch.setattr(Library, "pack", lambda self, matrix, *rest, **k: pack(self, torch.roll(matrix, 1), *rest, **k))
     assert self_test(library) == "a wrong product in f32"
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [(Kind.STORE, "attention"), (Kind.CONVOLVE, "convolution"), (Kind.DELTA, "recurrence"), (Kind.ROUTE, "routing")],
+)
+def test_self_test_notices_an_operation_that_goes_wrong(monkeypatch, kind, part):
+    library, replay = build.load_library(), Library.replay
+
+    def astray(self, ops, work):
+        if ops[0].kind == kind:
+            ops[0].inputs -= 1
+        replay(self, ops, work)
+
+    monkeypatch.setattr(Library, "replay", astray)
+    assert self_test(library) == f"wrong {part}"
 
 
 def test_compiler_error_is_the_reason(compilations, monkeypatch):

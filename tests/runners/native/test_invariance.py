@@ -7,27 +7,36 @@ import torch
 
 from gaudi_spec.runners.base import Window
 from tests.runners.native.rig import build, read, start, text
+from tests.support.families import NEW_FAMILIES
 
 PRECISIONS = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "none")]
 PRECISIONS += [(torch.float32, "int8"), (torch.float32, "int4")]
+EVERY_PART = ["smollm2", "dynamic", "mistral", "gemma-3", "gpt2", "qwen3_5_moe", "gemma4-e2b", "lfm3", "gpt_oss"]
 
 
-@pytest.mark.parametrize(("dtype", "quantize"), PRECISIONS)
-@pytest.mark.parametrize("name", ["smollm2", "dynamic", "mistral", "gemma-3", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "quantize"),
+    [
+        *((name, *precision) for name in EVERY_PART for precision in PRECISIONS),
+        *((name, torch.float32, "int8") for name in NEW_FAMILIES if name not in EVERY_PART),
+    ],
+)
 def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, quantize):
     model, dice = build(name).to(dtype), random.Random(name + quantize)
     texts = [text(length, seed) for seed, length in enumerate((200, 137, 65))]
     alone = start(model, quantize)
     expected = [read(alone, ids, 1) for ids in texts]
 
-    runner = start(model, quantize, threads=dice.choice([2, 3, 5]), rows=3, capacity=256)
+    runner = start(model, quantize, threads=dice.choice([2, 3, 5]), rows=3, capacity=1024)
     slots, compared = [0, 0, 0], 0
     while rows := [row for row in range(3) if slots[row] < len(texts[row])]:
         windows, kept = [], []
         for row in dice.sample(rows, dice.randint(1, len(rows))):
             right = texts[row][slots[row] :][: dice.choice([1, 2, 3, 5, 7, 9, 16, 55])]
             tokens = right + text(dice.choice([0, 0, 1, 9]), seed=slots[row])  # drafts to be rejected
-            windows.append(Window(row, slots[row], tokens, dice.randint(0, min(len(tokens), 16))))
+            wanted = dice.randint(0, min(len(tokens), 16))
+            drafts = min(len(tokens) - len(right) + dice.choice([0, 1, 6]), slots[row] + len(tokens))
+            windows.append(Window(row, slots[row], tokens, wanted, drafts=drafts))
             kept.append(len(right))
         pieces = runner.step(windows).split([window.wanted for window in windows])
         for (row, at, tokens, wanted, *_), count, logits in zip(windows, kept, pieces, strict=True):
@@ -38,18 +47,20 @@ def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, 
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
-@pytest.mark.parametrize("name", ["smollm2", "mistral", "gemma-3", "gpt2"])
+@pytest.mark.parametrize("name", EVERY_PART)
 @pytest.mark.parametrize("first", [0, 60], ids=["at the start", "across a page's edge"])
 def test_a_second_choice_gets_the_logits_of_its_own_text_and_leaves_no_trace(name, quantize, first):
     model, ids = build(name), text(first + 12)
-    alone, runner = start(model, quantize), start(model, quantize, threads=3)
+    alone, runner = start(model, quantize), start(model, quantize, threads=3, rows=2)
     seconds = [(first + depth, token) for depth, token in [(0, 9), (1, 9), (3, 7), (4, 8), (4, 9), (7, 1)]]
     expected = [read(alone, [*ids[:slot], token])[-1:] for slot, token in seconds]
     straight = read(alone, ids)
-    read(runner, ids[: first + 1])
-    logits = runner.step([Window(0, first, ids[first : first + 8], 6, runner_ups=seconds)])
-    assert torch.equal(logits, torch.cat([straight[first + 2 : first + 8], *expected]))
-    assert torch.equal(read(runner, ids, begin=first + 8), straight[first + 8 :])
+    for beside, drafts in [(1, 7), (57, 0), (60, 3)]:  # a wide neighbour spreads the window over two passes
+        read(runner, text(9, seed=1) if not first else ids[:first])
+        window = Window(0, first, ids[first : first + 8], 6, runner_ups=seconds, drafts=drafts)
+        logits = runner.step([Window(1, 0, text(beside), 0), window])
+        assert torch.equal(logits, torch.cat([straight[first + 2 : first + 8], *expected]))
+        assert torch.equal(read(runner, ids, begin=first + 8), straight[first + 8 :])
 
 
 @pytest.mark.parametrize("second", [(1, 5), (4, 5), (2, -1), (2, 10**6)])
@@ -67,12 +78,13 @@ def test_long_rope_follows_each_window_alone():
     assert not torch.equal(expected[:10], expected[10:])
 
 
-def test_overflow_in_a_rejected_draft_does_not_reach_the_text():
-    model, ids = build("llama-3"), text(20)
+@pytest.mark.parametrize("name", ["llama-3", "qwen3_5_moe", "gpt_oss"])
+def test_overflow_in_a_rejected_draft_does_not_reach_the_text(name):
+    model, ids = build(name), text(20)
     model.model.embed_tokens.weight[300] = torch.nan
     runner = start(model)
     expected = read(runner, ids)
-    assert torch.equal(runner.step([Window(0, 0, [*ids[:5], 300, 300], 7)])[:5], expected[:5])
+    assert torch.equal(runner.step([Window(0, 0, [*ids[:5], 300, 300], 7, drafts=2)])[:5], expected[:5])
     assert torch.equal(read(runner, ids, 1, begin=5), expected[5:])
 
 

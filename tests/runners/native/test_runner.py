@@ -90,7 +90,7 @@ def test_step_can_be_interrupted_midway_and_taken_again(monkeypatch):
     monkeypatch.setattr(runner._library._c, "replay", interrupted)
     with pytest.raises(KeyboardInterrupt):
         runner.step([Window(0, 20, text(9, seed=1), 1)])
-    assert reached[-1] < len(runner._ops) / 2
+    assert reached[-1] < len(runner._program._ops) / 2
     assert torch.equal(read(runner, IDS, begin=20), expected[20:])
 
 

@@ -4,12 +4,14 @@ import os
 import random
 import shutil
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.runners.native import backend, store
 from tests.runners.native.rig import build, load, read, start, text
 
@@ -109,6 +111,24 @@ def test_runner_outlives_the_clearing_of_the_store(saved):
     mapped = load(saved.folder, "int8")
     shutil.rmtree(saved.store)
     assert torch.equal(read(mapped, IDS), saved.logits)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("length", [0, 5000, None], ids=["emptied", "cut short", "overwritten"])
+def test_file_that_changes_while_it_is_mapped_is_an_error_with_a_way_out(saved, length, threads):
+    load(saved.folder, "int8")
+    (file,), mapped = saved.store.iterdir(), load(saved.folder, "int8", threads=threads)
+    mapped.grain = 1
+    mapped.reserve(1, 20)
+    file.touch()
+    assert torch.equal(read(mapped, IDS), saved.logits)
+    time.sleep(0.02)  # a file's times are coarse
+    with file.open("r+b") as stream:
+        stream.write(bytes(64)) if length is None else stream.truncate(length)
+    for _ in range(2):
+        with pytest.raises(GaudiSpecError, match=f"{file.name} were cut short or overwritten.*Load the model again"):
+            read(mapped, IDS)
+    assert loads_right(saved)
 
 
 @pytest.mark.parametrize("when", ["before", "while writing"])

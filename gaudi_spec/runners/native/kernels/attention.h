@@ -1,9 +1,10 @@
-/* Attention over the KV cache. The input is a token's query heads, then its key heads, then its value heads.
+/* Attention over the KV cache. The input is a token's query heads; the other input is its key heads, then its value
+   heads. A bias is a sink for each head: a score that takes its share of the softmax, and has no value.
 
    A layer's cache is [rows][kv_heads][pages]. A page holds keys as panels of slots, [PAGE / PANEL][channels][PANEL],
    then values as panels of channels, [channels / PANEL][PAGE][PANEL]. So both products are the matrix kernel's, and
    a head's past is one stream. Softmax is updated page by page, and a slot that a query cannot see adds an exact
-   zero: the result does not depend on which queries share a tile. */
+   zero: the result does not depend on which queries share a tile. So a sliding layer's pages can be a ring. */
 #pragma once
 
 #include <float.h>
@@ -17,7 +18,7 @@ INLINE size_t key_bytes(const Op *op) { return PAGE * padded_head(op) * float_by
 
 INLINE char *find_page(const Call *call, int row, int kv_head, int slot) {
     size_t head = (size_t)row * call->op->kv_heads + kv_head;
-    return (char *)call->op->cache + (head * call->pass->pages + slot / PAGE) * 2 * key_bytes(call->op);
+    return (char *)call->op->cache + (head * call->op->ring + slot / PAGE % call->op->ring) * 2 * key_bytes(call->op);
 }
 
 /* The cache holds only finite numbers, so that a zero weight always cancels one. */
@@ -28,7 +29,7 @@ INLINE void store_finite(Format format, void *to, vf x) {
 INLINE void store_head_as(Format format, const Call *call, int t, int head, char *page) {
     const Op *op = call->op;
     size_t size = float_bytes(format), slot = call->pass->tokens[t].slot % PAGE;
-    const float *key = op->in + (size_t)t * op->in_stride + (op->heads + head) * op->inputs;
+    const float *key = op->other + (size_t)t * op->other_stride + head * op->inputs;
     const float *value = key + op->kv_heads * op->inputs;
     char *values = page + key_bytes(op);
     char *keys = page + slot / PANEL * panel_bytes(format, padded_head(op)) + slot % PANEL * size;
@@ -165,7 +166,8 @@ static void attend_tiles(const void *context, int begin, int end) {
                 for (int at = 0; at < size; at += LANES)
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
-                queries[count] = (Query){first_visible(op, slot), slot, -FLT_MAX, 0, out};
+                float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
+                queries[count] = (Query){first_visible(op, slot), slot, sink, op->bias != NULL, out};
             }
         }
         int first = tiling->starts[run];

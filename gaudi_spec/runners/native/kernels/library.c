@@ -1,5 +1,9 @@
 /* The native runner's kernels, as one translation unit. Python records a plan; this replays it, knowing no model. */
 #include "attention.h"
+#include "convolution.h"
+#include "delta.h"
+#include "experts.h"
+#include "guard.h"
 #include "matmul.h"
 #include "pack.h"
 #include "quantize.h"
@@ -22,6 +26,11 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
         case MATMUL: matmul(&call); break;
         case STORE: store_in_cache(&call); break;
         case ATTEND: attend(&call); break;
+        case SCALE: each_token(scale_tokens, &call); break;
+        case CONVOLVE: convolve(&call); break;
+        case DELTA: apply_delta_rule(&call); break;
+        case ROUTE: route(&call); break;
+        case MERGE: each_token(merge_tokens, &call); break;
         }
         if (op->kind == MATMUL && seconds() > deadline) break;
     }

@@ -1,6 +1,7 @@
 /* Matrix products, split among threads by output channel. */
 #pragma once
 
+#include "experts.h"
 #include "panel.h"
 #include "pool.h"
 
@@ -27,7 +28,7 @@ static void multiply_panels(const void *context, int begin, int end) {
             vf scale = panel.scales ? load(panel.scales + at % PANEL) : splat(1);
             vf bias = op->bias ? load_some(op->bias + at, op->outputs - at) : splat(0);
             for (int t = 0; t < count; t++) {
-                vf y = activate(op->activation, load(sums[t] + at % PANEL) * scale + bias, op->cap);
+                vf y = activate(op->activation, load(sums[t] + at % PANEL) * scale + bias, op->cap) * op->scale;
                 combine_into(op->combine, op->out + (size_t)t * op->out_stride + at, y, op->outputs - at);
             }
         }
@@ -36,6 +37,5 @@ static void multiply_panels(const void *context, int begin, int end) {
 
 static void matmul(const Call *call) {
     const Op *op = call->op;
-    int64_t cost = (int64_t)PANEL * op->inputs * call->count;
-    share_call(multiply_panels, call, call->pass, divide_up(op->outputs, PANEL), cost);
+    share_batches(multiply_panels, call, divide_up(op->outputs, PANEL), (int64_t)PANEL * op->inputs);
 }

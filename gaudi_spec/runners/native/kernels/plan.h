@@ -9,18 +9,25 @@ enum {
     GROUP = 32,      /* inputs that share a scale */
     PAGE = 64,       /* slots of the cache that are stored together */
     MAX_TOKENS = 64, /* in one pass over the plan */
-    MAX_HEAD = 512,  /* channels in an attention head */
+    MAX_HEAD = 512,  /* channels in a head */
+    MAX_TAPS = 64,   /* of a convolution */
+    MAX_EXPERTS = 4096,
+    MAX_CHOSEN = 32, /* experts for one token */
+    RECORDS = 16,    /* of the latest tokens, kept beside a DeltaNet's state: more than there can be drafts */
 };
 
 typedef enum { F32, F16, BF16, INT8, INT4 } Format;
-typedef enum { EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND } Kind;
-typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP } Activation;
+typedef enum {
+    EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND, SCALE, CONVOLVE, DELTA, ROUTE, MERGE
+} Kind;
+typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP, SIGMOID, CLAMPED_SWISH, CLAMPED_PLUS_ONE } Activation;
 typedef enum { SET, ADD, MULTIPLY } Combine;
 
 typedef struct {
     int32_t id, row, slot;
     int32_t angles; /* its line of the RoPE tables */
     int32_t aside;  /* it stands in for the token at its slot, and is not stored */
+    int32_t kept;   /* no later pass goes back into its row's slots before this one */
 } Token;
 
 /* One group of one token's quantized activations. */
@@ -30,28 +37,51 @@ typedef struct {
     int32_t offset; /* starts the dot product, and cancels the weights' zero point */
 } Group;
 
+/* A token has a line in the experts' buffers for each of its choices. The lines are sorted by expert. */
 typedef struct {
-    float *in, *out;     /* [tokens][stride] */
-    const void *weights; /* a packed matrix, a norm's gains or a RoPE table */
-    const float *bias;   /* or NULL */
-    void *cache;         /* one layer's keys and values */
+    int32_t line;
+    float weight;
+} Choice;
+
+typedef struct {
+    int32_t expert, first, count; /* its lines */
+} Batch;
+
+/* The output of the last ROUTE. */
+typedef struct {
+    Choice choices[MAX_TOKENS][MAX_CHOSEN];
+    Batch batches[MAX_TOKENS * MAX_CHOSEN];
+    int32_t active; /* how many experts have a batch */
+} Routing;
+
+typedef struct {
+    float *in, *out;      /* [tokens][stride] */
+    const float *other;   /* a second input: keys and values, gates, or a router's scores */
+    const void *weights;  /* a packed matrix, a vector of floats or a RoPE table */
+    const float *bias;    /* or NULL */
+    void *cache;          /* one layer's */
+    int64_t expert_bytes; /* from one expert's matrix to the next */
     int32_t kind;
     int32_t wanted_only; /* skip the tokens whose logits nobody wants */
-    int32_t in_stride, out_stride;
+    int32_t in_stride, out_stride, other_stride;
     int32_t inputs, outputs; /* for each token, or for each head where there are heads */
     int32_t format;          /* of the matrix or the cache */
     int32_t activation, combine;
     int32_t heads, kv_heads;
-    int32_t window;   /* how many slots a token sees, itself included; 0 for all */
-    int32_t centered; /* layer norm rather than RMS norm */
+    int32_t window;          /* how many slots a token sees, itself included; 0 for all */
+    int32_t ring;            /* a row of the cache wraps around after this many pages, or a convolution's slots */
+    int32_t centered;        /* layer norm rather than RMS norm */
+    int32_t span;            /* RoPE turns each channel together with the one this much further on */
+    int32_t experts, chosen; /* how many there are, and how many a token gets; 0 outside a layer of experts */
+    int32_t renormalize;     /* the chosen experts' weights sum to one */
     float scale, epsilon, cap;
 } Op;
 
 typedef struct {
     const Token *tokens; /* those whose logits are wanted come first */
     Group *groups;       /* the output of the last QUANTIZE */
+    Routing *routing;
     int32_t count, wanted;
-    int32_t pages; /* in a row of the cache */
     int32_t threads;
     int32_t grain; /* the least work worth handing to a thread, in multiplications */
 } Pass;

@@ -131,6 +131,7 @@ static int start_workers(int threads) {
     pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* see guard.h */
     pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for Python's threads */
     while (pool.started + 1 < min(threads, MAX_THREADS)) {
         Worker *worker = &pool.workers[pool.started + 1];

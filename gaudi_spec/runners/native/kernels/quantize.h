@@ -9,6 +9,7 @@
    Rounding adds at most 2 to a length and 1 to a pair, hence the limits below. int4 weights need neither rule. */
 #pragma once
 
+#include "experts.h"
 #include "panel.h"
 #include "pool.h"
 
@@ -59,5 +60,5 @@ static void quantize_groups(const void *context, int begin, int end) {
 }
 
 static void quantize(const Call *call) {
-    share_call(quantize_groups, call, call->pass, divide_up(call->op->inputs, GROUP), 32 * GROUP * call->count);
+    share_batches(quantize_groups, call, divide_up(call->op->inputs, GROUP), 32 * GROUP);
 }

@@ -1,4 +1,4 @@
-/* The operations that treat each token alone: embedding, norms and RoPE. */
+/* The operations that treat each token alone: embedding, norms, scaling and RoPE. */
 #pragma once
 
 #include "pool.h"
@@ -43,9 +43,10 @@ INLINE void normalize(const Op *op, const float *in, float *out) {
         vf x = choose(lane_numbers() < size - at, load_some(in + at, size - at) - mean, splat(0));
         squares += x * x;
     }
-    float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / size + op->epsilon);
+    float scale = op->scale / __builtin_sqrtf(sum_lanes(squares) / size + op->epsilon);
     for (int at = 0; at < size; at += LANES) {
-        vf y = (load_some(in + at, size - at) - mean) * scale * load_some(gains + at, size - at);
+        vf y = (load_some(in + at, size - at) - mean) * scale;
+        if (gains) y *= load_some(gains + at, size - at);
         if (op->bias) y += load_some(op->bias + at, size - at);
         combine_into(op->combine, out + at, y, size - at);
     }
@@ -58,7 +59,22 @@ static void normalize_tokens(const void *context, int begin, int end) {
             normalize(op, op->in + t * op->in_stride + at, op->out + t * op->out_stride + at);
 }
 
-/* Rotates the first `outputs` channels of each head in place. A line of the table is cosines, then sines. */
+/* Multiplies by the one weight if there is one, and each head by its number in the other input if there is that. */
+static void scale_tokens(const void *context, int begin, int end) {
+    const Op *op = ((const Call *)context)->op;
+    float common = op->weights ? *(const float *)op->weights : 1;
+    for (size_t t = begin; t < (size_t)end; t++) {
+        for (int head = 0; head < op->heads; head++) {
+            const float *in = op->in + t * op->in_stride + head * op->inputs;
+            float *out = op->out + t * op->out_stride + head * op->inputs;
+            float factor = op->other ? common * op->other[t * op->other_stride + head] : common;
+            for (int at = 0; at < op->inputs; at += LANES)
+                combine_into(op->combine, out + at, load_some(in + at, op->inputs - at) * factor, op->inputs - at);
+        }
+    }
+}
+
+/* Rotates `outputs` channels of each head in place. A line of the table is cosines, then sines. */
 static void rotate_tokens(const void *context, int begin, int end) {
     const Call *call = context;
     const Op *op = call->op;
@@ -70,9 +86,9 @@ static void rotate_tokens(const void *context, int begin, int end) {
             vf cosines = load_some(table + at, left), sines = load_some(table + half + at, left);
             float *x = op->out + (size_t)t * op->out_stride + at;
             for (int head = 0; head < op->heads; head++, x += op->inputs) {
-                vf first = load_some(x, left), second = load_some(x + half, left);
+                vf first = load_some(x, left), second = load_some(x + op->span, left);
                 store_some(x, first * cosines - second * sines, left);
-                store_some(x + half, second * cosines + first * sines, left);
+                store_some(x + op->span, second * cosines + first * sines, left);
             }
         }
     }

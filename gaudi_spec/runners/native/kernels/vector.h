@@ -90,6 +90,9 @@ INLINE vf activate(Activation activation, vf x, float cap) {
     case GELU: return x * normal_below(x);
     case GELU_TANH: return x * sigmoid(x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)));
     case SOFTCAP: return softcap(x, cap);
+    case SIGMOID: return sigmoid(x);
+    case CLAMPED_SWISH: x = at_most(splat(cap), x); return x * sigmoid(x * 1.702f);
+    case CLAMPED_PLUS_ONE: return at_least(splat(-cap), at_most(splat(cap), x)) + 1.0f;
     default: return x;
     }
 }

@@ -1,0 +1,70 @@
+"""Each model family's config, read into an `Architecture`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gaudi_spec.errors import UnsupportedError, first_line
+from gaudi_spec.runners.native.architecture import Architecture
+from gaudi_spec.runners.native.families import gemma, gpt, lfm, llama, qwen
+from gaudi_spec.runners.native.families.common import refuse
+
+FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
+    "ministral3": llama.ministral3,
+    "smollm3": llama.smollm3,
+    "granite": llama.granite,
+    "granitemoehybrid": llama.granite4,
+    "olmo3": llama.olmo3,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_vl_text": qwen.qwen3_vl,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_5_text": qwen.qwen3_5,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4,
+    "lfm2": lfm.lfm2,
+    "lfm3": lfm.lfm3,
+    "gpt_oss": gpt.gpt_oss,
+    "gpt_neox": gpt.gpt_neox,
+    "gpt2": gpt.gpt2,
+    "opt": gpt.opt,
+}
+# Multimodal models that, given only text, are their language model. Others change its mask or its inputs.
+WRAPPERS = (
+    *("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+    *("mistral3", "llava", "lfm2_vl", "lfm3_vl"),
+)
+_MAX_LAYERS = 1024
+
+
+def describe(config: Any) -> Architecture:
+    """Raises `UnsupportedError` for whatever in the config the native runner would not honour."""
+    text = config.get_text_config() if config.model_type in WRAPPERS else config
+    if text.model_type not in FAMILIES:
+        raise UnsupportedError(f"The native runner has no {text.model_type} models, only {', '.join(FAMILIES)}.")
+    refuse(not type(config).__module__.startswith(("transformers.", "optimum.")), "models with code of their own")
+    refuse(any(_is_quantized(each) for each in (config, text)), "checkpoints already quantized")
+    refuse(getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"), "bidirectional attention")
+    refuse(not getattr(text, "is_causal", True), "bidirectional attention")
+    refuse(text.num_hidden_layers > _MAX_LAYERS, f"more than {_MAX_LAYERS} layers")
+    try:
+        model = FAMILIES[text.model_type](text)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedError(f"The native runner cannot make sense of this config: {first_line(error)}") from error
+    return replace(model, tied=model.tied or bool(getattr(config, "tie_word_embeddings", False)))
+
+
+def _is_quantized(config: Any) -> bool:
+    """gpt-oss's MXFP4 experts do not count, since they are expanded as they are packed."""
+    settings = getattr(config, "quantization_config", None)
+    method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
+    return bool(settings) and not (method == "mxfp4" and config.model_type == "gpt_oss")
