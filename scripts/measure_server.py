@@ -2,24 +2,29 @@
 
     python scripts/measure_server.py speed  --model MODEL [flags of both serve and generate]
     python scripts/measure_server.py memory --model MODEL [flags of serve]
+    python scripts/measure_server.py prefill --model MODEL [flags of serve]
 
 `speed` gives one client's tokens a second over the command line's, interleaved. `memory` gives the server's resident
-memory over 1,000 requests from 32 clients, of which a quarter leave early and a quarter are malformed.
+memory over 1,000 requests from 32 clients, of which a quarter leave early and a quarter are malformed. `prefill`
+sends long prompts, in turns alone and beside a stream, and gives their first token's time and the stream's longest gap.
 """
 
 import argparse
 import io
 import json
+import random
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +58,7 @@ def served(flags: list[str]) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
             server.terminate()
 
 
-def complete(client: openai.OpenAI, prompt: str, tokens: int, **fields: Any) -> Any:
+def complete(client: openai.OpenAI, prompt: str | list[int], tokens: int, **fields: Any) -> Any:
     return client.completions.create(
         model="model", prompt=prompt, max_tokens=tokens, extra_body={"ignore_eos": True}, **fields
     )
@@ -111,17 +116,48 @@ def measure_memory(flags: list[str], tokens: int) -> None:
             print(f"{done:5} requests: {server.memory_info().rss / 2**20:.1f} MiB")
 
 
+def measure_prefill(flags: list[str], length: int, rounds: int) -> None:
+    def first_token_seconds() -> float:
+        began = time.perf_counter()
+        complete(client, random.choices(range(100, 300), k=length), 1)  # new ids, so that nothing is cached
+        return time.perf_counter() - began
+
+    def listen(chunks: Iterator[Any], done: threading.Event) -> float:
+        times = [time.perf_counter()]
+        while not done.is_set() and next(chunks, None):
+            times.append(time.perf_counter())
+        return max(later - earlier for earlier, later in pairwise(times))
+
+    ratios, gaps = [], []
+    with served(flags) as (client, _), ThreadPoolExecutor(1) as listener:
+        client_speed(client, "Hello", 4, stream=True)
+        for turn in range(rounds):
+            alone, done = first_token_seconds(), threading.Event()
+            with complete(client, PROMPTS[turn % len(PROMPTS)], length, temperature=0, stream=True) as chunks:
+                next(chunks)
+                gap = listener.submit(listen, chunks, done)
+                beside = first_token_seconds()
+                done.set()
+                gaps.append(gap.result())
+            ratios.append(beside / alone)
+            print(f"alone {alone:.1f} s, beside a stream {beside:.1f} s; its longest gap {gaps[-1]:.2f} s")
+    print(f"The first token comes {statistics.median(ratios):.2f}x later, and the longest gap is {max(gaps):.2f} s.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("what", choices=("speed", "memory"))
+    parser.add_argument("what", choices=("speed", "memory", "prefill"))
     parser.add_argument("--tokens", type=int, default=64, help="new tokens a request (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=len(PROMPTS), help="for speed (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=len(PROMPTS), help="not for memory (default: %(default)s)")
+    parser.add_argument("--prompt_tokens", type=int, default=1500, help="for prefill (default: %(default)s)")
     args, flags = parser.parse_known_args()
     warnings.filterwarnings("ignore", "deprecated", DeprecationWarning)  # the client on /v1/completions
     if args.what == "speed":
         measure_speed(flags, args.tokens, args.rounds)
+    elif args.what == "prefill":
+        measure_prefill(flags, args.prompt_tokens, args.rounds)
     else:
         measure_memory(flags, args.tokens)
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import json
 from typing import Any
 
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings, unescape_stop
+from gaudi_spec.errors import first_line
 from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.host.files import user_path
 from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
 from gaudi_spec.runners.base import MAX_DRAFTS
+
+_MAX_SCHEMA_BYTES = 4 << 20
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = None) -> None:
@@ -72,7 +77,7 @@ def add_drafting_arguments(parser: argparse.ArgumentParser, lookup: str = "on wi
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     """With upstream's defaults. A command changes them with `parser.set_defaults`."""
     add = parser.add_argument_group("decoding").add_argument
-    add("--max_new_tokens", type=int, default=100, metavar="N", help="default: %(default)s")
+    add("--max_new_tokens", type=whole_number(1), default=100, metavar="N", help="default: %(default)s")
     add("--min_new_tokens", type=int, metavar="N", help="forbid the end-of-text token before this many")
     add(
         "--ignore_eos",
@@ -94,7 +99,14 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top_k", type=int, metavar="N", help="sample from the N likeliest tokens")
     add("--min_p", type=float, metavar="X", help="drop tokens less than X times as likely as the likeliest")
     add("--repetition_penalty", type=float, metavar="X", help="above 1 discourages tokens already in the text")
+    add("--presence_penalty", type=float, metavar="X", help="taken off the logits of tokens already in the answer")
+    add("--frequency_penalty", type=float, metavar="X", help="the same, for each time that they are in it")
     add("--seed", type=int, default=27, metavar="N", help="default: %(default)s")
+
+    add = parser.add_argument_group("constrained output (the answer ends where the constraint does)").add_argument
+    add("--json_schema", type=_json_schema, metavar="FILE|JSON", help="answers are JSON that meets this schema")
+    add("--regex", metavar="PATTERN", help="answers match this regular expression")
+    add("--choices", nargs="+", action="extend", metavar="TEXT", help="each answer is one of these")
 
 
 def decoding_settings(args: argparse.Namespace) -> Settings:
@@ -105,6 +117,24 @@ def decoding_settings(args: argparse.Namespace) -> Settings:
 def _fields_of(kind: type, args: argparse.Namespace) -> dict[str, Any]:
     values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _json_schema(text: str) -> dict[str, Any]:
+    try:
+        if text.lstrip().startswith("{"):
+            return dict(json.loads(text))
+        with user_path(text).open("rb") as file:
+            data = file.read(_MAX_SCHEMA_BYTES + 1)
+        if len(data) > _MAX_SCHEMA_BYTES:
+            raise argparse.ArgumentTypeError(f"{text} is over the limit of {_MAX_SCHEMA_BYTES >> 20} MB")
+        schema = json.loads(data)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text[:200]}: {error.strerror}; give a file, or JSON") from None
+    except (RecursionError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"this is not JSON: {first_line(error).rstrip('.')}") from None
+    if not isinstance(schema, dict):
+        raise argparse.ArgumentTypeError(f'{text} must hold one JSON object, such as {{"type": "object"}}')
+    return schema
 
 
 def _draft_length(text: str) -> int | None:

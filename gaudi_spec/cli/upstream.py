@@ -104,6 +104,7 @@ OWN_FLAGS = frozenset(
         *("--num_assistant_tokens", "--prompt_lookup", "--no-prompt_lookup", "--acceptance", "--compare"),
         *("--stop", "--repetition_penalty", "--min_new_tokens", "--min_p", "--system_prompt", "--resume"),
         *("--prompt_file", "--prompt_encoding", "--dataset_config", "--dataset_split", "--deepspeed_config"),
+        *("--json_schema", "--regex", "--choices", "--presence_penalty", "--frequency_penalty"),
         *("--openvino_device", "--log_level", "--version"),
     }
 )

@@ -23,6 +23,7 @@ class Penalties:
             self.seen = np.zeros(vocab_size, bool)
             self.seen[ids] = True
         self.constraint = Constraint(request.matcher, settings.eos_token_ids or ()) if request.matcher else None
+        self.shapes = bool(self.constraint or settings.biases)  # whether `bias` or `mask` can have any effect
 
     def bias(self, drafts: Sequence[int] = ()) -> dict[int, float]:
         """What is added to some tokens' logits."""

@@ -92,6 +92,11 @@ class Settings:
         return next(iter(self._constraints()), None)
 
     @property
+    def biases(self) -> list[str]:
+        """The names of the fields that add to logits."""
+        return [name for name in ("presence_penalty", "frequency_penalty", "logit_bias") if getattr(self, name)]
+
+    @property
     def greedy(self) -> bool:
         # Dividing logits by a smaller temperature could overflow, and picks the same token.
         return not self.do_sample or self.temperature < 1e-6

@@ -22,6 +22,8 @@ _OURS = {
     "max_tokens": "max_new_tokens",
     "max_length": "max_new_tokens",
     "stop_strings": "stop",
+    "response_format": "json_schema",
+    "echo": "prompt_logprobs",
     "use_chat_template": "chat",
     "assistant_model": "gaudi_spec.load(model, assistant)",
     "num_return_sequences": "a list that repeats the prompt",

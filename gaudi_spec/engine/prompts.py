@@ -87,6 +87,7 @@ class PromptEncoder:
             min(ids),
             max(ids),
             *(settings.eos_token_ids or ()),
+            *(settings.logit_bias or ()),
             *(token for word in settings.bad_words_ids for token in word),
         ):
             require(

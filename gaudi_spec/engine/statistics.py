@@ -40,12 +40,12 @@ class Statistics:
     @property
     def tokens_per_round(self) -> float:
         """1 for plain decoding. First tokens come from the prefill, and are left out."""
-        return (self.tokens - self.requests) / self.rounds if self.rounds else 0.0
+        return max(self.tokens - self.requests, 0) / self.rounds if self.rounds else 0.0
 
     @property
     def tokens_per_second(self) -> float:
         """One row's speed, from the first token on."""
-        return (self.tokens - self.requests) / self.decoding_seconds if self.decoding_seconds else 0.0
+        return max(self.tokens - self.requests, 0) / self.decoding_seconds if self.decoding_seconds else 0.0
 
 
 _SHARED = {one.name for one in fields(Statistics)} & {one.name for one in fields(Completion)}

@@ -73,6 +73,8 @@ def stock_decodes_plainly(settings: Settings) -> bool:
 
 def beyond_stock(settings: Settings) -> str | None:
     """The setting that optimum-habana's `generate` would get wrong, as it takes its padded buffer for the text."""
+    if name := settings.constraint or next(iter(settings.biases), None):
+        return f"--{name}"
     if settings.min_new_tokens:
         return "--min_new_tokens"
     if settings.repetition_penalty != 1:

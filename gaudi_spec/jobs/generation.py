@@ -18,7 +18,7 @@ class Generation:
     output: str = ""  # the prompt as the model read it, then the new text
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None  # None if it was interrupted
-    error: str | None = None  # why the prompt could not be decoded
+    error: str | None = None  # why the prompt could not be decoded, or not to its end
     statistics: Statistics = field(default_factory=Statistics)  # unlike the text, these differ from run to run
 
     @classmethod
@@ -33,5 +33,6 @@ class Generation:
             output=as_read + completion.text,
             token_ids=completion.token_ids,
             finish_reason=completion.finish_reason,
+            error=completion.error,
             statistics=statistics,
         )

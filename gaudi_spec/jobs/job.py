@@ -11,6 +11,8 @@ from gaudi_spec.errors import require
 from gaudi_spec.gaudi.flags import beyond_stock
 from gaudi_spec.options import LoadOptions
 
+_NOT_FLAGS = ("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar")
+
 
 @dataclass(frozen=True)
 class Search:
@@ -76,6 +78,8 @@ class Job:
             not search.flag or (self.options.quantize == "none" and self.options.runner in ("auto", "stock")),
             f"{search.flag} runs in the library's own generate. Drop --quantize and --runner.",
         )
+        for name in filter(None, (settings.constraint, *settings.biases)):
+            require(not search.flag, f"{search.flag} does not go with --{name}. Drop one of the two.")
         require(self.output_dir or not self.resume, "--resume needs the --output_dir of the run to continue.")
         if self.compare:
             require(not search.flag, f"{search.flag} decodes without drafts, so there is nothing to --compare.")
@@ -87,7 +91,7 @@ class Job:
 
     @property
     def drafts(self) -> bool:
-        source = self.assistant_model is not None or self.settings.prompt_lookup
+        source = self.assistant_model is not None or self.settings.prompt_lookup or self.settings.constraint
         stock = self.options.runner == "stock" or self.search.flag
         return bool(source) and self.settings.num_assistant_tokens != 0 and not stock
 
@@ -106,6 +110,6 @@ class Job:
         values = asdict(self)
         for name in ("settings", "search"):
             values |= values.pop(name)
-        for name in ("options", "output_dir", "resume", "bad_words_ids", "eos_token_ids", "logprobs"):
+        for name in ("options", "output_dir", "resume", *_NOT_FLAGS):
             del values[name]
         return values | self.options.record()

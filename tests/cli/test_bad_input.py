@@ -35,7 +35,7 @@ def no_loading(monkeypatch):
         (["--prompt", "a", "word " * 20, "--max_context", 16], "Prompt 2: .*context of 16 tokens"),
         (["--prompt", "caf\udce9"], "not valid Unicode"),
         (["--max_context", 257], "more than the 256 tokens"),
-        (["--max_new_tokens", 0], "max_new_tokens must be .* at least 1, not 0"),
+        (["--max_new_tokens", 0], "max_new_tokens: must be a whole number from 1"),
         (["--min_new_tokens", 13], "min_new_tokens must be .* from 0 to 12"),
         (["--temperature", "nan"], "temperature must be"),
         (["--top_p", 1.5], "top_p must be .* from 0 to 1"),

@@ -140,20 +140,25 @@ def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:
 def penalize(logits: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> np.ndarray:
     """An assistant's logits may cover fewer tokens than the target's."""
     penalties, size = row.penalties, len(logits)
-    bias = {token: value for token, value in penalties.bias(drafts).items() if token < size}
-    banned, mask = [token for token in penalties.banned(drafts) if token < size], penalties.mask(drafts)
-    if penalties.seen is None and mask is None and not (bias or banned):
+    banned = [token for token in penalties.banned(drafts) if token < size]
+    if penalties.seen is None and not (banned or penalties.shapes):
         return logits
     scores = logits.copy()
     if penalties.seen is not None:
         seen = np.concatenate([np.flatnonzero(penalties.seen[:size]), np.array(drafts, int)])
         factor = np.float32(row.settings.repetition_penalty)
         scores[seen] = np.where(logits[seen] < 0, logits[seen] * factor, logits[seen] / factor)
-    scores[list(bias)] += np.array(list(bias.values()), np.float32)
     scores[banned] = -np.inf
-    if mask is not None:
-        np.putmask(scores, np.unpackbits(~mask, count=size, bitorder="little").view(bool), -np.inf)
+    shape(scores, row, drafts)
     return scores
+
+
+def shape(scores: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> None:
+    """Apply the row's biases and its constraint, in place."""
+    bias = {token: value for token, value in row.penalties.bias(drafts).items() if token < len(scores)}
+    scores[list(bias)] += np.array(list(bias.values()), np.float32)
+    if (mask := row.penalties.mask(drafts)) is not None:
+        np.putmask(scores, np.unpackbits(~mask, count=len(scores), bitorder="little").view(bool), -np.inf)
 
 
 def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
