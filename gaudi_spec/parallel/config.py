@@ -44,7 +44,7 @@ _UNSHARDABLE_FAMILIES = {
         "norms across all heads": ("olmo2", "olmo3"),
         "attention sinks": ("gpt_oss",),
         "routers": ("llama4_text",),
-        "layers with different heads": ("gemma4_text",),
+        "layers with different heads": ("gemma4_text", "gemma4_unified_text"),
         "convolutions": ("lfm2", "lfm2_moe", "lfm3"),
         "DeltaNet layers": ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
     }.items()

@@ -65,7 +65,8 @@ NEW_FAMILIES = {  # a name, and its model_type and config
     ),
     "olmo3": ("olmo3", _layers(_SLIDING, _FULL, sliding_window=11, rope_scaling=_YARN)),
 }
-TORCH_FAMILIES = NEW_FAMILIES | {  # with those that only the torch runner takes
+TORCH_FAMILIES = NEW_FAMILIES | {  # with further ones for the torch runner
+    "gemma4-unified": ("gemma4_unified_text", _layers(_SLIDING, _FULL, **_GEMMA4, attention_k_eq_v=True)),
     "qwen3_next": ("qwen3_next", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
     "lfm2_moe": ("lfm2_moe", _layers(_CONV, _FULL, _CONV, **_EXPERTS, num_dense_layers=1)),
     "granite4": (
@@ -106,7 +107,7 @@ def new_model(name, seed=0, noise=0.0, **changes):
                 tensor.uniform_(low, high, generator=dice)
         if family == "gpt_oss" and key.endswith("experts.down_proj"):
             tensor /= 16  # or those biases would drown the text
-    if family == "gemma4_text":  # its scaled and tied embedding would make every token predict itself
+    if family.startswith("gemma4"):  # its scaled and tied embedding would make every token predict itself
         model.model.embed_tokens.weight /= 8
         model.model.norm.weight *= 8
     return model

@@ -17,8 +17,8 @@ RECURRENT_FAMILIES = frozenset({"lfm2", "lfm2_moe", "lfm3", "qwen3_5_text", "qwe
 TESTED_FAMILIES = frozenset(
     {"falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite", "llama"}
     | {"mistral", "mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "starcoder2"}
-    | {"gemma4_text", "gpt_oss", "granitemoehybrid", "llama4_text", "ministral3", "olmo3", "smollm3"}
-    | RECURRENT_FAMILIES
+    | {"gemma4_text", "gemma4_unified_text", "gpt_oss", "granitemoehybrid", "llama4_text", "ministral3", "olmo3"}
+    | {"smollm3", *RECURRENT_FAMILIES}
 )
 
 
