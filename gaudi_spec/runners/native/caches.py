@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gaudi_spec.runners.base import MAX_DRAFTS, Window
+from gaudi_spec.runners.checkpoints import CHECKPOINTS
 from gaudi_spec.runners.native.abi import MAX_TOKENS, PAGE, PANEL, RECORDS, Format, round_up
-
-CHECKPOINTS = 4  # in each row
 
 
 @dataclass(frozen=True)

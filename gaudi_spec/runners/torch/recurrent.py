@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.checkpoints import CHECKPOINTS
 from gaudi_spec.runners.torch.delta_rule import Records, fold, read_window
 
 LAG = MAX_DRAFTS + 1  # a whole verified window, so that such a step can be repeated
-CHECKPOINTS = 4  # for each row
 
 
 class RowState:

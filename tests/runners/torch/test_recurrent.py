@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from gaudi_spec.runners.base import MAX_DRAFTS, Window
+from gaudi_spec.runners.checkpoints import CHECKPOINTS
 from gaudi_spec.runners.torch.delta_rule import Records, fold, read_window
 from gaudi_spec.runners.torch.history import RecurrentHistory
-from gaudi_spec.runners.torch.recurrent import CHECKPOINTS, LAG, Recurrence
+from gaudi_spec.runners.torch.recurrent import LAG, Recurrence
 from gaudi_spec.runners.torch.self_check import self_check
 from tests.support.families import new_model
 from tests.support.slots import check_against, fixed_runner
@@ -92,7 +93,7 @@ def test_a_row_keeps_its_earliest_checkpoint_and_the_latest_ones(runner, expecte
 
 
 @pytest.mark.parametrize("length", [50, 77])
-def test_a_copy_brings_its_checkpoints_along_and_leaves_the_source_alone(runner, expected, length):
+def test_a_copy_brings_a_checkpoint_at_its_end_and_leaves_the_source_alone(runner, expected, length):
     runner.step([Window(1, 0, [7] * 30, 0, checkpoint=True)])
     read(runner, 0, 20, checkpoint=True)
     read(runner, 20, 50, checkpoint=True)
@@ -100,9 +101,9 @@ def test_a_copy_brings_its_checkpoints_along_and_leaves_the_source_alone(runner,
     runner.copy_prefix(0, 1, length)
     assert_goes_on(runner, expected, length, row=1)
     assert_goes_on(runner, expected, 80)
-    assert [runner.reusable(1, length) for length in (49, 50)] == [20, 50]
-    runner.copy_prefix(1, 0, 20)
-    assert_goes_on(runner, expected, 20)
+    assert [runner.reusable(1, most) for most in (49, length)] == [0, length]
+    runner.copy_prefix(1, 0, length)
+    assert_goes_on(runner, expected, length)
 
 
 def test_an_interrupted_step_leaves_only_the_checkpoints(runner, expected):
@@ -151,7 +152,7 @@ def test_a_planted_fault_in_the_rollback_fails_the_workout_and_the_self_check(mo
 
 def test_the_self_check_notices_a_checkpoint_that_is_not_saved(runner, monkeypatch):
     assert self_check(runner).passed
-    monkeypatch.setattr(RecurrentHistory, "_transfer", lambda *_: None)
+    monkeypatch.setattr(RecurrentHistory, "_copy", lambda *_: None)
     assert not self_check(runner).passed
 
 
