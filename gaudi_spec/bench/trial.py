@@ -1,4 +1,4 @@
-"""The doctor's trial on a card: the self-check of a real pair, then a short race with optimum-habana."""
+"""The doctor's trial on a card: the self-check of a real pair, then a short race with plain decoding."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from gaudi_spec.bench.race import engine_contender, first_difference, race, spee
 from gaudi_spec.bench.timing import Run, total
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.engine import Engine
+from gaudi_spec.gaudi.software import uses_optimum
 from gaudi_spec.gaudi.statistics import EnergyMeter, device_statistics
 from gaudi_spec.loading import stock
 from gaudi_spec.loading.prepare import prepare
@@ -18,7 +19,6 @@ from gaudi_spec.runners.torch.runner import TorchRunner
 
 _PROMPT = "Alan Turing theorized that computers would one day become"
 _REPEATS = 3
-_BASELINE = "optimum-habana"
 
 
 def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: int) -> Iterator[tuple[str, str]]:
@@ -28,20 +28,22 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
         for role, runner in (("Target", engine.target), ("Assistant", engine.assistant)):
             if isinstance(runner, TorchRunner) and runner.verdict:
                 yield role, f"{runner.description}; {runner.verdict}"
-        library = stock.from_model(engine.target.model, options, engine.prompts)
         contenders = [
-            engine_contender(_BASELINE, library, library.reset, num_assistant_tokens=0),
             engine_contender("Plain", engine, engine.reset, num_assistant_tokens=0),
             engine_contender("Assisted", engine, engine.reset, prompt_lookup=not assistant),
         ]
+        if uses_optimum():  # transformers' own generate compiles at every step, and would flatter us
+            library = stock.from_model(engine.target.model, options, engine.prompts)
+            contenders.insert(0, engine_contender("optimum-habana", library, library.reset, num_assistant_tokens=0))
         batch = [engine.prompts.request(_PROMPT, Settings(max_new_tokens=new_tokens, ignore_eos=True))]
         race(contenders, batch)  # which compiles
         repeats = [race(contenders, batch, partial(EnergyMeter, "hpu")) for _ in range(_REPEATS)]
         runs = {name: total([repeat[name] for repeat in repeats]) for name in repeats[0]}
+        baseline = runs[contenders[0].name]
         for name, run in runs.items():
             energy = f", {run.joules / run.statistics.tokens:.2f} J a token" if run.joules else ""
-            speed = f"{run.throughput:.1f} tokens/s, {speedup(run, runs[_BASELINE]):.2f}x{energy}"
-            yield name, speed if name == _BASELINE else f"{speed}, {_agreement(run, runs[_BASELINE])}"
+            speed = f"{run.throughput:.1f} tokens/s, {speedup(run, baseline):.2f}x{energy}"
+            yield name, speed if run is baseline else f"{speed}, {_agreement(run, baseline)}"
         drafts = runs["Assisted"].statistics
         yield "Drafts", f"{drafts.accepted} of {drafts.drafted} accepted"
         yield "Card", ", ".join(f"{name} {value:.4g}" for name, value in device_statistics("hpu").items())

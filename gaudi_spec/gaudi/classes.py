@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import sys
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 from unittest import mock
 
@@ -41,6 +41,21 @@ def adapt_transformers() -> None:
         ) from error
     adapt_transformers_to_gaudi()
     _forget_replaced_classes()
+    _keep_llamas_head_dim()
+
+
+def _keep_llamas_head_dim() -> None:
+    """optimum-habana 1.21's LlamaConfig drops `head_dim`, so a model with wider or narrower heads cannot load."""
+    from optimum.habana.transformers.models import LlamaConfig
+
+    initialize = LlamaConfig.__init__
+
+    @wraps(initialize)
+    def initialize_whole(config: Any, *arguments: Any, head_dim: int | None = None, **keywords: Any) -> None:
+        initialize(config, *arguments, **keywords)
+        config.head_dim = head_dim or config.head_dim
+
+    LlamaConfig.__init__ = initialize_whole
 
 
 def _forget_replaced_classes() -> None:

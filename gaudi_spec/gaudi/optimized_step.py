@@ -57,7 +57,8 @@ class OptimizedStep(Step):
 
     def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
         layers = [self.cache.layer(index) for index in range(self.layer_count)]
-        past = tuple((_Past(keys, self.capacity), _Past(values, self.capacity)) for keys, values in layers)
+        length = max(self.capacity, tokens.shape[1])  # optimum-habana never gives FusedRoPE a table below its query
+        past = tuple((_Past(keys, length), _Past(values, length)) for keys, values in layers)
         return self.model(
             input_ids=tokens,
             position_ids=positions,

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.host.files import user_path
 from gaudi_spec.jobs import notes, report
@@ -67,7 +68,8 @@ def follow(job: Job) -> None:
 def _prepare(job: Job) -> Prepared:
     options = replace(job.options, runner="stock") if job.search.flag else job.options
     assistant = job.assistant_model if job.drafts else None
-    prepared = prepare(job.model_name_or_path, assistant, options, drafts=job.drafts or not job.suits_stock)
+    needs_loop = job.drafts or not (job.suits_stock and stock_decodes_plainly(job.settings))
+    prepared = prepare(job.model_name_or_path, assistant, options, drafts=needs_loop)
     return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
 
 

@@ -1,15 +1,18 @@
 """The real commands, each in a new process that finds the stand-in as its Gaudi."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
+from tests.cli.test_process import started
 from tests.gaudi.rig import ROOT, card_environment
 from tests.support.tiny import tiny_checkpoint
-
-pytestmark = pytest.mark.gaudi_env
+from tests.web.rig import PATIENCE, Api, command, until
 
 
 def run(*arguments, **environment):
@@ -25,6 +28,7 @@ def run(*arguments, **environment):
     return done
 
 
+@pytest.mark.gaudi_env
 def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp_path):
     """With qwen2, since llama is the one family that optimum-habana also registers with the auto classes."""
     target, assistant = (tiny_checkpoint(tmp_path / str(noise), "qwen2", noise=noise) for noise in (0, 0.05))
@@ -39,3 +43,41 @@ def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp
     assert done.stderr.count("HPU graphs, optimum-habana's class") == 2
     for line in ("Number of HPU graphs", "Max memory allocated", "Graph compilation duration", "Energy"):
         assert line in done.stdout
+
+
+def test_ctrl_c_keeps_the_text_so_far_though_the_bridge_would_exit(tmp_path):
+    model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=4096)
+    screen, terminal = os.openpty()
+    flags = ["--model", model, "--prompt", "The fox", "--max_new_tokens", 4000, "--warmup", 0, "--output_dir", tmp_path]
+    environment = card_environment(PT_HPU_ERROR_HANDLER="1")  # as if torch had been imported before us
+    with started(*flags, stdout=terminal, env=environment) as process, open(screen, "rb", buffering=0) as reader:
+        os.close(terminal)
+        shown = b""
+        while len(shown) < 80:
+            shown += reader.read(100)
+        process.send_signal(signal.SIGINT)
+        with suppress(OSError):  # Linux reports the hang-up this way
+            while reader.read(4096):
+                pass
+        log = process.stderr.read().decode()
+        assert process.wait() == -signal.SIGINT
+    results = json.loads((tmp_path / "results.json").read_bytes())
+    assert "transformers' class" in log and log.endswith("Interrupted.\n")
+    assert results["interrupted"] and 0 < len(results["token_ids"][0]) < 4000
+
+
+def test_the_server_outlives_a_client_that_hangs_up_and_stops_on_ctrl_c(tmp_path):
+    model, log = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1), tmp_path / "log"
+    line = ["serve", "--model", model, "--served_model_name", "tiny", "--batch_size", 1, "--max_context", 128]
+    with command(log, *line, **card_environment()) as (process, url):
+        api = Api(url)
+        expected = api.text(max_tokens=4).choices[0].text
+        stream = api.text(max_tokens=100, stream=True, extra_body={"ignore_eos": True})
+        next(stream)
+        stream.close()
+        process.send_signal(signal.SIGPIPE)  # a write to that socket raises it only if it beats the event loop's read
+        until(lambda: api.metric("sequences_running") == 0)
+        assert api.text(max_tokens=4).choices[0].text == expected
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
+    assert "transformers' class" in log.read_text() and "Traceback" not in log.read_text()

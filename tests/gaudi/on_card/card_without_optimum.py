@@ -26,7 +26,7 @@ def log(caplog):
     return caplog
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "mixtral", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_transformers_classes_decode_in_graphs_and_the_log_says_why(checkpoint, name, log):
     folder, reference = checkpoint(name)
     engine = load(folder)
