@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import re
+from dataclasses import replace
 
 from gaudi_spec.cli import flags, hosting
 from gaudi_spec.cli.parser import Parser, whole_number
@@ -40,8 +42,16 @@ def add_arguments(parser: Parser) -> None:
         help="after SIGTERM, the time left to requests in hand "
         f"(default: {ServerOptions.drain_seconds}, and {_DRAIN_UNDER_LAUNCHER} on several ranks)",
     )
+    group.add_argument(
+        "--allow_origin",
+        nargs="+",
+        action="extend",
+        type=_origin,
+        metavar="ORIGIN",
+        help="let web pages from there call the server (CORS), such as http://localhost:3000; * is any, with a key",
+    )
     flags.add_model_arguments(parser)
-    flags.add_drafting_arguments(parser)
+    flags.add_drafting_arguments(parser, lookup="on")
     hosting.add_gaudi_arguments(parser)
 
 
@@ -50,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     options = read_options(args)
     if not launch.is_leader():
         return hosting.follow(args)
-    if args.num_assistant_tokens and args.assistant_model is None and not args.prompt_lookup:
+    if args.num_assistant_tokens and args.assistant_model is None and not options.drafting.prompt_lookup:
         logger.info("%s", not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens"))
     with listen(args.host, args.port) as listener:
         if not options.api_key and not is_loopback(listener.getsockname()[0]):
@@ -80,6 +90,11 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
             key and key.isascii() and key.isprintable(),
             f"{KEY_VARIABLE} is empty or has characters that a header cannot carry. Use plain ASCII, or unset it.",
         )
+    origins = tuple(args.allow_origin or ())
+    require(
+        key or "*" not in origins,
+        f"--allow_origin '*' would let any web page use the model. Name the origins, or set {KEY_VARIABLE}.",
+    )
     return ServerOptions(
         model_name=args.served_model_name or args.model_name_or_path,
         rows=args.batch_size,
@@ -87,6 +102,15 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         max_queue=args.max_queue,
         max_body_bytes=args.max_body_bytes,
         drain_seconds=drain,
-        drafting=flags.decoding_settings(args),
+        drafting=replace(flags.decoding_settings(args), prompt_lookup=args.prompt_lookup is not False),
         api_key=key,
+        allowed_origins=origins,
     )
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it in its Origin header."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+        raise argparse.ArgumentTypeError(f"must be a scheme and a host, such as http://localhost:3000, not {text!r}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

@@ -4,6 +4,7 @@ import gaudi_spec
 from tests.support.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.support.toy import toy_pair
 from tests.web.rig import Valve, serving
+from tests.web.speaker import speaking
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +23,12 @@ def alone(load_pair):
 @pytest.fixture(scope="module")
 def api(load_pair):
     with serving(load_pair(), drafting=gaudi_spec.Settings(num_assistant_tokens=3)) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def speaker():
+    with speaking() as api:
         yield api
 
 

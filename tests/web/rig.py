@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -17,6 +18,17 @@ from gaudi_spec.web.listener import listen, url_of
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120  # seconds; only a failing test waits this long
+
+_MESSAGES = {"messages": [{"role": "user", "content": "a"}]}
+VALID = {  # a small request for each route that takes a body
+    "/v1/completions": {"prompt": "a", "max_tokens": 2},
+    "/v1/chat/completions": _MESSAGES | {"max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
+    "/v1/messages": _MESSAGES | {"max_tokens": 2},
+    "/v1/messages/count_tokens": _MESSAGES,
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [5]},
+}
 
 
 def until(condition):
@@ -64,6 +76,14 @@ class Api:
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct
+        )
+
+    @cached_property
+    def anthropic(self):
+        anthropic = pytest.importorskip("anthropic")
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=self.key, max_retries=0, timeout=PATIENCE, http_client=direct
         )
 
     def text(self, prompt="The quick", **fields):

@@ -3,9 +3,11 @@ import json
 import pytest
 import torch
 
-from gaudi_spec.cli import main
+from gaudi_spec.cli import main, serve
+from gaudi_spec.cli.parser import Parser
 from gaudi_spec.web.server.spelling import token_bytes
 from tests.support.tiny import sentencepiece_tokenizer, tiny_model, tiny_tokenizer
+from tests.support.toy import ToyRunner, table, toy_engine
 from tests.web.rig import serving
 
 pytest.importorskip("fastapi")
@@ -159,6 +161,15 @@ def test_a_conversation_reuses_its_cache_while_others_come_and_go(api, alone):
 def test_a_chat_without_a_limit_ends_with_the_context(api):
     answer = api.chat(extra_body={"ignore_eos": True})
     assert (answer.choices[0].finish_reason, answer.usage.total_tokens) == ("length", 256)
+
+
+@pytest.mark.parametrize(("flags", "drafts"), [([], True), (["--no-prompt_lookup"], False)])
+def test_lookup_drafts_unless_it_is_turned_off(flags, drafts):
+    parser = Parser()
+    serve.add_arguments(parser)
+    options = serve.read_options(parser.parse_args(["--model", "absent", "--num_assistant_tokens", "3", *flags]))
+    with serving(toy_engine(ToyRunner(table(320), memory=1), tokenizer=TOKENIZER), drafting=options.drafting) as api:
+        assert bool(api.text(max_tokens=80).usage.completion_tokens_details.accepted_prediction_tokens) == drafts
 
 
 def test_the_model_is_listed(api):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.web.rig import PATIENCE, Api, command, receive, serving, until
+from tests.web.rig import PATIENCE, VALID, Api, command, receive, serving, until
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -28,6 +28,21 @@ def test_draining_finishes_running_and_waiting_requests(toy):
         assert [receive(connection)[1]["usage"]["completion_tokens"] for connection in connections] == [50, 50]
         api.running.join(PATIENCE)
         assert not api.running.is_alive() and api.running.error is None
+
+
+def test_on_every_route_draining_finishes_whole_requests_and_turns_away_half_sent_ones(toy, caplog):
+    with serving(toy, drain_seconds=3600) as api:
+        toy.valve.allow(0)
+        halves = [api.send(path, b"{", content_length="99") for path in VALID]
+        whole = [api.send(path, body) for path, body in VALID.items()]
+        until(lambda: api.metric("sequences_running") == 4)
+        api.running.service.drain()
+        for status, body in map(receive, halves):
+            assert (status, body["error"]["message"]) == (503, "The server is shutting down.")
+        toy.valve.allow()
+        assert {receive(connection)[0] for connection in whole} == {200}
+        api.running.join(PATIENCE)
+        assert not api.running.is_alive() and not caplog.text
 
 
 @pytest.mark.parametrize(("drain_seconds", "signals"), [(0, 1), (3600, 2)])

@@ -1,3 +1,4 @@
+import json
 import socket
 import sys
 
@@ -6,31 +7,44 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gaudi_spec.cli import main
-from tests.web.rig import Api, serving
+from tests.web.rig import VALID, Api, serving
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-VALID = {
-    TEXT: {"prompt": "a", "max_tokens": 2},
-    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
-}
+RESPONSES = "/v1/responses"
 UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
 
 
 @pytest.mark.parametrize(
     ("path", "fields", "param", "code"),
     [
-        (TEXT, {"frequency_penalty": 0.5}, "frequency_penalty", UNSUPPORTED),
-        (TEXT, {"logit_bias": {"5": 1}}, "logit_bias", UNSUPPORTED),
-        (TEXT, {"echo": True}, "echo", UNSUPPORTED),
         (TEXT, {"best_of": 2}, "best_of", UNSUPPORTED),
-        (TEXT, {"temprature": 1}, "temprature", UNSUPPORTED),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools", UNSUPPORTED),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", UNSUPPORTED),
-        (CHAT, {"messages": [{"role": "user", "content": "a", "name": "b"}]}, "messages[0].name", UNSUPPORTED),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", INVALID),
+        (TEXT, {"mirostat": 2}, "mirostat", UNSUPPORTED),
+        (TEXT, {"frequency_penalty": 3}, "frequency_penalty", INVALID),
+        (TEXT, {"logit_bias": {"5": 101}}, "logit_bias.5", INVALID),
+        (TEXT, {"logit_bias": {"320": 1}}, None, INVALID),
+        (TEXT, {"guided_regex": "("}, None, INVALID),
+        (TEXT, {"guided_json": "{"}, "guided_json", INVALID),
+        (TEXT, {"grammar": "root ::= ("}, "grammar", INVALID),
+        (TEXT, {"guided_regex": "a", "guided_choice": ["a"]}, None, INVALID),
+        (TEXT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag", UNSUPPORTED),
+        (CHAT, {"response_format": {"type": "json_schema"}}, None, "missing_required_parameter"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function", "missing_required_parameter"),
+        (CHAT, {"tool_choice": "required"}, None, INVALID),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions", UNSUPPORTED),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt", UNSUPPORTED),
+        (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio", UNSUPPORTED),
+        (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role", INVALID),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages", INVALID),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", UNSUPPORTED),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", INVALID),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", INVALID),
+        (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "a"}]}, "input[0].output", INVALID),
+        (RESPONSES, {"input": "a " * 300}, "input", "context_length_exceeded"),
+        ("/tokenize", {"content": "b"}, "prompt", INVALID),
+        ("/detokenize", {"tokens": [2**70]}, "tokens", INVALID),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", INVALID),
         (CHAT, {"messages": []}, "messages", INVALID),
         (CHAT, {"messages": None}, "messages", "missing_required_parameter"),
@@ -46,7 +60,7 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
         (TEXT, {"prompt": "a" * 500_000}, "prompt", "context_length_exceeded"),
         (TEXT, {"temperature": "1"}, "temperature", INVALID),
         (TEXT, {"temperature": -1}, "temperature", INVALID),
-        (TEXT, {"max_tokens": 0}, "max_tokens", INVALID),
+        (TEXT, {"max_tokens": -1}, "max_tokens", INVALID),
         (TEXT, {"seed": 2**64}, "seed", INVALID),
         (TEXT, {"stop": ""}, "stop[0]", INVALID),
         (TEXT, {"logprobs": 21}, "logprobs", INVALID),
@@ -59,9 +73,24 @@ def test_a_bad_parameter_is_named(api, path, fields, param, code):
     assert "--" not in error["message"]
 
 
-def test_parameters_that_ask_for_nothing_are_taken(api):
-    idle = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "tools": [], "audio": None, "user": "me"}
-    assert api.chat(max_tokens=5, **idle).choices == api.chat(max_tokens=5).choices
+def test_fields_that_cannot_change_the_answer_are_taken_without_a_word(api, caplog):
+    idle = {"frequency_penalty": 0.0, "logit_bias": {}, "tools": [], "audio": None, "best_of": 1, "user": "me"}
+    idle |= {"prompt_cache_key": "k", "metadata": {"a": "b"}, "keep_alive": "5m", "store": True}
+    messages = [{"role": "assistant", "content": "a", "reasoning_content": "b"}, {"role": "user", "content": "c"}]
+    expected = api.chat(messages, max_tokens=5).choices
+    messages[1]["name"] = "me"
+    assert api.chat(messages, max_tokens=5, extra_body=idle).choices == expected
+    assert not caplog.text
+
+
+def test_unknown_fields_are_logged_once_without_secrets_and_not_without_end(toy, caplog):
+    with serving(toy) as api:
+        for _ in range(2):
+            assert api.text(extra_body={"temprature": "hush", "sk-0123hush": 1, "stream_options": {"inner": 1}}).choices
+        assert caplog.messages == ["Ignoring unknown fields in requests: (name not shown), inner, temprature."]
+        for first in "abc":
+            assert api.text(extra_body={first + "x" * length: 1 for length in range(30)}).choices
+        assert len(caplog.messages) == 2 and "No more" in caplog.messages[1]
 
 
 @pytest.mark.parametrize(
@@ -77,18 +106,19 @@ def test_a_byte_order_mark_is_taken(api):
 
 
 _SCALARS = st.sampled_from([None, True, 0, 1, -1, 3, 2**31 - 1, 2**70, 1e-40, 0.5, 1e300, "", "a", "text", "user"])
-_KEYS = st.sampled_from(["role", "content", "type", "text", "include_usage"])
+_KEYS = st.sampled_from(["role", "content", "type", "text", "include_usage", "function", "name", "schema", "5"])
 _VALUES = st.recursive(
     _SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner), max_leaves=4
 )
 _NAMES = (
     "prompt messages model n stream stream_options temperature top_p top_k min_p seed stop logprobs top_logprobs "
-    "max_tokens min_tokens repetition_penalty num_assistant_tokens"
+    "max_tokens min_tokens repetition_penalty num_assistant_tokens echo logit_bias tools tool_choice response_format "
+    "chat_template_kwargs reasoning_effort guided_json guided_regex guided_choice grammar input text system tokens"
 )
 
 
-@settings(max_examples=80)
-@given(path=st.sampled_from([TEXT, CHAT]), fields=st.dictionaries(st.sampled_from(_NAMES.split()), _VALUES, max_size=2))
+@settings(max_examples=200)
+@given(st.sampled_from(list(VALID)), st.dictionaries(st.sampled_from(_NAMES.split()), _VALUES, max_size=2))
 def test_no_body_makes_the_server_fail(api, path, fields):
     assert api.ask(path, VALID[path] | fields)[0] in (200, 400, 404)
     assert api.metric('sequences_total{outcome="error"}') == 0  # a stream would have begun with 200
@@ -104,12 +134,35 @@ def test_wrong_models_paths_methods_and_types_get_openais_errors(api):
     assert all(body["error"].keys() == {"message", "type", "param", "code"} for _, body in answers)
 
 
-def test_a_large_body_is_refused_whether_or_not_it_states_its_length(toy):
-    with serving(toy, max_body_bytes=200) as api:
-        assert api.ask(TEXT, b'{"prompt": "a"}'.ljust(200))[0] == 200
-        assert api.ask(TEXT, b'{"prompt": "a"}'.ljust(201))[0] == 413
-        assert api.ask(TEXT, iter([b" " * 150] * 2))[0] == 413
-        assert api.ask(TEXT, b"", content_length=str(10**12))[0] == 413  # without waiting for it
+def test_every_route_checks_the_key_and_the_size(toy):
+    with serving(toy, max_body_bytes=200, api_key="open-sesame") as api:
+        for path, fields in VALID.items():
+            body = json.dumps(fields).encode()
+            assert api.ask(path, body.ljust(200))[0] == 200
+            assert api.ask(path, body, authorization=None, x_api_key="open-sesame")[0] == 200
+            assert api.ask(path, body, authorization=None, x_api_key="wrong")[0] == 401
+            assert api.ask(path, body, content_type="text/plain")[0] == 415
+            assert api.ask(path, body.ljust(201))[0] == 413
+            assert api.ask(path, iter([b" " * 150] * 2))[0] == 413
+            assert api.ask(path, b"", content_length=str(10**12))[0] == 413  # without waiting for it
+
+
+@pytest.mark.parametrize("allowed", [(), ("http://page.test",)])
+def test_only_pages_of_an_allowed_origin_may_call(toy, allowed):
+    with serving(toy, api_key="open-sesame", allowed_origins=allowed) as api:
+        for origin in ("http://page.test", "http://other.test"):
+            asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+            asking["Access-Control-Request-Headers"] = "authorization,content-type"
+            preflight = api.client._client.options(api.url + CHAT, headers=asking)
+            refused = api.client._client.post(api.url + CHAT, headers={"Origin": origin})
+            assert (preflight.status_code == 200, refused.status_code) == (origin in allowed, 401)
+            assert refused.headers.get("access-control-allow-origin") == (origin if origin in allowed else None)
+
+
+@pytest.mark.parametrize(("origin", "advice"), [("*", "GAUDI_SPEC_API_KEY"), ("localhost:3000", "a scheme and a host")])
+def test_an_origin_that_is_too_wide_or_no_origin_is_refused(capsys, origin, advice):
+    assert main(["serve", "--model", "./absent", "--allow_origin", origin]) == 2
+    assert advice in capsys.readouterr().err
 
 
 def test_a_key_guards_everything_but_health(toy):

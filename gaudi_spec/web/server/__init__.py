@@ -1,1 +1,1 @@
-"""An OpenAI-compatible API over the loop."""
+"""OpenAI's and Anthropic's APIs over the loop."""

@@ -5,30 +5,44 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp
 
-from gaudi_spec.decoding import request as decoding
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import InputError, PromptTooLongError
+from gaudi_spec.errors import InputError
 from gaudi_spec.web.listener import is_loopback
-from gaudi_spec.web.server.answers import Answer, ChatAnswer, Json, TextAnswer
+from gaudi_spec.web.server.answer import Answer, Writer
+from gaudi_spec.web.server.apis.chat import ChatBody, ChatWriter
+from gaudi_spec.web.server.apis.completions import CompletionsBody, CompletionsWriter
+from gaudi_spec.web.server.apis.messages import CountBody, MessagesBody, MessagesWriter
+from gaudi_spec.web.server.apis.responses import ResponsesBody, ResponsesWriter
+from gaudi_spec.web.server.apis.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.server.dispatcher import Dispatcher
 from gaudi_spec.web.server.errors import ApiError
 from gaudi_spec.web.server.exchange import Exchange
 from gaudi_spec.web.server.gate import Gate, read_body
+from gaudi_spec.web.server.generation import Generation
 from gaudi_spec.web.server.options import ServerOptions
-from gaudi_spec.web.server.schema import Body, ChatBody, TextBody, parse
+from gaudi_spec.web.server.schema import Body, BodyParser, Json
 from gaudi_spec.web.server.spelling import token_bytes
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.engine import Engine
+
+_Body = TypeVar("_Body", bound=Body)
+_Generation = TypeVar("_Generation", bound=Generation)
+_Result = TypeVar("_Result")
+_Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def build_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> Service:
@@ -39,21 +53,30 @@ def build_server(engine: Engine, options: ServerOptions, listener: socket.socket
     endpoints = _Endpoints(prompts, dispatcher, options)
 
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from other hosts
-    app.post("/v1/chat/completions")(endpoints.chat)
-    app.post("/v1/completions")(endpoints.text)
+    app.post("/v1/chat/completions")(endpoints.generating(ChatBody, ChatWriter))
+    app.post("/v1/completions")(endpoints.generating(CompletionsBody, CompletionsWriter))
+    app.post("/v1/responses")(endpoints.generating(ResponsesBody, ResponsesWriter))
+    app.post("/v1/messages")(endpoints.generating(MessagesBody, MessagesWriter))
+    app.post("/v1/messages/count_tokens")(endpoints.encoding(CountBody))
+    app.post("/tokenize")(endpoints.encoding(TokenizeBody))
+    app.post("/detokenize")(endpoints.encoding(DetokenizeBody))
     app.get("/v1/models")(endpoints.models)
     app.get("/v1/models/{name:path}")(endpoints.model)
     app.get("/health")(endpoints.health)
     app.get("/metrics")(endpoints.metrics)
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, InputError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    gate = Gate(app, options.api_key, is_loopback(listener.getsockname()[0]), dispatcher.metrics)
-    return Service(gate, dispatcher, listener, options.drain_seconds)
+    gate: ASGIApp = Gate(app, options.api_key, is_loopback(listener.getsockname()[0]), dispatcher.metrics)
+    if options.allowed_origins:  # outside the gate, as a browser asks first without the key
+        gate = CORSMiddleware(gate, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
+    return Service(gate, dispatcher, listener, options.drain_seconds, dispatcher.most_sequences, endpoints.draining)
 
 
 class _Endpoints:
     def __init__(self, prompts: PromptEncoder, dispatcher: Dispatcher, options: ServerOptions) -> None:
         self._prompts, self._dispatcher, self._options = prompts, dispatcher, options
+        self.draining = asyncio.Event()
+        self._parser = BodyParser()
         self._spell = lru_cache(maxsize=1 << 14)(partial(token_bytes, prompts.tokenizer))
         self._card = {
             "id": options.model_name,
@@ -63,13 +86,22 @@ class _Endpoints:
             "max_model_len": prompts.max_context,
         }
 
-    async def chat(self, request: Request) -> Response:
-        if not self._prompts.tokenizer.chat_template:
-            raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="messages")
-        return await self._complete(request, ChatBody, ChatAnswer)
+    def generating(self, kind: type[_Generation], writer: Callable[[Answer, _Generation], Writer]) -> _Endpoint:
+        def prepare(body: _Generation) -> Writer:
+            query = body.query(self._options.drafting)
+            self._dispatcher.check_room(query.samples * len(query.prompts))  # before the work of tokenizing
+            return writer(Answer(self._options.model_name, query, query.requests(self._prompts), self._spell), body)
 
-    async def text(self, request: Request) -> Response:
-        return await self._complete(request, TextBody, TextAnswer)
+        async def generate(request: Request) -> Response:
+            return Exchange(self._dispatcher, await self._handle(request, kind, prepare))
+
+        return generate
+
+    def encoding(self, kind: type[CountBody | TokenizeBody | DetokenizeBody]) -> _Endpoint:
+        async def encode(request: Request) -> Response:
+            return await self._handle(request, kind, lambda body: JSONResponse(body.answer(self._prompts)))
+
+        return encode
 
     async def models(self) -> Json:
         return {"object": "list", "data": [self._card]}
@@ -85,28 +117,16 @@ class _Endpoints:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._dispatcher.metrics.registry), media_type=media_type)
 
-    async def _complete(self, request: Request, kind: type[Body], answer: type[Answer]) -> Response:
-        body = parse(kind, await read_body(request, self._options.max_body_bytes))
-        self._check_model(body.model)
-        self._dispatcher.check_room(body.n * len(body.prompts))  # before the work of tokenizing
-        sequences = await asyncio.to_thread(self._sequences, body)
-        return Exchange(
-            self._dispatcher,
-            answer(self._options.model_name, sequences, body.n, self._spell),
-            streamed=body.stream,
-            with_usage=body.stream_options.include_usage,
-        )
+    async def _handle(self, request: Request, kind: type[_Body], use: Callable[[_Body], _Result]) -> _Result:
+        """Every body comes this way. Work that grows with it is done on a thread, so that streams go on."""
+        content = await read_body(request, self._options.max_body_bytes, self.draining)
 
-    def _sequences(self, body: Body) -> list[decoding.Request]:
-        settings = body.settings(self._options.drafting)
-        try:
-            checked = [self._prompts.request(prompt, settings) for prompt in body.prompts]
-        except PromptTooLongError:  # its message names a flag of the command line
-            message = f"The prompt leaves no room for an answer in a context of {self._prompts.max_context:,} tokens."
-            raise ApiError(400, message, code="context_length_exceeded", param=body.prompt_field) from None
-        except InputError as error:
-            raise ApiError(400, str(error), code="invalid_value", param=body.prompt_field) from None
-        return decoding.number_samples(one for one in checked for _ in range(body.n))
+        def work() -> _Result:
+            body = self._parser.parse(kind, content)
+            self._check_model(body.model)
+            return use(body)
+
+        return await asyncio.to_thread(work)
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._options.model_name):
@@ -117,8 +137,10 @@ class _Endpoints:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = ", ".join(f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
-        asked = f"{request.method} {request.scope['path'][:200]}"
+        asked = f"{request.method} {request.scope['path'][:100]}"
         error = ApiError(error.status_code, f"{error.detail}: {asked}. This server answers {routes}.")
+    if isinstance(error, InputError):
+        error = ApiError(400, str(error), code="invalid_value")
     if not isinstance(error, ApiError):
         error = ApiError(500, "The server has failed. Its log has the cause.")
-    return error.response()
+    return error.response(request.scope["path"])

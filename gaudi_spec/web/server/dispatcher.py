@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.web.server.errors import ApiError
+from gaudi_spec.web.server.errors import ApiError, shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Dispatcher:
 
     def check_room(self, sequences: int) -> None:
         if self._stopping:
-            raise _shutting_down()
+            raise shutting_down()
         if sequences > self.most_sequences:
             most = f"this server takes at most {self.most_sequences} at once"
             raise ApiError(400, f"The request has {sequences:,} choices, and {most}. Split it.", param="n")
@@ -99,7 +99,7 @@ class Dispatcher:
             with self._lock:  # nothing is submitted after this
                 self._stopping = True
             for order in {*self._orders.values(), *self._mail(wait=False)}:
-                self._fail(order, _shutting_down())
+                self._fail(order, shutting_down())
 
     def _decode(self, loop: Loop) -> None:
         while not self._stopping:
@@ -165,7 +165,3 @@ class Dispatcher:
             self._advised = True
             if advice := self._engine.advice():
                 logger.warning("%s", advice)
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "The server is shutting down.", code="shutting_down")

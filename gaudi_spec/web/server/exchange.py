@@ -11,65 +11,94 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gaudi_spec.decoding.request import Token
-from gaudi_spec.web.server.answers import Answer, Json
+from gaudi_spec.web.server.answer import Writer
 from gaudi_spec.web.server.dispatcher import Dispatcher, Order
 from gaudi_spec.web.server.errors import ApiError, client_left
+from gaudi_spec.web.server.schema import Json
 
+MAX_UNREAD_BYTES = 4 << 20  # of one stream, beyond what the system's buffers hold
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds the tokens back
 
 
 class Exchange(Response):
     """A response that decodes while it is sent, so that it sees its client leave, also while it waits for a row."""
 
-    def __init__(self, dispatcher: Dispatcher, answer: Answer, *, streamed: bool, with_usage: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, writer: Writer) -> None:
         super().__init__()
-        self._dispatcher, self._answer = dispatcher, answer
-        self._streamed, self._with_usage = streamed, with_usage
+        self._dispatcher, self._writer, self._answer = dispatcher, writer, writer.answer
+        self._order = Order([one.request for one in self._answer.choices], self._deliver, self._answer.query.streamed)
         self._events = asyncio.get_running_loop()
         self._arrivals: asyncio.Queue[list[Token] | ApiError] = asyncio.Queue()
+        self._outbox: asyncio.Queue[str | None] = asyncio.Queue()  # None ends the stream
+        self._unread = 0  # bytes in the outbox
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        order = Order(self._answer.requests, self._deliver, self._streamed)
-        self._dispatcher.submit(order)
-        watching = asyncio.create_task(self._watch(order, receive))
+        self._dispatcher.submit(self._order)
+        watching = asyncio.create_task(self._watch(receive))
         try:
-            if self._streamed:
-                stream = StreamingResponse(self._stream(), media_type="text/event-stream", headers=_STREAM_HEADERS)
-                with suppress(OSError):  # how some servers say that the client has left
-                    await stream.stream_response(send)
+            if self._order.streamed:
+                stream = StreamingResponse(self._read_outbox(), media_type="text/event-stream", headers=_STREAM_HEADERS)
+                await asyncio.gather(self._fill_outbox(), stream.stream_response(send))
             else:
-                await (await self._whole())(scope, receive, send)
+                tokens = await self._next_tokens()
+                await (await asyncio.to_thread(self._whole, tokens))(scope, receive, send)
         finally:
             watching.cancel()
-            self._dispatcher.cancel(order)
+            self._dispatcher.cancel(self._order)
 
     def _deliver(self, arrival: list[Token] | ApiError) -> None:
         with suppress(RuntimeError):  # the HTTP thread has ended
             self._events.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
-    async def _watch(self, order: Order, receive: Receive) -> None:
+    async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._dispatcher.cancel(order)
+        self._dispatcher.cancel(self._order)
         self._arrivals.put_nowait(client_left())
 
-    async def _whole(self) -> Response:
+    async def _next_tokens(self) -> list[Token]:
         arrival = await self._arrivals.get()
         if isinstance(arrival, ApiError):
-            return arrival.response()
-        return await asyncio.to_thread(lambda: JSONResponse(self._answer.whole(arrival)))
+            raise arrival
+        return arrival
 
-    async def _stream(self) -> AsyncIterator[str]:
-        yield _events(self._answer.opening_chunks())
-        while not self._answer.finished:
-            arrival = await self._arrivals.get()
-            if isinstance(arrival, ApiError):
-                yield _events([arrival.body()])
-                return
-            yield _events(self._answer.chunks(arrival))
-        yield _events([self._answer.usage_chunk()] if self._with_usage else []) + "data: [DONE]\n\n"
+    def _whole(self, tokens: list[Token]) -> Response:
+        return JSONResponse(self._writer.whole(self._answer.read(tokens)))
 
+    async def _fill_outbox(self) -> None:
+        """Keeps up with decoding whether or not the client reads, so that it knows how far behind the client is."""
+        try:
+            while not self._answer.finished:
+                tokens = await self._next_tokens()
+                if self._unread > MAX_UNREAD_BYTES:
+                    message = f"Over {MAX_UNREAD_BYTES:,} bytes of this stream were left unread. Read it as it comes."
+                    raise ApiError(408, message, code="stream_not_read")
+                slow = self._answer.query.echo  # a prompt's log-probabilities would hold up the other streams
+                self._post(await asyncio.to_thread(self._chunks, tokens) if slow else self._chunks(tokens))
+                await asyncio.sleep(0)  # lets it be sent, even if more tokens are waiting
+            self._post(self._encode(self._writer.closing()) + ("" if self._writer.named else "data: [DONE]\n\n"))
+        except ApiError as error:
+            self._post(self._encode([self._writer.failure(error)]))
+        finally:
+            self._dispatcher.cancel(self._order)
+            self._outbox.put_nowait(None)
 
-def _events(chunks: Iterable[Json]) -> str:
-    # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
-    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
+    def _post(self, text: str) -> None:
+        self._unread += len(text)
+        self._outbox.put_nowait(text)
+
+    async def _read_outbox(self) -> AsyncIterator[str]:
+        while (text := await self._outbox.get()) is not None:
+            self._unread -= len(text)
+            yield text
+
+    def _chunks(self, tokens: list[Token]) -> str:
+        return self._encode(chunk for event in self._answer.read(tokens) for chunk in self._writer.chunks(event))
+
+    def _encode(self, chunks: Iterable[Json]) -> str:
+        # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
+        return "".join(
+            (f"event: {chunk['type']}\n" if self._writer.named else "")
+            + f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+            for chunk in chunks
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 from urllib.parse import urlsplit
 
@@ -9,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gaudi_spec.web.listener import is_loopback
-from gaudi_spec.web.server.errors import ApiError, client_left
+from gaudi_spec.web.server.errors import ApiError, client_left, shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 from gaudi_spec.web.server.options import KEY_VARIABLE
 
@@ -30,13 +31,14 @@ class Gate:
             await send(message)
 
         refusal = self._refusal(Request(scope))
-        return await (refusal.response() if refusal else self._app)(scope, receive, counting)
+        return await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, counting)
 
     def _refusal(self, request: Request) -> ApiError | None:
         if self._api_key:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._api_key.encode()):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+            keys = (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(key.strip().encode(), self._api_key.encode()) for key in keys):
+                message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
                 return ApiError(401, message, code="invalid_api_key")
         elif self._local and not _names_loopback(request.headers.get("host", "localhost")):
             # Or any web page could use the server, by pointing its own name at 127.0.0.1.
@@ -45,7 +47,20 @@ class Gate:
         return None
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int, draining: asyncio.Event) -> bytes:
+    """A server that is stopping does not wait for the rest of a body."""
+    reading, stopping = asyncio.create_task(_read(request, limit)), asyncio.create_task(draining.wait())
+    try:
+        await asyncio.wait((reading, stopping), return_when=asyncio.FIRST_COMPLETED)
+        if not reading.done():
+            raise shutting_down()
+        return reading.result()
+    finally:
+        reading.cancel()
+        stopping.cancel()
+
+
+async def _read(request: Request, limit: int) -> bytes:
     # A web page cannot send this type to another site without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body with `Content-Type: application/json`.", code="unsupported_media_type")

@@ -17,3 +17,4 @@ class ServerOptions:
     drain_seconds: float = 30
     drafting: Settings = field(default_factory=Settings)  # requests set all the other fields
     api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()  # of web pages that may call the server

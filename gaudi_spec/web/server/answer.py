@@ -1,0 +1,158 @@
+"""The answer to a query as a stream of events, which each API writes in its own format."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple
+
+from gaudi_spec.decoding.reply import ToolCall
+from gaudi_spec.decoding.request import NO_TOKEN, Completion, Request, Token
+from gaudi_spec.web.server.errors import ApiError
+from gaudi_spec.web.server.query import Query
+from gaudi_spec.web.server.schema import Json
+
+Kind = Literal["reasoning", "text", "call"]
+Finish = Literal["eos", "stop", "length", "tool_calls"]
+
+
+@dataclass(eq=False)
+class Part:
+    """A stretch of reasoning or of text, or one tool call."""
+
+    index: int  # among the parts of its choice
+    kind: Kind
+    text: str = ""  # so far; of a call, the arguments as JSON
+    call: ToolCall | None = None
+
+
+@dataclass(eq=False)
+class Choice:
+    index: int
+    request: Request
+    completion: Completion  # the loop's, which may be ahead of the events until `finish` is set
+    parts: list[Part] = field(default_factory=list)
+    tokens: int = 0
+    finish: Finish | None = None
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.call]
+
+
+class Delta(NamedTuple):
+    part: Part
+    text: str
+    opens: bool  # the part is new, so the one before it is whole
+
+
+class Event(NamedTuple):
+    """What some tokens add to one choice. A whole answer is one event for each choice."""
+
+    choice: Choice
+    first: bool
+    deltas: list[Delta]
+    tokens: list[Token]
+    finish: Finish | None
+
+
+class Usage(NamedTuple):
+    """In tokens. A prompt counts once, however many choices it has. The last three count finished choices."""
+
+    prompt: int
+    cached: int
+    new: int
+    reasoning: int
+    accepted: int
+    rejected: int
+
+
+class Answer:
+    def __init__(self, model: str, query: Query, requests: Sequence[Request], spell: Callable[[int], bytes]) -> None:
+        self.model, self.query, self.spell = model, query, spell
+        self.created = int(time.time())
+        self.choices = [Choice(index, request, Completion(request)) for index, request in enumerate(requests)]
+        self._by_request = {choice.request: choice for choice in self.choices}
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish for choice in self.choices)
+
+    def read(self, tokens: list[Token]) -> list[Event]:
+        by_choice: dict[int, list[Token]] = {}
+        for token in tokens:
+            by_choice.setdefault(self._by_request[token.request].index, []).append(token)
+        return [_advance(self.choices[index], own) for index, own in sorted(by_choice.items())]
+
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self.query.samples]
+        finished = [choice.completion for choice in self.choices if choice.finish]
+        return Usage(
+            prompt=sum(len(choice.request.prompt_ids) for choice in firsts),
+            cached=sum(choice.completion.cached_tokens for choice in firsts),
+            new=sum(choice.tokens for choice in self.choices),
+            reasoning=sum(one.reasoning_tokens for one in finished),
+            accepted=sum(one.accepted for one in finished),
+            rejected=sum(one.drafted - one.accepted for one in finished),
+        )
+
+
+def _advance(choice: Choice, tokens: list[Token]) -> Event:
+    last = tokens[-1]
+    if last.finish_reason == "error":
+        raise ApiError(400, f"The answer could not go on: {last.completion.error}", code="answer_failed")
+    first, choice.completion = choice.completion is not last.completion, last.completion
+    known = len(choice.parts)
+    added: dict[Part, list[str]] = {}
+    for token in tokens:
+        for kind, text, call in _pieces(token):
+            if text:
+                if call or not choice.parts or choice.parts[-1].kind != kind:
+                    choice.parts.append(Part(len(choice.parts), kind, call=call))
+                added.setdefault(choice.parts[-1], []).append(text)
+    deltas = [Delta(part, "".join(texts), opens=part.index >= known) for part, texts in added.items()]
+    for delta in deltas:
+        delta.part.text += delta.text
+    real = [token for token in tokens if token.id != NO_TOKEN]
+    choice.tokens += len(real)
+    choice.finish = "tool_calls" if last.finish_reason in ("eos", "stop") and choice.calls else last.finish_reason
+    return Event(choice, first, deltas, real, choice.finish)
+
+
+def _pieces(token: Token) -> Iterator[tuple[Kind, str, ToolCall | None]]:
+    yield "reasoning", token.reasoning, None
+    yield "text", token.text, None
+    for call in token.tool_calls:
+        yield "call", json.dumps(call.arguments, ensure_ascii=False), call
+
+
+class Writer(ABC):
+    """One API's format."""
+
+    named: ClassVar[bool] = False  # a chunk is sent as an event named by its "type", and no [DONE] follows the last
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+    @abstractmethod
+    def whole(self, events: list[Event]) -> Json: ...
+
+    @abstractmethod
+    def chunks(self, event: Event) -> Iterable[Json]:
+        """Nothing is sent before the first event, as load tools time the first chunk."""
+
+    @abstractmethod
+    def closing(self) -> list[Json]:
+        """The chunks that follow the last event."""
+
+    def failure(self, error: ApiError) -> Json:
+        """The last chunk of a stream that an error ends."""
+        return error.for_openai()
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
