@@ -96,7 +96,7 @@ class Recurrence:
         return _take(stored, self._sources[lead, True])
 
     def _count(self, count: int) -> Tensor:
-        return torch.arange(count, device=self.device)
+        return torch.arange(count, device=self.rows.device)
 
     def _flat(self, places: Tensor, within: Tensor) -> Tensor:
         return (self._count(len(within))[:, None] * within.shape[1] + places).reshape(-1)

@@ -58,6 +58,8 @@ def _obstacle(config: Any, text: Any) -> str | None:
         return f"has {min(others)} layers, whose state cannot be rolled back after a rejected draft"
     if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
         return "takes its positions from the cache's length (ALiBi), which rows at different slots do not share"
+    if getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"):
+        return "attends to later tokens too, so a draft would change the tokens before it"
     if "local" in getattr(text, "attention_layers", ()):
         return "takes its local window from the cache's length, which rows at different slots do not share"
     if text.model_type == "phimoe" and rope_type(text) != "default":

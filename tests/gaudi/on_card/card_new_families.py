@@ -6,6 +6,7 @@ from habana_frameworks import card
 
 from gaudi_spec import Settings
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.recurrent import Recurrence
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.families import new_checkpoint, new_model
 
@@ -54,3 +55,11 @@ def test_drafts_and_reused_prefixes_need_no_new_graph_after_warm_up(name, tmp_pa
 @pytest.mark.parametrize("name", ["gemma4-moe", "lfm3", "gpt_oss", "llama4"])
 def test_the_step_can_be_captured_and_passes_the_self_check(name, tmp_path):
     assert load(new_checkpoint(tmp_path, name)).target.description == "float32, HPU graphs, transformers' class"
+
+
+def test_a_recurrent_steps_plan_compiles_for_the_card(upstream_torch):
+    recurrence = Recurrence(card.HPU)
+    recurrence.allocate(2)
+    rows, slots = torch.arange(2).to("hpu"), torch.stack([torch.arange(20), torch.arange(44, 64)]).to("hpu")
+    torch.compile(recurrence.move, backend="hpu_backend", fullgraph=True)(rows, slots, 40)
+    assert recurrence.advance.tolist() == [[4], [0]]  # the second lane is padding

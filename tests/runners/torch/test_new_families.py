@@ -89,3 +89,9 @@ def test_llama_4_is_refused_where_transformers_mixes_up_its_experts_scores():
             TorchBackend().check(config, LoadOptions(), "none")
     else:
         assert TorchBackend().check(config, LoadOptions(), "none") is None
+
+
+def test_a_gemma_that_attends_both_ways_is_refused():
+    config = transformers.AutoConfig.for_model("gemma4_text", use_bidirectional_attention="all")
+    with pytest.raises(UnsupportedError, match="later tokens"):
+        TorchBackend().check(config, LoadOptions(), "none")
