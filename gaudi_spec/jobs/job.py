@@ -8,7 +8,7 @@ from typing import Any
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
-from gaudi_spec.gaudi.flags import beyond_stock
+from gaudi_spec.gaudi.flags import stock_is_baseline
 from gaudi_spec.options import LoadOptions
 
 _NOT_FLAGS = ("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar")
@@ -97,8 +97,8 @@ class Job:
 
     @property
     def suits_stock(self) -> bool:
-        """Whether optimum-habana's own `generate` gets these settings right. Any bad word may be several tokens."""
-        return not (self.bad_words or beyond_stock(self.settings))
+        """Whether optimum-habana's `generate` is there, and gets these settings right. A bad word may be long."""
+        return not self.bad_words and stock_is_baseline(self.settings)
 
     @property
     def rows(self) -> int:
