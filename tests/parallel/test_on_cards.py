@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ PROMPTS = [list(range(20, 32)), [7, 8, 9]]
 def decode(rank, target, assistant):
     insert_card()
     logging.basicConfig(level=logging.WARNING)
-    found = {}
+    found = {"seen by DeepSpeed": watch_whole_models()}
     for name, drafter, rows in (("healthy", assistant, 2), ("faults on rank 1", None, 1)):  # each shape costs seconds
         with gaudi_spec.load(target, drafter, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
             assert "HPU graphs" in engine.target.description
@@ -32,6 +34,22 @@ def decode(rank, target, assistant):
         if rank == 1:
             fail_the_next_checks()
     return found
+
+
+def watch_whole_models():
+    """For each model that DeepSpeed is given whole: its number of RoPE tables, and the class of its output layer."""
+    import deepspeed
+
+    seen, split = [], deepspeed.init_inference
+
+    def watched(module, **keywords):
+        if hasattr(module, "lm_head"):
+            tables = sum("_cos_cached" in part._buffers for part in module.modules())
+            seen.append((tables, type(module.lm_head).__name__))
+        return split(module, **keywords)
+
+    deepspeed.init_inference = watched
+    return seen
 
 
 def fail_the_next_checks():
@@ -67,8 +85,15 @@ def test_ranks_take_the_same_path_and_give_one_process_answer(ranks, run, path, 
         assert path in description
 
 
-def decode_on_upstreams_torch(rank, target):
+def test_rope_tables_are_shared_and_the_output_layer_split_before_deepspeed_moves_the_model(ranks):
+    """Habana's fork would leave that layer whole."""
+    assert ranks[0]["seen by DeepSpeed"][0] == (1, "LmHeadLinearAllreduce")
+
+
+def decode_on_upstreams_torch(rank, target, with_grain):
     insert_card(upstream=True)
+    from deepspeed.inference.config import DeepSpeedTPConfig
+
     from gaudi_spec.gaudi import software
 
     installed = software.installed
@@ -77,6 +102,10 @@ def decode_on_upstreams_torch(rank, target):
     del os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(64)
     torch.compiler.set_stance("force_eager")  # tracing takes each rank half a minute, and one card's tests trace
+    fields = {name: field for name, field in DeepSpeedTPConfig.model_fields.items() if name != "tp_grain_size"}
+    as_in_the_fork = mock.patch("deepspeed.inference.config.DeepSpeedTPConfig", SimpleNamespace(model_fields=fields))
+    with as_in_the_fork, pytest.raises(gaudi_spec.GaudiSpecError, match="takes no tp_grain_size"):
+        gaudi_spec.load(target, deepspeed_config=with_grain)
     with gaudi_spec.load(target, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
         tokens = engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True, num_assistant_tokens=0).token_ids
         host = torch.get_num_threads(), torch.utils.deterministic.fill_uninitialized_memory
@@ -86,6 +115,8 @@ def decode_on_upstreams_torch(rank, target):
 def test_ranks_run_transformers_class_on_upstreams_torch_and_spare_the_host(tmp_path):
     target = tiny_checkpoint(tmp_path / "target", num_hidden_layers=1)
     expected = greedy_reference(tiny_model(num_hidden_layers=1), PROMPTS[0], 4)
-    for tokens, description, imported, host in results_of(on_two_ranks(tmp_path, decode_on_upstreams_torch, target)):
+    (tmp_path / "grain.json").write_text('{"tensor_parallel": {"tp_grain_size": 32}}')
+    outcomes = on_two_ranks(tmp_path, decode_on_upstreams_torch, target, str(tmp_path / "grain.json"))
+    for tokens, description, imported, host in results_of(outcomes):
         assert (tokens, imported, host) == (expected, False, (max(1, physical_cores() // 2), False))
         assert "torch.compile, transformers' class" in description
