@@ -1,4 +1,6 @@
+import re
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -43,24 +45,55 @@ def engine():
 
 
 @pytest.fixture(scope="module")
-def page(engine):
+def browser():
     pytest.importorskip("gradio")
     playwright = pytest.importorskip("playwright.sync_api")
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         pytest.skip("the page's tests need chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+
+
+def visit(browser, url):
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    page.requested = []
+    page.on("request", lambda request: page.requested.append(request.url))
+    page.goto(url)
+    return page
+
+
+@pytest.fixture(scope="module")
+def page(browser, engine):
     from gaudi_spec.web.demo.page import build_demo
 
-    with (
-        Running(lambda listener: build_demo(engine, ("<b>target</b>", "small"), 2048, listener)) as demo,
-        playwright.sync_playwright() as driver,
-    ):
-        page = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS).new_page()
-        page.set_default_timeout(PATIENCE * 1000)
-        page.requested = []
-        page.on("request", lambda request: page.requested.append(request.url))
-        page.goto(demo.url)
+    with Running(lambda listener: build_demo(engine, ("<b>target</b>", "small"), 2048, listener)) as demo:
+        page = visit(browser, demo.url)
+        page.demo = demo
         yield page
+        page.close()
+
+
+@pytest.fixture(autouse=True)
+def _open_valve(engine):
+    yield
+    engine.valve.allow()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def ask(page, prompt):
+    page.get_by_role("textbox", name="Prompt").fill(prompt)
+    press(page, "Compare")
+
+
+def verdict(page, text):
+    found = page.locator(".verdict", has_text=text)
+    found.wait_for()
+    return found
 
 
 def compare(page, prompt, *, chat=False, drafts="3", length=300, temperature=0, top_p=1, seed=27, stop=""):
@@ -116,26 +149,106 @@ def test_the_controls_take_effect(page, engine):
     assert whole.index(stop) > 0
 
 
-def test_stop_ends_a_run_and_a_bad_prompt_gets_a_message(page, engine):
+def test_stop_acts_within_a_prompt_and_the_next_one_is_answered(page, engine, monkeypatch):
+    starts, step = [], engine.valve._step
+    monkeypatch.setattr(
+        engine.valve, "_step", lambda windows, feed: starts.append(windows[0].start) or step(windows, feed)
+    )
+    engine.valve.allow(1)
+    compare(page, "x" * 300)
+    verdict(page, "reading the prompt's 300 tokens")
+    press(page, "Stop")
+    verdict(page, "Stopped")  # while the runner is still held in its second step
+    ask(page, MARKUP)
+    verdict(page, "Plain decoding")
+    engine.valve.allow()
+    verdict(page, "identical")
+    assert texts(page) == [ANSWER, ANSWER] and starts.index(0, 1) == 2
+
+
+def test_compare_during_a_run_replaces_it(page, engine):
     engine.valve.allow(5)
     compare(page, "Endless", length=1024)
-    page.locator("#plain .panel.running").wait_for()
-    page.get_by_role("button", name="Stop").click()
-    until(lambda: engine.valve.allow(1) or page.locator(".verdict.stopped").count())
-    engine.valve.allow()
-    assert texts(page)[0] and not texts(page)[1]
+    verdict(page, "5 of up to 1024 tokens")
+    ask(page, MARKUP)
+    verdict(page, "reading the prompt")
+    engine.valve.allow(12)
+    page.locator("#plain .text", has_text="He").wait_for()
+    ask(page, "")
+    verdict(page, "The prompt is empty")
+    page.wait_for_timeout(500)  # for the last word of the run that it replaced
+    assert "empty" in page.get_by_role("alert").text_content() and texts(page) == ["", ""]
 
-    page.get_by_role("textbox", name="Prompt").fill("")
-    page.get_by_role("button", name="Compare").click()
-    page.get_by_role("alert").filter(has_text="The prompt is empty").wait_for()
+
+def test_an_example_and_compare_at_once_give_the_examples_answer(page, engine):
+    compare(page, MARKUP, length=8)
+    verdict(page, "cut at 8 tokens")
+    page.evaluate(
+        """async () => {
+            for (const name of ["Explain", "Compare"]) {
+                [...document.querySelectorAll("button")].find(one => one.textContent.trim() === name).click();
+                await new Promise(requestAnimationFrame);
+            }
+        }"""
+    )
+    until(lambda: not texts(page)[0].startswith("He") and page.locator(".verdict.final").count())
+    prompt = page.get_by_role("textbox", name="Prompt").input_value()
+    assert "sky" in prompt and texts(page)[0] == engine.generate(prompt, max_new_tokens=8).text.replace("\r", "\n")
 
 
-def test_an_example_fills_the_prompt_and_nothing_comes_from_another_host(page):
-    page.get_by_role("button", name="Explain").click()
-    until(lambda: "sky" in page.get_by_role("textbox", name="Prompt").input_value())
+def test_on_a_phone_the_advice_for_a_long_prompt_comes_into_view(page):
+    size = page.viewport_size
+    page.set_viewport_size({"width": 390, "height": 720})
+    page.evaluate("scrollTo(0, 0)")
+    ask(page, "x" * 3000)
+    advice = verdict(page, "no room for an answer in the context of 2,048 tokens")
+    assert re.findall(r"--\w+", advice.text_content()) == ["--max_context"]
+    until(lambda: (box := advice.bounding_box())["y"] >= 0 and box["y"] + box["height"] <= 720)
+    page.set_viewport_size(size)
+
+
+def test_a_random_seed_is_shown_and_gives_the_text_again(page):
+    compare(page, "Hello", length=9, temperature=1, seed="")
+    seed = re.search(r"seed was (\d+)", verdict(page, "The random seed").text_content())[1]
+    first = texts(page)
+    compare(page, "Hello", length=9, temperature=1, seed=seed)
+    page.locator(".verdict.final:not(:has(.seed))").wait_for()
+    assert texts(page) == first
+
+
+def test_nothing_comes_from_another_host(page):
     assert page.requested
     assert [url for url in page.requested if not url.startswith((page.url, "data:", "blob:"))] == []
     assert page.evaluate("window.gradio_config.analytics_enabled") is False
+
+
+def test_a_second_visitor_is_told_to_wait_and_ctrl_c_is_quiet(browser, page, engine, caplog, capfd):
+    """The last test of the page, since it ends the server."""
+    engine.valve.allow(3)
+    compare(page, "Endless", length=1024)
+    verdict(page, "3 of up to 1024")
+    second = visit(browser, page.url)
+    ask(second, "Hello")
+    verdict(second, "Waiting for another visitor's comparison")
+    page.demo.service.drain()
+    verdict(second, "Stopped")
+    engine.valve.allow()
+    page.demo.join(PATIENCE)
+    assert page.demo.error is None and not any(thread.name == "http" for thread in threading.enumerate())
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_text_held_back_for_a_stop_keeps_its_own_tokens_colour(engine):
+    def panel(stop):
+        settings = Settings(max_new_tokens=300, num_assistant_tokens=3, stop=stop)
+        comparison = Comparison(engine.prompts.request(MARKUP, settings))
+        engine.reset()
+        comparison.assisted.tokens = list(engine.run([comparison.assisted.request]))
+        return re.search(r'<div class="text".*?</div>', views.board(comparison, TOKENIZER)[2], re.DOTALL)[0]
+
+    assert panel(stop=[ANSWER[:40] + "!"]) == panel(stop=[])
+    assert panel(stop=["was all"]).endswith("</span></div>") and "was" not in panel(stop=["was all"])
 
 
 def test_texts_that_differ_are_reported_with_the_place(toy):

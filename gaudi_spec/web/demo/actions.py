@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from typing import Any
 
 import gradio as gr
 
@@ -20,9 +19,11 @@ _MOST_VISITORS = 16
 
 
 class Actions:
+    """A press only changes what a page is to show. One stream for each page shows it, since Gradio mixes up two."""
+
     def __init__(self, prompts: PromptEncoder, worker: Worker, model_context: int) -> None:
         self._prompts, self._worker = prompts, worker
-        self._watched: dict[str | None, Comparison] = {}  # by each open page
+        self._shown: dict[str | None, Comparison | str] = {}  # for each open page: its latest, or why that was refused
         larger = f", or restart the demo with --max_context of up to {model_context:,}"
         self._too_long = (
             f"The prompt leaves no room for an answer in the context of {prompts.max_context:,} tokens. "
@@ -40,12 +41,10 @@ class Actions:
         seed: int | None,
         chat: bool,
         stop: str,
-    ) -> AsyncIterator[Any]:
-        page = visitor.session_hash
-        if earlier := self._watched.pop(page, None):
-            earlier.over = True
+    ) -> None:
+        await self.cancel(visitor)
         try:
-            require(len(self._watched) < _MOST_VISITORS, "Too many visitors are waiting. Try again in a moment.")
+            require(len(self._worker.pending) < _MOST_VISITORS, "Too many visitors are waiting. Try again in a moment.")
             settings = Settings(
                 max_new_tokens=length,
                 do_sample=True,
@@ -58,25 +57,26 @@ class Actions:
             )
             request = self._prompts.request(self._prompts.encode(prompt or "", chat=chat), settings)
         except InputError as error:
-            yield views.blank_board(self._too_long if isinstance(error, PromptTooLongError) else str(error))
-            return
-        comparison = self._watched[page] = Comparison(request, random_seed=seed is None)
-        self._worker.submit(comparison)
-        try:
-            while self._watched.get(page) is comparison:
-                if self._worker.stopped:
-                    comparison.over = True
-                over = comparison.over
-                yield views.board(comparison, self._prompts.tokenizer, self._worker.ahead_of(comparison))
-                if over:
-                    return
-                await asyncio.sleep(_REFRESH_SECONDS)
-            yield gr.skip()  # Gradio sends a run's last view once more as it ends, and a newer run has the page
-        finally:
-            comparison.over = True
-            if self._watched.get(page) is comparison:
-                del self._watched[page]
+            self._shown[visitor.session_hash] = self._too_long if isinstance(error, PromptTooLongError) else str(error)
+        else:
+            comparison = self._shown[visitor.session_hash] = Comparison(request, random_seed=seed is None)
+            self._worker.submit(comparison)
+
+    async def watch(self, visitor: gr.Request) -> AsyncIterator[views.Board]:
+        while isinstance(shown := self._shown.get(visitor.session_hash), Comparison):
+            if self._worker.stopped:
+                shown.over = True
+            over = shown.over
+            yield views.board(shown, self._prompts.tokenizer, self._worker.ahead_of(shown))
+            if over:
+                return
+            await asyncio.sleep(_REFRESH_SECONDS)
+        yield views.blank_board(shown)
 
     async def cancel(self, visitor: gr.Request) -> None:
-        if comparison := self._watched.get(visitor.session_hash):
-            comparison.over = True
+        if isinstance(shown := self._shown.get(visitor.session_hash), Comparison):
+            shown.over = True
+
+    async def leave(self, visitor: gr.Request) -> None:
+        await self.cancel(visitor)
+        self._shown.pop(visitor.session_hash, None)

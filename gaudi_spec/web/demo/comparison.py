@@ -65,9 +65,13 @@ class Worker:
         self._queue.append(comparison)
         self._submitted.set()
 
+    @property
+    def pending(self) -> list[Comparison]:
+        return [comparison for comparison in self._queue.copy() if not comparison.over]
+
     def ahead_of(self, comparison: Comparison) -> int:
         """How many others it has to wait for."""
-        waiting = [other for other in self._queue.copy() if not other.over]
+        waiting = self.pending
         return waiting.index(comparison) if comparison in waiting else 0
 
     def run(self) -> None:

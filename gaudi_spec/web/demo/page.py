@@ -102,16 +102,11 @@ def _page(actions: Actions, prompts: PromptEncoder, models: list[tuple[str, str,
 
         presses = [compare.click, prompt.submit]
         gr.on(presses, None, js=_SHOW_VERDICT)
-        gr.on(
-            presses,
-            actions.compare,
-            [prompt, length, drafts, temperature, top_p, seed, chat, stop],
-            [verdict, *panels],
-            show_progress="hidden",
-            trigger_mode="multiple",  # a press during a run replaces it
-            concurrency_limit=None,  # the worker runs them in turn
-            api_visibility="private",
+        controls = [prompt, length, drafts, temperature, top_p, seed, chat, stop]
+        quiet = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+        gr.on(presses, actions.compare, controls, trigger_mode="multiple", **quiet).then(
+            actions.watch, None, [verdict, *panels], trigger_mode="always_last", **quiet
         )
-        cancel.click(actions.cancel, show_progress="hidden", trigger_mode="multiple", api_visibility="private")
-        page.unload(actions.cancel)
+        cancel.click(actions.cancel, trigger_mode="multiple", **quiet)
+        page.unload(actions.leave)
     return page.queue(max_size=16)
