@@ -1,7 +1,7 @@
 """One peer of compare.py. It answers each line of JSON on its input with tokens, times and counts.
 
-It imports nothing of gaudi_spec, since it runs in the peers' environment. Where a peer's own timing leaves work out of
-the decoding time, such as its assistant's reading of the prompt, that stands in its favour.
+It imports nothing of gaudi_spec, since it may run in the peers' environment. Where a peer's own timing leaves work out
+of the decoding time, such as its assistant's reading of the prompt, that stands in its favour.
 """
 
 import json
@@ -9,54 +9,76 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 Decode = Callable[[list[int], int], dict[str, Any]]
 _CONTEXT = 2048
 
 
-def run(tokens: list[int], first: float, rest: float, **counts: int) -> dict[str, Any]:
-    return {"tokens": tokens, "first": first, "rest": rest, "counts": counts}
+def run(ids: list[int], first: float, rest: float, **counts: int) -> dict[str, Any]:
+    return {"ids": ids, "first": first, "rest": rest, "counts": {"tokens": len(ids)} | counts}
+
+
+def server_flags(program: str, setting: str, assistant: str, threads: int) -> list[object]:
+    """llama.cpp and ik_llama.cpp spell drafting differently. Only the second has --run-time-repack, and gains by it."""
+    usage = subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    drafts, _, confidence = setting.partition(":")
+    flags: list[object]
+    if "--run-time-repack" in usage.stdout + usage.stderr:
+        flags = ["--run-time-repack"]
+        lookup = ["--spec-type", "ngram-simple:ngram_size_n=3,ngram_size_m=4"]
+        assisted = ["--spec-type", f"draft:n_max={drafts},p_min={confidence or 0.0}"]
+        assisted += ["--model-draft", assistant, "--threads-draft", threads]
+    else:
+        flags = ["--log-verbosity", 1]
+        lookup = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 4]
+        assisted = ["--spec-type", "draft-simple", "--spec-draft-model", assistant, "--spec-draft-threads", threads]
+        assisted += ["--spec-draft-n-max", drafts, "--spec-draft-p-min", confidence or 0]
+    return flags + {"plain": [], "lookup": lookup}.get(setting, assisted)
 
 
 @contextmanager
-def llama_cpp(setting: str, target: str, assistant: str, threads: int) -> Iterator[Decode]:
-    import requests
-
+def llama_server(setting: str, target: str, assistant: str, threads: int, program: str) -> Iterator[Decode]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(target).parent / "llama/build/bin/llama-server", "--model", target, "--threads", threads]
+    command = [program, "--model", target, "--threads", threads, *server_flags(program, setting, assistant, threads)]
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", _CONTEXT, "--parallel", 1, "--cache-ram", 0]
-    if setting == "lookup":
-        command += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 4]
-    elif setting != "plain":
-        drafts, _, confidence = setting.partition(":")
-        command += ["--spec-type", "draft-simple", "--spec-draft-model", assistant, "--spec-draft-threads", threads]
-        command += ["--spec-draft-n-max", drafts, "--spec-draft-p-min", confidence or 0]
-    address, session = f"http://127.0.0.1:{port}", requests.Session()
-    session.trust_env = False
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(path: str, body: dict[str, Any] | None = None) -> Any:
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        with direct.open(urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)) as response:
+            return json.load(response)
 
     def decode(ids: list[int], limit: int) -> dict[str, Any]:
         question = {"prompt": ids, "n_predict": limit, "temperature": 0, "top_k": 1, "samplers": ["top_k"]}
-        answer = session.post(f"{address}/completion", json=question | {"cache_prompt": False, "return_tokens": True})
-        answer.raise_for_status()
-        tokens, times = answer.json()["tokens"], answer.json()["timings"]
-        counts = {"drafted": times.get("draft_n", 0), "accepted": times.get("draft_n_accepted", 0)}
-        rounds = len(tokens) - 1 - counts["accepted"]
-        return run(tokens, times["prompt_ms"] / 1000, times["predicted_ms"] / 1000, rounds=rounds, **counts)
+        answer = ask("completion", question | {"cache_prompt": False, "return_tokens": True})
+        # ik_llama.cpp gives no ids. Those of its text serve only to tell identical answers, and may miss some.
+        new_ids = answer.get("tokens") or ask("tokenize", {"content": answer["content"]})["tokens"]
+        times, tokens = answer["timings"], answer["tokens_predicted"]
+        counts = {"tokens": tokens, "drafted": times.get("draft_n", 0), "accepted": times.get("draft_n_accepted", 0)}
+        rounds = tokens - 1 - counts["accepted"]
+        return run(new_ids, times["prompt_ms"] / 1000, times["predicted_ms"] / 1000, rounds=rounds, **counts)
 
-    with subprocess.Popen([*map(str, command), "--log-verbosity", "1"], stdin=subprocess.DEVNULL) as server:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log) as server,
+    ):
         try:
             while server.poll() is None:
-                with suppress(requests.ConnectionError):
-                    if session.get(f"{address}/health").ok:
-                        break
-                time.sleep(0.2)
+                with suppress(OSError):  # it is not listening yet, or still loading
+                    ask("health")
+                    break
+                time.sleep(0.1)
             yield decode
+        except OSError as error:
+            log.seek(0)
+            sys.exit(f"{''.join(log.readlines()[-20:])}{program} has failed: {error}")
         finally:
             server.terminate()
 
@@ -122,11 +144,11 @@ def transformers(setting: str, target: str, assistant: str, threads: int) -> Ite
     yield decode
 
 
-def main(engine: str, setting: str, target: str, assistant: str, threads: str) -> None:
+def main(engine: str, setting: str, target: str, assistant: str, threads: str, *program: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the engines print too
-    opened = {"llama.cpp": llama_cpp, "genai": genai, "transformers": transformers}[engine]
-    with opened(setting, target, assistant, int(threads)) as decode:
+    opened = {"llama-server": llama_server, "genai": genai, "transformers": transformers}[engine]
+    with opened(setting, target, assistant, int(threads), *program) as decode:
         for line in sys.stdin:
             print(json.dumps(decode(**json.loads(line))), file=answers, flush=True)
 
