@@ -11,8 +11,10 @@ from gaudi_spec.workloads.fields import plain_name
 
 Message = dict[str, Any]
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 _KEYS = {"from": "role", "value": "content", "parts": "content"}  # ShareGPT's and Gemini's
-_ROLES = {
+_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
     "observation": "tool",
@@ -49,7 +51,7 @@ def _message(item: Any, where: str) -> Message:
         f"{where}: each message needs a role and a content, both as text. Leave out pictures and other parts.",
     )
     role = plain_name(message["role"])
-    return message | {"role": _ROLES.get(role, role), "content": content}
+    return message | {"role": _ALIASES.get(role, role), "content": content}
 
 
 def _renamed(item: dict[str, Any]) -> Message:

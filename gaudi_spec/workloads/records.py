@@ -12,7 +12,7 @@ from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.layout import Layout, find_layout, may_belong
-from gaudi_spec.workloads.messages import Message, alternating, is_conversation, is_texts, read_messages
+from gaudi_spec.workloads.messages import ROLES, Message, alternating, is_conversation, is_texts, read_messages
 from gaudi_spec.workloads.prompt_set import Prompt
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class RecordReader:
         self._layout: Layout | None = None  # and its layout
         self._used: dict[str, None] = {}
         self._left_out: dict[str, None] = {}
+        self._odd_roles: dict[str, None] = {}
         self._shortened: Counter[str] = Counter()
 
     def __enter__(self) -> RecordReader:
@@ -99,6 +100,8 @@ class RecordReader:
         )
 
     def _unanswered(self, messages: list[Message]) -> Prompt:
+        if len(self._odd_roles) < _NAMES_KEPT:
+            self._odd_roles |= {message["role"]: None for message in messages if message["role"] not in ROLES}
         self._shortened[_ANSWERS] += messages[-1]["role"] == "assistant"
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -115,6 +118,8 @@ class RecordReader:
                 "Left out of the prompts: %s. To choose or join fields, name them, as in --column_name first+second.",
                 fields.listing(suspects),
             )
+        if self._odd_roles:
+            logger.warning("A chat template may drop the messages of these roles: %s.", fields.listing(self._odd_roles))
         for reason, count in (+self._shortened).items():
             logger.info("%s of the conversations %s.", f"{count:,}", reason)
 

@@ -64,7 +64,8 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
             require(not head.startswith(magic), f"{name} is {kind}. {_EXPORT}")
         encoding = encoding or _detect_encoding(data, name)
         try:
-            text = stack.enter_context(io.TextIOWrapper(data, "utf-8-sig" if _is_utf8(encoding) else encoding))
+            codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+            text = stack.enter_context(io.TextIOWrapper(data, codec, errors="surrogateescape"))
         except (LookupError, ValueError):
             raise InputError(f"There is no text encoding called {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
         _check_text(text, name, encoding)
@@ -143,15 +144,15 @@ def _detect_encoding(data: IO[bytes], name: str) -> str:
     return match.encoding
 
 
-def _is_utf8(encoding: str) -> bool:
-    return codecs.lookup(encoding).name == "utf-8"
-
-
 def _check_text(text: TextIO, name: str, encoding: str) -> None:
-    text.seek(0)
+    line = 1
     try:
         while block := text.read(_BLOCK):
-            require("\0" not in block, f"{name} holds a NUL character, so it is not plain {encoding} text. {_NAME_IT}")
-    except UnicodeError:
+            bad = re.search("[\0\ud800-\udfff]", block)
+            line += block.count("\n", 0, bad.start() if bad else None)
+            if bad:
+                fault = "holds a NUL character" if bad[0] == "\0" else f"is not valid {encoding}"
+                raise InputError(f"{name}, line {line}, {fault}. {_NAME_IT}")
+    except UnicodeError:  # the wide encodings have faults that cannot be escaped
         raise InputError(f"{name} is not valid {encoding}. {_NAME_IT}") from None
     text.seek(0)

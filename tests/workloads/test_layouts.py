@@ -43,6 +43,11 @@ LAYOUTS = {
         chat("Q", system="S"),
         "reference answer",
     ),
+    "ShareGPT with a role of its own": (
+        {"conversations": shared(("Narrator", "N"), ("human", "Q"))},
+        [{"role": "narrator", "content": "N"}, *chat("Q")],
+        "these roles: 'narrator'",
+    ),
     "OpenAI chat": ({"messages": chat("Q", "A", "Q2", "A2")}, chat("Q", "A", "Q2"), "reference answer"),
     "OpenAI tools": (
         {"messages": [*chat("Q"), CALL, RESULT], "tools": [{"type": "function"}]},

@@ -171,7 +171,7 @@ def test_guessed_encoding_is_announced_and_can_be_overruled(read, caplog):
     assert read("a.txt", polish, encoding="cp1250") == ["Jak się masz? Opowiedz mi o tym."]
     with pytest.raises(InputError, match="no text encoding called"):
         read("a.txt", polish, encoding="hex")
-    with pytest.raises(InputError, match="not valid utf-8"):
+    with pytest.raises(InputError, match="line 1, is not valid utf-8"):
         read("a.txt", polish, encoding="utf-8")
 
 
