@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from gaudi_spec.decoding.text import any_of
+from gaudi_spec.decoding.text import added_tokens, any_of
 from gaudi_spec.errors import require
 
 # Random, so that no message can hold them. Digits pass unchanged through a template's filters, such as tojson.
@@ -26,7 +26,7 @@ class ControlTokens:
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
-        self._added = dict(tokenizer.added_tokens_decoder)
+        self._added = added_tokens(tokenizer)
         special = {one.content for one in self._added.values() if one.special} | set(tokenizer.all_special_tokens)
         self.ids: dict[str, int] = {
             one.content: token

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,15 +16,16 @@ from gaudi_spec.chat.formats.harmony import Harmony
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.messages import one_call_a_turn
 from gaudi_spec.chat.options import ChatOptions, Json
+from gaudi_spec.decoding.text import added_tokens
 from gaudi_spec.errors import InputError, first_line, require
 
 _log = logging.getLogger(__name__)
 
 # A sample chat, whose words show what the template keeps and what it writes around them.
-_TOOL, _RESULT, _ANSWER = "sample_tool", "sample result", "sample answer"
+_TOOL, _RESULT, _QUESTION, _ANSWER = "sample_tool", "sample result", "sample question", "sample answer"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
-_ASKED, _ANSWERED = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}
+_ASKED, _ANSWERED = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _TOOL, "arguments": {"x": "y"}}}
 _CALLED = [
     _ASKED,
@@ -38,25 +40,35 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         source = tokenizer.chat_template or ""
         self._source: str = "\n".join(source.values()) if isinstance(source, dict) else source
-        self._added = {one.content: token for token, one in tokenizer.added_tokens_decoder.items()}
+        self._added = {one.content: token for token, one in added_tokens(tokenizer).items()}
         self.control = ControlTokens(tokenizer, self._source)
+        # Some multimodal models' templates read only a list of parts, and drop a text without a word.
+        self._needs_parts = False
+        self._needs_parts = _QUESTION not in self._sample([_ASKED]) and _QUESTION in self._sample([_in_parts(_ASKED)])
 
     @cached_property
     def layout(self) -> Layout:
-        return detect(self._source, self._added, self._sample(_CALLED, _TOOLS) or self._sample([_ASKED], _TOOLS))
+        sample = self._sample(_CALLED, _TOOLS) or self._sample([_ASKED], _TOOLS)
+        return detect(self._tokenizer, self._source, self._added, sample)
 
     @cached_property
     def markers(self) -> Markers:
         return Markers(self.layout.markers, self._added)
 
+    def turn_ends(self, listed: Collection[int]) -> list[int]:
+        """The tokens with which the model ends its turn, beside those that its checkpoint has `listed`."""
+        usual = self._between_turns[:1] if set(listed).isdisjoint(self._between_turns) else []
+        return usual + [self._added[one] for one in self.layout.ends if one in self._added]
+
     @cached_property
-    def turn_ends(self) -> tuple[int, ...]:
-        """The tokens with which the model ends its turn. Some have none, and write the next turn's first token."""
-        samples = (self._sample(chat, opened=False) for chat in ([_ASKED, _ANSWERED], [_ASKED, _ANSWERED, _ASKED]))
-        following = next(filter(None, (sample.partition(_ANSWER)[2].strip() for sample in samples)), "")
-        usual = self.control.pattern.match(following)
-        spellings = [usual[0]] if usual and usual[0] not in self.layout.markers else []
-        return tuple(self._added[one] for one in (*spellings, *self.layout.ends) if one in self._added)
+    def _between_turns(self) -> list[int]:
+        """The tokens that follow an answer. The first ends it, even if it is the next turn's, as in GLM."""
+        sample = self._sample([_ASKED, _ANSWERED, _ASKED]) or self._sample([_ASKED, _ANSWERED], opened=False)
+        following = sample.partition(_ANSWER)[2].partition(_QUESTION)[0].strip()
+        first = self.control.pattern.match(following)
+        if not first or first[0] in self.layout.markers:  # which ends only a part
+            return []
+        return [self.control.ids[one] for one in self.control.pattern.findall(following)]
 
     @cached_property
     def turn_tokens(self) -> frozenset[int]:
@@ -93,6 +105,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Json], tools: list[Json], **keywords: Any) -> str:
         if "named SmolLM" in self._source and "tools" not in self._source:
             messages, tools = smollm.as_plain_messages(messages, tools), []
+        messages = list(map(_in_parts, messages)) if self._needs_parts else messages
         return self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **keywords)
 
     def _sample(self, messages: list[Any], tools: list[Any] | None = None, *, opened: bool = True) -> str:
@@ -146,12 +159,18 @@ class ChatTemplate:
             asked: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             if isinstance(self.layout, Harmony):
                 asked["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+            elif effort == "none" and "enable_thinking" in self._source:
+                del asked["reasoning_effort"]
             if not (known := {name: value for name, value in asked.items() if name in self._source}):
                 _warn_once(
                     "This model's chat template has no setting for reasoning, so reasoning_effort changes nothing."
                 )
             variables = known | variables
         return variables
+
+
+def _in_parts(message: Json) -> Json:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _is_continued(messages: list[Json], options: ChatOptions) -> bool:

@@ -81,7 +81,7 @@ class TextStream:
 
     def _with_stand_ins(self, stops: Sequence[str]) -> list[str]:
         """The stop strings as they appear when the model writes their special tokens as tokens."""
-        added = self._tokenizer.added_tokens_decoder if stops and self._tokenizer is not None else {}
+        added = added_tokens(self._tokenizer) if stops else {}
         named = {
             one.content: token
             for token, one in added.items()
@@ -105,6 +105,12 @@ def partial_match(text: str, targets: Collection[str]) -> int:
 def any_of(spellings: Collection[str]) -> re.Pattern[str]:
     """Matches as a tokenizer matches added tokens: the longest at each place."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
+    """By id. transformers 5's tokenizer over mistral-common has a method of this name, which only raises."""
+    added = getattr(tokenizer, "added_tokens_decoder", None)
+    return dict(added) if isinstance(added, Mapping) else {}
 
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:

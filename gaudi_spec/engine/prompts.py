@@ -76,10 +76,12 @@ class PromptEncoder:
     ) -> Request:
         """An answer that would outgrow the context is cut there, and finishes with the reason "length".
 
-        A chat's answer is parsed into reasoning, text and calls. With `chat`, ids are taken for a rendered one.
+        A chat's answer is parsed into reasoning, text and calls. With `chat`, ids are taken for a rendered one. So
+        are ids that hold turns, under a constraint, which would else take the place of the reasoning.
         """
         ids = self.encode(prompt, chat=chat or False)
-        if chat is None and is_messages(prompt):
+        constrained_chat = settings.constraint and not isinstance(prompt, str) and self._holds_turns(ids)
+        if chat is None and (is_messages(prompt) or constrained_chat):
             chat = ChatOptions()
         if len(ids) >= self.max_context:
             raise self._too_long(f"{len(ids):,} tokens")
@@ -116,10 +118,14 @@ class PromptEncoder:
 
     def end_tokens(self, ids: Sequence[int], *, chat: bool = False) -> tuple[int, ...]:
         """The checkpoint's, and for a rendered chat those that end a turn: many list only the base model's."""
-        if self.tokenizer is None or (not chat and self._template.turn_tokens.isdisjoint(ids)):
+        if self.tokenizer is None or not (chat or self._holds_turns(ids)):
             return self.eos_token_ids
-        known = (token for token in self._template.turn_ends if self.vocab_size is None or token < self.vocab_size)
+        ends = self._template.turn_ends(self.eos_token_ids)
+        known = (token for token in ends if self.vocab_size is None or token < self.vocab_size)
         return tuple(dict.fromkeys((*self.eos_token_ids, *known)))
+
+    def _holds_turns(self, ids: Sequence[int]) -> bool:
+        return self.tokenizer is not None and not self._template.turn_tokens.isdisjoint(ids)
 
     @property
     def _template(self) -> ChatTemplate:

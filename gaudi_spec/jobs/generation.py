@@ -20,6 +20,7 @@ class Generation:
     finish_reason: str | None = None  # None if it was interrupted
     error: str | None = None  # why the prompt could not be decoded, or not to its end
     statistics: Statistics = field(default_factory=Statistics)  # unlike the text, these differ from run to run
+    reasoning: str = ""  # of a chat under a constraint; otherwise it is part of the text
 
     @classmethod
     def of(cls, index: int, sample: int, prompt: Prompt, as_read: str, completion: Completion) -> Generation:
@@ -35,4 +36,5 @@ class Generation:
             finish_reason=completion.finish_reason,
             error=completion.error,
             statistics=statistics,
+            reasoning=completion.reasoning,
         )

@@ -132,3 +132,10 @@ def test_a_chat_ends_with_its_turn_and_plain_text_where_the_checkpoint_says(fami
     rendered = chat_tokenizer(family).apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False)
     for prompt, reason in ((ASKED, "eos"), (rendered, "eos"), ("Hi", "length")):
         assert reciting(family, "a").generate(prompt, max_new_tokens=2).finish_reason == reason
+
+
+def test_a_token_that_closes_only_a_part_of_the_turn_does_not_end_it():
+    tokenizer = tiny_tokenizer(chat_template="{% for m in messages %}{{ m.content }}<part><turn>{% endfor %}")
+    tokenizer.add_tokens(["<part>", "<turn>"], special_tokens=True)
+    listed = (tokenizer.convert_tokens_to_ids("<turn>"),)
+    assert PromptEncoder(tokenizer, 64, listed).end_tokens(encode(tokenizer, ASKED)) == listed

@@ -59,6 +59,11 @@ def test_a_final_assistant_message_is_continued(family):
     assert reciting(family, " noon.").generate(begun).text == " noon."
 
 
+def test_a_template_that_reads_only_parts_gets_them():
+    template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    assert rendered(tiny_tokenizer(chat_template=template), ASKED) == "Hi"
+
+
 def test_reasoning_is_set_in_the_templates_own_terms(caplog):
     off = rendered("qwen", ASKED, chat_template_kwargs={"enable_thinking": False})
     assert off.endswith("</think>\n\n") and off == rendered("qwen", ASKED, reasoning_effort="none")

@@ -126,3 +126,9 @@ def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(family):
     for properties in (odd, {"x": {"$ref": "#/nowhere"}}, {"x": {"enum": 3}}):
         with pytest.raises(InputError, match=r"tool|schema"):
             allows(family, "", tools=[tool("weather", True, **properties)])
+
+
+def test_a_chat_that_comes_as_ids_may_reason_before_its_constraint_too():
+    engine = reciting("harmony", THOUGHT["harmony"] + FINAL["harmony"] + "no")
+    answer = engine.generate(engine.prompts.encode(ASKED), choices=["yes", "no"])
+    assert (answer.reasoning, answer.text) == ("Hm.", "no")

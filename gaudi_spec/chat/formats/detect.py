@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 from gaudi_spec.chat.formats import harmony
 from gaudi_spec.chat.formats.base import Layout
+from gaudi_spec.chat.formats.declared import Declared
 from gaudi_spec.chat.formats.gemma_calls import GemmaCalls
 from gaudi_spec.chat.formats.json_calls import JsonCalls, ListedCalls, LlamaCalls
 from gaudi_spec.chat.formats.tagged import CallFormat, Tagged, Thinking
@@ -28,8 +30,12 @@ _CALLS: tuple[tuple[tuple[str, ...], CallFormat], ...] = (
 )
 
 
-def detect(template: str, added_tokens: Collection[str], sample: str) -> Layout:
+def detect(tokenizer: Any, template: str, added_tokens: Collection[str], sample: str) -> Layout:
     if harmony.CHANNEL in added_tokens and harmony.MESSAGE in added_tokens:
         return harmony.Harmony()
     thinking = next((one for one in _THINKING if one.closing in added_tokens or one.opening in template), None)
-    return Tagged(thinking, next((calls for signs, calls in _CALLS if all(sign in sample for sign in signs)), None))
+    tagged = Tagged(thinking, next((calls for signs, calls in _CALLS if all(sign in sample for sign in signs)), None))
+    declared = getattr(tokenizer, "response_template", None) or {}
+    if not tagged.has_calls and "tool_calls" in declared.get("fields", ()):
+        return Declared(tagged, tokenizer, added_tokens)
+    return tagged

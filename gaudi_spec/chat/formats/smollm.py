@@ -25,7 +25,7 @@ def as_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
     results: list[str] = []
     for message, following in zip(messages, [*messages[1:], {}], strict=True):
         if message["role"] == "tool":
-            results.append(f"<tool_response>{message['content']}</tool_response>")
+            results.append(f"{message.get('name', 'The tool')} returned: {message['content']}")
             if following.get("role") != "tool":
                 plain.append({"role": "user", "content": _RESULTS.format(results="\n".join(results))})
                 results = []

@@ -99,6 +99,7 @@ class Tagged:
         call = lark.rule(f"{calls.body(lark, options)} {lark.literal(calls.closing)}")
         opening = f"({lark.literal(calls.opening)}){'?' if calls.bare else ''}"
         only_calls = f"{opening} {call}" + (f" ({_GAP} {opening} {call})*" if calls.repeats(options) else "")
+        only_calls += f" {_GAP}"
         if options.must_call:
             return only_calls
         if answer or calls.bare:
