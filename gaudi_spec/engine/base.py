@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar, overload
 
 from gaudi_spec.decoding.request import Completion, Request, Token
@@ -15,6 +16,23 @@ from gaudi_spec.errors import require
 Self = TypeVar("Self")
 
 
+class Session(Protocol):
+    """Requests that come and go between steps, as a server's do."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request has not ended."""
+
+    def submit(self, request: Request) -> None:
+        """Queue a request."""
+
+    def cancel(self, request: Request | None = None) -> None:
+        """Drop a request, or all of them."""
+
+    def advance(self) -> list[Token]:
+        """Take one step, and return the tokens committed in it."""
+
+
 class BaseEngine(Protocol):
     prompts: PromptEncoder
     statistics: Statistics
@@ -22,6 +40,13 @@ class BaseEngine(Protocol):
     @property
     def runner_name(self) -> str:
         """What executes the target, as in --runner."""
+
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """How the "Target" is executed, and the "Assistant" if there is one."""
+
+    def session(self, rows: int, capacity: int) -> AbstractContextManager[Session]:
+        """For up to `rows` texts of `capacity` tokens at once. Nothing else decodes while it is open."""
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         """The committed tokens of all the requests, `batch_size` at a time."""

@@ -67,6 +67,11 @@ class Engine(BaseEngine):
     def runner_name(self) -> str:
         return self.target.name
 
+    @property
+    def descriptions(self) -> dict[str, str]:
+        runners = {"Target": self.target, "Assistant": self.assistant}
+        return {role: runner.description for role, runner in runners.items() if runner}
+
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
 

@@ -1,11 +1,10 @@
-"""One call of the library's `generate`, with its tokens passed through our commit path."""
+"""One call of the library's `generate` that chooses the tokens itself: a search, or any decoding on an HPU."""
 
 from __future__ import annotations
 
-import queue
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.decoding.row import Choice, Row
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import GaudiSpecError, first_line, require
+from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.host.profiler import Profiler
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.twin import twin
@@ -63,11 +62,8 @@ class Batch:
     def __init__(self, library: Library, requests: Sequence[Request], prompts: PromptEncoder) -> None:
         self._library = library
         self._settings = settings = requests[0].settings
-        require(not any(one.processor for one in requests), "The stock runner takes no logits processors.")
-        require(
-            settings.logprobs is None or not (library.asynchronous or library.searches),
-            "The stock runner has no log-probabilities here. Use --runner torch, and no beams.",
-        )
+        for name in _beyond_library(requests):
+            raise InputError(f"The stock runner has no {name} in a search or on a Gaudi. Leave it out.")
         self._now = time.perf_counter()  # as the rows see it, since tokens may be committed after they were made
         self._first_at: float | None = None
         vocab_size = library.model.config.get_text_config().vocab_size
@@ -75,41 +71,19 @@ class Batch:
         longest = max(len(one.prompt_ids) for one in requests)
         self._width = library.prompt_width(longest, prompts.max_context - settings.max_new_tokens)
         ends_early = not settings.ignore_eos or settings.stop or any(one.should_stop for one in requests)
-        self._stepwise = not library.searches and bool(ends_early or not library.asynchronous)
+        self._stepwise = not library.searches and bool(ends_early)
         self._steps = 0
-        self._logits = torch.empty(0)
-        self._cancelled = False
-        self._committed: queue.SimpleQueue[Token | BaseException | None] = queue.SimpleQueue()
+        self._committed: list[Token] = []
 
-    def tokens(self) -> Iterator[Token]:
-        """Streamed from a thread on a CPU. An HPU's streams and the profiler belong to the calling thread."""
-        worker = threading.Thread(target=self._work, daemon=True)
-        if self._library.asynchronous or self._library.options.gaudi.profiling_steps:
-            self._work()
-        else:
-            worker.start()
+    def steps(self) -> Generator[list[Token], None, None]:
+        """All tokens at once, as an HPU's streams belong to the calling thread. Ctrl-C follows the tokens so far."""
         try:
-            while (item := self._committed.get()) is not None:
-                if isinstance(item, BaseException):
-                    raise item
-                yield item
-        finally:
-            self._cancelled = True
-            if worker.is_alive():
-                worker.join()
-
-    def _work(self) -> None:
-        hook = self._library.model.register_forward_hook(self._keep_logits)
-        try:
-            self._generate()
-            self._committed.put(None)
-        except (AssertionError, ImportError, NotImplementedError, OSError, ValueError) as error:
-            refusal = GaudiSpecError(f"The stock runner's generate refused: {first_line(error)} Change those settings.")
-            self._committed.put(error if isinstance(error, GaudiSpecError) else refusal)
-        except BaseException as error:  # Ctrl-C too, which then follows the tokens so far
-            self._committed.put(error)
-        finally:
-            hook.remove()
+            with explained():
+                self._generate()
+        except KeyboardInterrupt:
+            yield self._committed
+            raise
+        yield self._committed
 
     def _generate(self) -> None:
         library, width = self._library, self._width
@@ -119,9 +93,7 @@ class Batch:
             texts = list(dict.fromkeys(texts))
         else:
             samples = 1
-        # A row is padded with its own first token, which a repetition penalty has seen anyway.
-        ids = torch.tensor([[text[0]] * (width - len(text)) + list(text) for text in texts])
-        mask = torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts])
+        ids, mask = padded(texts, width)
         keywords = _keywords(self._settings, library.keywords) | {"num_return_sequences": samples}
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([self._after_step])
         seed = self._rows[0].noise.key(0)[0] % 2**31
@@ -139,8 +111,6 @@ class Batch:
 
     def _after_step(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
         """The stopping criterion, which the library calls once for each new token."""
-        if self._cancelled:
-            raise KeyboardInterrupt
         self._steps += 1
         if self._library.profiled:
             Profiler.step_for_library()
@@ -151,24 +121,42 @@ class Batch:
         if not self._stepwise:
             return False
         for row, token in zip(self._rows, tokens, strict=True):
-            self._commit(row, self._choice(row, token))
+            self._commit(row, Choice(token))
         return all(row.completion.finish_reason for row in self._rows)
-
-    def _keep_logits(self, _: Any, __: Any, output: Any) -> None:
-        if self._settings.logprobs is not None:
-            self._logits = output.logits[:, -1].float()
-
-    def _choice(self, row: Row, token: int) -> Choice:
-        if self._settings.logprobs is None:
-            return Choice(token)
-        logprobs = self._logits[row.index].log_softmax(-1)
-        top, ids = logprobs.topk(self._settings.logprobs)
-        return Choice(token, float(logprobs[token]), tuple(zip(ids.tolist(), top.tolist(), strict=True)))
 
     def _commit(self, row: Row, choice: Choice) -> None:
         if not row.completion.finish_reason:
             row.completion.rounds = len(row.completion.token_ids)
-            self._committed.put(row.commit(choice, "target"))
+            self._committed.append(row.commit(choice, "target"))
+
+
+def padded(texts: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Tensor]:
+    """Ids and their mask. A row is padded on the left with its own first token, which a penalty has seen anyway."""
+    ids = torch.tensor([[text[0]] * (width - len(text)) + list(text) for text in texts])
+    return ids, torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts])
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except GaudiSpecError:
+        raise
+    except (AssertionError, ImportError, NotImplementedError, OSError, ValueError) as error:
+        raise GaudiSpecError(
+            f"The stock runner's generate refused: {first_line(error)} Change those settings."
+        ) from error
+
+
+def _beyond_library(requests: Sequence[Request]) -> Iterator[str]:
+    if any(one.processor for one in requests):
+        yield "logits processor"
+    if any(one.matcher for one in requests):
+        yield "constraint"
+    settings = requests[0].settings
+    if settings.logprobs is not None or settings.prompt_logprobs or not settings.max_new_tokens:
+        yield "log-probabilities"
+    yield from settings.biases
 
 
 def _keywords(settings: Settings, further: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,14 @@
 """The library's own unpatched `generate`, behind the engine's interface: optimum-habana's on an HPU.
 
-It never drafts. It is the baseline on a Gaudi, the way to beam search, and the home of models whose state cannot be
-rolled back.
+It never drafts. It is the baseline on a Gaudi, the way to beam search, and the home of models that no runner takes.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
-from typing import Any
+from contextlib import closing, contextmanager
+from itertools import chain, groupby, islice
 
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.engine.arguments import check_batch_size
@@ -18,6 +17,8 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.stock.batch import Batch, Library
+from gaudi_spec.stock.session import Steps, StockSession
+from gaudi_spec.stock.stepped import SteppedBatch
 
 
 class StockEngine(BaseEngine):
@@ -36,26 +37,30 @@ class StockEngine(BaseEngine):
     def runner_name(self) -> str:
         return "stock"
 
+    @property
+    def descriptions(self) -> dict[str, str]:
+        return {"Target": f"{str(self.model.dtype).removeprefix('torch.')}, the library's generate, without drafts"}
+
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         batch_size = check_batch_size(batch_size)
-        if not self._lock.acquire(blocking=False):
-            raise GaudiSpecError("This engine is already decoding. Finish or close the other stream.")
-        self._whole_runs.append(False)
-        try:
+        with self._exclusive():
+            self._whole_runs.append(False)
             for batch in _batches(requests, batch_size):
-                for token in Batch(self._library, batch, self.prompts).tokens():
-                    if token.finish_reason:
-                        self.statistics.add(token.completion)
-                    yield token
+                with closing(self._steps(batch)) as steps:
+                    for token in chain.from_iterable(steps):
+                        if token.finish_reason:
+                            self.statistics.add(token.completion)
+                        yield token
             self._whole_runs[-1] = True
-        finally:
-            self._lock.release()
 
-    def session(self, rows: int, capacity: int) -> Any:
-        raise GaudiSpecError(
-            "The stock runner decodes whole batches, so requests cannot come and go. "
-            "Use --runner torch, or a model that it takes."
-        )
+    @contextmanager
+    def session(self, rows: int, capacity: int) -> Iterator[StockSession]:
+        session = StockSession(1 if self._library.asynchronous else rows, lambda request: self._steps([request]))
+        with self._exclusive():
+            try:
+                yield session
+            finally:
+                session.cancel()
 
     def reserve(self, rows: int, capacity: int) -> None:
         """The library sizes its cache for each batch."""
@@ -72,6 +77,20 @@ class StockEngine(BaseEngine):
         finish = self._library.finish
         if finish and runs and all(runs):
             finish()
+
+    def _steps(self, requests: Sequence[Request]) -> Steps:
+        library = self._library
+        kind = Batch if library.asynchronous or library.keywords else SteppedBatch
+        return kind(library, requests, self.prompts).steps()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise GaudiSpecError("This engine is already decoding. Finish or close the other stream.")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
 
 def _batches(requests: Iterable[Request], size: int) -> Iterator[Sequence[Request]]:

@@ -1,6 +1,7 @@
 """transformers' own generate behind the engine's interface."""
 
 import logging
+import threading
 from dataclasses import replace
 
 import pytest
@@ -32,8 +33,10 @@ def test_a_padded_batch_gives_each_prompts_own_tokens(stock):
     assert (stock.statistics.tokens, stock.statistics.tokens_per_round) == (36, 1)
 
 
-@pytest.mark.parametrize("kind", ["eos", "stop", "penalty", "minimum", "ignored minimum", "bad words", "logprobs"])
-def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind):
+@pytest.mark.parametrize("kind", ["eos", "stop", "penalty", "minimum", "ignored minimum", "bad words"])
+@pytest.mark.parametrize("keywords", [{}, {"num_beams": 1}], ids=["we choose", "the library chooses"])
+def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind, keywords):
+    stock.generate_kwargs.update(keywords)
     free = ours.generate(PROMPTS[0], PLAIN)
     end = {"eos_token_ids": (free.token_ids[3],), "ignore_eos": False}
     changes = {
@@ -43,14 +46,60 @@ def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind):
         "minimum": end | {"min_new_tokens": 6},
         "ignored minimum": end | {"min_new_tokens": 6, "ignore_eos": True},
         "bad words": {"bad_words_ids": (tuple(free.token_ids[1:3]),)},
-        "logprobs": {"logprobs": 2},
     }[kind]
     settings = replace(PLAIN, **changes)
     for got, right in zip(
         stock.generate(PROMPTS, settings, batch_size=3), ours.generate(PROMPTS, settings), strict=True
     ):
         assert (got.token_ids, got.text, got.finish_reason) == (right.token_ids, right.text, right.finish_reason)
-        assert got.logprobs == pytest.approx(right.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"logprobs": 2},
+        {"presence_penalty": 2, "frequency_penalty": 1, "logit_bias": {9: 4}},
+        {"regex": "[a-f]{5}", "ignore_eos": False},
+        {"prompt_logprobs": True, "max_new_tokens": 0},
+    ],
+)
+def test_settings_that_the_library_lacks_work_except_in_a_search(stock, ours, changes):
+    got, right = (engine.generate(PROMPTS[0], PLAIN, do_sample=True, seed=3, **changes) for engine in (stock, ours))
+    assert (got.token_ids, got.finish_reason) == (right.token_ids, right.finish_reason)
+    assert got.logprobs == pytest.approx(right.logprobs, abs=1e-4)
+    scores = [[choice.logprob for choice in one.prompt_logprobs] for one in (got, right)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    stock.generate_kwargs["num_beams"] = 2
+    with pytest.raises(GaudiSpecError, match="in a search"):
+        stock.generate(PROMPTS[0], PLAIN, **changes)
+
+
+@pytest.mark.parametrize("family", ["mamba", "bloom"])
+def test_in_a_session_requests_take_turns_and_each_gets_its_own_answer(tmp_path, family):
+    engine = gaudi_spec.load(tiny_checkpoint(tmp_path, family), device="cpu")
+    requests = [engine.prompts.request(ids, replace(PLAIN, do_sample=True, seed=1)) for ids in PROMPTS]
+    alone = [engine.generate(ids, PLAIN, do_sample=True, seed=1).token_ids for ids in PROMPTS]
+    threads = threading.active_count()
+    with engine.session(2, 64) as session:
+        for request in requests:
+            session.submit(request)
+        tokens = session.advance()
+        assert [token.request for token in tokens] == requests[:2]
+        session.cancel(requests[0])
+        while session.busy:
+            tokens += session.advance()
+        session.submit(requests[0])
+        session.advance()
+    assert [[token.id for token in tokens if token.request is one] for one in requests] == [alone[0][:1], *alone[1:]]
+    assert threading.active_count() == threads
+
+
+def test_a_refused_request_does_not_end_a_session(stock):
+    stock.generate_kwargs["num_beams"] = 1
+    with stock.session(2, 64) as session:
+        for settings in (replace(PLAIN, logprobs=1), PLAIN):
+            session.submit(stock.prompts.request(PROMPTS[0], settings))
+        assert [token.finish_reason for token in session.advance() if token.finish_reason] == ["error", "length"]
 
 
 def test_a_seed_repeats_a_sample_and_leaves_torchs_generator_alone(stock):
