@@ -72,7 +72,7 @@ def place(
         "attn_implementation": options.attn_implementation or "eager",
     }
     if assistant:
-        return _to_card(read_model(checkpoint, options, assistant=True, **keywords), checkpoint)
+        return _to_card(read_model(checkpoint, options, **keywords), checkpoint)
     quantization.before_loading(options.gaudi)
     model = quantization.read_target(checkpoint, options, group, **keywords)
     model = _to_card(quantization.apply_quant_config(model, options.gaudi), checkpoint)

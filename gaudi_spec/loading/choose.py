@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
+from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.loading.backends import find_backend
 from gaudi_spec.loading.candidates import Candidate, for_model
 from gaudi_spec.options import LoadOptions
@@ -62,7 +63,7 @@ class Choice:
 
     def load(self, checkpoint: Checkpoint) -> Runner:
         """On the chosen runner."""
-        if self.options.peft_model and self.runner != "torch":  # the others read files, which lack the adapter
+        if checkpoint.adapter and self.runner != "torch":  # the others read the files, which lack the adapter
             from gaudi_spec.runners.torch.weights import read_model
 
             return self.wrap(read_model(checkpoint, self.options), checkpoint.name)
@@ -90,11 +91,24 @@ class Choice:
         return runner
 
 
+def warn_of_threads(options: LoadOptions) -> None:
+    cores = physical_cores()
+    if options.threads and options.threads > cores:
+        _log.warning(
+            "%d threads were asked for, but this process has %d cores. Threads that share a core wait for each other, "
+            "which can be several times slower. Leave the threads option out.",
+            options.threads,
+            cores,
+        )
+
+
 def from_model(
     model: Any, options: LoadOptions, *, assistant: bool = False, sharded: bool = False, modified: bool = False
 ) -> Runner:
     """A runner over a model that the caller has loaded. `UnsupportedError` leaves it to the model's own `generate`."""
     options = replace(options, device=model.device.type)
+    if not assistant:
+        warn_of_threads(options)
     candidates = for_model(options, assistant=assistant, sharded=sharded, modified=modified)
     try:
         choice = Choice(candidates, model.config, options, assistant).checked()

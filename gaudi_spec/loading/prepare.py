@@ -15,12 +15,10 @@ from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError, requ
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.host import launch
-from gaudi_spec.host.extras import require_extra
-from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.backends import find_backend
-from gaudi_spec.loading.choose import Choice
+from gaudi_spec.loading.choose import Choice, warn_of_threads
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.parallel.config import read_sharding
@@ -60,13 +58,12 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
 
-    from gaudi_spec.models import checkpoint as checkpoints
-
-    target = checkpoints.open_checkpoint(model, options, revision=options.revision)
+    warn_of_threads(options)
+    target = _open_target(model, options)
+    if target.adapter:
+        options = replace(options, peft_model=target.adapter.name)
     prompts = _prompt_encoder(target, options)
     listed = candidates.for_target(target, options, drafts=drafts)
-    if options.peft_model:
-        _check_adapter(options.peft_model, options)
     choice = Choice(listed, target.config, options).checked()
     helper = None if assistant is None else _assistant_for(choice, assistant, target)
     if launch.world_size() > 1:
@@ -208,12 +205,21 @@ def _takes_native(target: Checkpoint, options: LoadOptions) -> bool:
     return True
 
 
-def _check_adapter(name: str, options: LoadOptions) -> None:
-    from gaudi_spec.models.hub import fetch_description
+def _open_target(name: str, options: LoadOptions) -> Checkpoint:
+    from gaudi_spec.models.adapter import open_adapter
+    from gaudi_spec.models.checkpoint import open_checkpoint
 
-    require_extra("peft", "--peft_model", "peft")
-    folder = user_path(name) if user_path(name).is_dir() else fetch_description(name, None, options.token)
-    require((folder / "adapter_config.json").is_file(), f"{name} has no adapter_config.json. Give a PEFT adapter.")
+    target = open_checkpoint(name, options, revision=options.revision)
+    if options.peft_model and not target.exported_for:
+        require(not target.adapter, f"{name} is an adapter already. Give the model itself, or drop --peft_model.")
+        return replace(target, adapter=open_adapter(options.peft_model, options.token))
+    if target.has_stray_adapter and not target.adapter:
+        _log.warning(
+            "%s holds an adapter beside its weights, which are taken to include it. If they do not, "
+            "give the same folder as --peft_model too.",
+            name,
+        )
+    return target
 
 
 def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
@@ -228,4 +234,7 @@ def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
     ends = load_generation_config(target).eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
     ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
-    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), getattr(config, "vocab_size", None))
+    if target.tokenizer_folder != target.path and tokenizer.eos_token_id not in (None, *ends):
+        ends = [*ends, tokenizer.eos_token_id]  # the adapter has learned to end with its own tokenizer's
+    vocab_size = (target.adapter and target.adapter.vocab_size) or getattr(config, "vocab_size", None)
+    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), vocab_size)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import filecmp
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from safetensors import safe_open
 
-from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
+from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
+from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
+from gaudi_spec.models.tensors import ModelTensors, StoredTensors
+from gaudi_spec.models.wrappers import auto_class, text_config
 from gaudi_spec.options import LoadOptions
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
@@ -27,10 +27,27 @@ _NOT_GGUF = "GGUF is not read: give the model that it was made from, and --quant
 class Checkpoint:
     name: str  # as the user gave it
     path: Path  # a local folder: the user's, or the Hub snapshot, which is named after its commit
-    config: Any  # a transformers config, as published
+    config: Any  # the causal model's: for a multimodal wrapper, that of the language model inside
     weight_files: tuple[Path, ...] = ()  # filled by `fetch_weights`
     from_hub: bool = False
     exported_for: str | None = None  # the only runner that can read it; None for a transformers checkpoint
+    wrapper: Any = None  # the published config, where that is a wrapper's
+    adapter: Adapter | None = None  # to be merged into the weights
+
+    def folder_of(self, *files: str) -> Path:
+        """What was saved with the adapter, such as a tokenizer with added tokens, replaces the model's own."""
+        if self.adapter and any((self.adapter.path / file).is_file() for file in files):
+            return self.adapter.path
+        return self.path
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder_of("tokenizer.json", "tokenizer.model", "vocab.json")
+
+    @property
+    def has_stray_adapter(self) -> bool:
+        """transformers would apply an adapter that lies beside the weights, though it may be merged into them."""
+        return (self.path / ADAPTER_CONFIG).is_file()
 
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
@@ -46,7 +63,8 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
     if from_hub:
         path = hub.fetch_description(name, revision, options.token)
     if not (path / "config.json").is_file():
-        raise InputError(f"{name} has no config.json. {_instead_of(path, name)}")
+        require((path / ADAPTER_CONFIG).is_file(), f"{name} has no config.json. {_instead_of(path, name)}")
+        return _open_base(open_adapter(name, options.token, revision), options)
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
     except Exception as error:
@@ -55,14 +73,30 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
         raise InputError(
             f"Cannot read the config.json of {name}: {first_line(error)} Mend the file, or upgrade transformers."
         ) from None
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     require(
-        causal and is_decoder_only(config),
+        auto_class(config) and is_decoder_only(config),
         f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only model.",
     )
     original = any((path / f"{file}{index}").is_file() for file in _WEIGHT_FILES for index in ("", ".index.json"))
     exported = (path / OPENVINO_FILES[0]).is_file() and (options.runner == "openvino" or not original)
-    return Checkpoint(name, path, config, from_hub=from_hub, exported_for="openvino" if exported else None)
+    if exported or (text := text_config(config)) is None:
+        return Checkpoint(name, path, config, from_hub=from_hub, exported_for="openvino" if exported else None)
+    return Checkpoint(name, path, text, from_hub=from_hub, wrapper=config)
+
+
+def _open_base(adapter: Adapter, options: LoadOptions) -> Checkpoint:
+    """As in transformers, an adapter's name stands for the model that it names, with the adapter applied."""
+    remedy = f"Give the model, and {adapter.name} as --peft_model."
+    require(adapter.base, f"{adapter.name} is an adapter that does not name its model. {remedy}")
+    base = user_path(str(adapter.base))
+    require(
+        not base.is_dir() or (base / "config.json").is_file(),
+        f"{adapter.name} is an adapter for {base}, which has no config.json. {remedy}",
+    )
+    try:
+        return replace(open_checkpoint(str(adapter.base), options), adapter=adapter)
+    except InputError as error:
+        raise InputError(f"{adapter.name} is an adapter, and its model cannot be opened: {error} {remedy}") from None
 
 
 def is_decoder_only(config: Any) -> bool:
@@ -84,32 +118,39 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
     if checkpoint.exported_for:  # its runner checks the files
         require(fetch(OPENVINO_FILES[1]), f"{checkpoint.name} lacks {OPENVINO_FILES[1]}. Export or copy it again.")
         return replace(checkpoint, weight_files=tuple(checkpoint.path / name for name in OPENVINO_FILES))
-    layouts = [_shards(checkpoint, name) for name in _WEIGHT_FILES]
+    named = getattr(checkpoint.wrapper or checkpoint.config, "transformers_weights", None)
+    require(not named or Path(named).name == named, f"The config.json of {checkpoint.name} names weights elsewhere.")
+    kinds = (named.removesuffix(".index.json"),) if named else _WEIGHT_FILES
+    layouts = [_shards(checkpoint, name) for name in kinds]
     cached = [names for names in layouts if all((checkpoint.path / name).is_file() for name in names)]
     for names in cached or layouts:
         missing = next((name for name in names if not fetch(name)), None)
         if missing is None:
             files = tuple(checkpoint.path / name for name in names)
-            for file in files:
-                _open_file(file)
+            StoredTensors(files)
             return replace(checkpoint, weight_files=files)
         require(len(names) == 1, f"{checkpoint.name} lacks {missing}, which its index lists. Copy the model again.")
     raise InputError(
-        f"{checkpoint.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. "
-        "Give a model saved with save_pretrained."
+        f"{checkpoint.name} has no weights: no {' and no '.join(kinds)}. Give a model saved with save_pretrained."
     )
 
 
-def open_weights(checkpoint: Checkpoint) -> Mapping[str, torch.Tensor]:
+def open_weights(checkpoint: Checkpoint) -> ModelTensors:
     """The checkpoint's tensors by name, each read only when it is asked for."""
-    return _Weights(checkpoint.weight_files)
+    return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
+
+
+def is_plain(checkpoint: Checkpoint) -> bool:
+    """Whether transformers makes of the folder just the model that `config` and `open_weights` describe."""
+    return not (checkpoint.wrapper or checkpoint.has_stray_adapter) and open_weights(checkpoint).as_stored
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     trusted = options.trust_remote_code or options.trust_remote_code_tokenizer
     remedy = "Save the model's tokenizer into the same folder."
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.path, trust_remote_code=trusted)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder, trust_remote_code=trusted)
+        tokenizer.chat_template = _chat_template(checkpoint, tokenizer.chat_template)
     except Exception as error:
         if "trust_remote_code" in str(error):
             remedy = "Pass --trust_remote_code_tokenizer if you trust its code."
@@ -119,17 +160,27 @@ def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     return tokenizer
 
 
+def _chat_template(checkpoint: Checkpoint, own: Any) -> Any:
+    """The tokenizer's `own`, unless an adapter brings only a template, or a wrapper keeps it with its processor."""
+    folder = checkpoint.folder_of("chat_template.jinja")
+    if folder not in (checkpoint.path, checkpoint.tokenizer_folder):
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    file = checkpoint.path / "chat_template.json"
+    return own or (json.loads(file.read_bytes())["chat_template"] if file.is_file() else None)
+
+
 def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
     """True where the files show it, which is far quicker than loading both to compare them."""
-    files = first.path / "tokenizer.json", second.path / "tokenizer.json"
+    files = first.tokenizer_folder / "tokenizer.json", second.tokenizer_folder / "tokenizer.json"
     return all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False)
 
 
 def load_generation_config(checkpoint: Checkpoint) -> Any:
-    if not (checkpoint.path / "generation_config.json").is_file():
-        return transformers.GenerationConfig.from_model_config(checkpoint.config)
+    folder = checkpoint.folder_of("generation_config.json")
+    if not (folder / "generation_config.json").is_file():
+        return transformers.GenerationConfig.from_model_config(checkpoint.wrapper or checkpoint.config)
     try:
-        return transformers.GenerationConfig.from_pretrained(checkpoint.path)
+        return transformers.GenerationConfig.from_pretrained(folder)
     except Exception as error:
         raise InputError(
             f"Cannot read the generation_config.json of {checkpoint.name}: {first_line(error)} Mend or remove it."
@@ -141,7 +192,7 @@ def _instead_of(folder: Path, name: str) -> str:
         return f"It is a folder of the Hugging Face cache: give the name, {folder.name[8:].replace('--', '/')}."
     if name.lower().endswith("gguf") or any(folder.glob("*.gguf")):
         return _NOT_GGUF
-    return "Give a model saved by transformers; an adapter goes in --peft_model."
+    return "Give a model saved by transformers."
 
 
 def _shards(checkpoint: Checkpoint, name: str) -> list[str]:
@@ -155,38 +206,3 @@ def _shards(checkpoint: Checkpoint, name: str) -> list[str]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     raise InputError(f"{index} is not a list of this folder's shards. Copy the model again.")
-
-
-def _open_file(file: Path) -> Any:
-    """A safetensors handle, or the tensors of a pickle. Both are mapped, not read."""
-    try:
-        if file.suffix == ".safetensors":
-            return safe_open(file, framework="pt")
-        with file.open("rb") as stream:
-            zipped = stream.read(2) == b"PK"  # the format before torch 1.6 cannot be mapped
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
-    except Exception as error:
-        if isinstance(error, MemoryError) or "allocate memory" in str(error):
-            raise GaudiSpecError(f"Too little memory to map {file}. Raise the limit, or use a smaller model.") from None
-        raise InputError(
-            f"{file} is truncated or damaged: {first_line(error)} Delete it, then download or copy it again."
-        ) from None
-
-
-class _Weights(Mapping[str, torch.Tensor]):
-    def __init__(self, files: tuple[Path, ...]) -> None:
-        sources = map(_open_file, files)
-        self._sources = {name: source for source in sources for name in source.keys()}  # noqa: SIM118 - no dict
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        source = self._sources[name]
-        return source[name] if isinstance(source, dict) else source.get_tensor(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
-
-    def __len__(self) -> int:
-        return len(self._sources)

@@ -10,9 +10,12 @@ _UNSTATED_CONTEXT = 1 << 17  # recurrent and ALiBi models have no limit of their
 
 
 def max_context(text: Any) -> int:
-    """The longest text that the model can read."""
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    return next((getattr(text, name) for name in names if getattr(text, name, None)), _UNSTATED_CONTEXT)
+    """The longest text that the model can read. People turn on RoPE scaling and leave the stated limit as it was."""
+    stated, rope = _stated_context(text), rope_parameters(text)
+    # Gemma 3 states its scaled length.
+    if rope_type(text) not in ("yarn", "linear") or not rope.get("factor") or text.model_type.startswith("gemma3"):
+        return stated
+    return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
 
 
 def attention_windows(text: Any) -> dict[str, int | None]:
@@ -39,7 +42,12 @@ def rope_type(text: Any) -> str:
 def rope_switch(text: Any) -> int:
     """The length past which LongRoPE takes its long factors. transformers 4.55 does not look among the parameters."""
     name = "original_max_position_embeddings"
-    return (getattr(text, "rope_parameters", None) or {}).get(name) or getattr(text, name, max_context(text))
+    return (getattr(text, "rope_parameters", None) or {}).get(name) or getattr(text, name, _stated_context(text))
+
+
+def _stated_context(text: Any) -> int:
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    return next((getattr(text, name) for name in names if getattr(text, name, None)), _UNSTATED_CONTEXT)
 
 
 def _declared(config: Any, name: str) -> Any:

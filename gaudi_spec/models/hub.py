@@ -1,8 +1,9 @@
 """Downloads from the Hugging Face Hub, with its failures put plainly."""
 
 import errno
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -11,13 +12,21 @@ from huggingface_hub import errors as hub_errors
 from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.host.progress import HiddenBar
 
+_log = logging.getLogger(__name__)
+
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "openvino_model.xml"]
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def fetch_description(name: str, revision: str | None, token: str | None) -> Path:
-    """Download a model's config and tokenizer, but no weights. Returns the snapshot's folder."""
+    """Download a model's config and tokenizer, but no weights. Returns the snapshot's folder.
+
+    If the Hub fails in any way, a cached snapshot serves, even one of transformers' that lacks some of those files.
+    """
     with _plain_errors(name, revision):
+        cached = _cached_snapshot(name, revision)  # now, as a download that fails may have moved the branch
         try:
+            _require_answer(name, revision, token)
             folder = huggingface_hub.snapshot_download(
                 name,
                 revision=revision,
@@ -27,13 +36,27 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
                 # huggingface_hub 2.8 never closes these bars, so every later line of the log would redraw them.
                 tqdm_class=HiddenBar,  # type: ignore[arg-type]
             )
-        except hub_errors.LocalEntryNotFoundError:
-            # Offline, a snapshot that transformers cached serves, though it lacks some of those files.
-            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            if not isinstance(config, str):
+        except Exception as error:
+            if cached is None:
                 raise
-            return Path(config).parent
+            if not huggingface_hub.constants.HF_HUB_OFFLINE:
+                _log.warning("The Hub did not give %s (%s), so the cached copy is used.", name, type(error).__name__)
+            return cached
     return Path(folder)
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    files = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
+    return next((Path(file).parent for file in files if isinstance(file, str)), None)
+
+
+def _require_answer(name: str, revision: str | None, token: str | None) -> None:
+    """`snapshot_download` has no time-out, and lists a gated model's files before it finds that they are closed."""
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        raise hub_errors.OfflineModeIsEnabled
+    with suppress(hub_errors.EntryNotFoundError):
+        url = huggingface_hub.hf_hub_url(name, _CONFIGS[0], revision=revision)
+        huggingface_hub.get_hf_file_metadata(url, token=token, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
 
 
 def fetch_file(name: str, snapshot: Path, filename: str, token: str | None) -> bool:

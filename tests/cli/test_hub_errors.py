@@ -8,6 +8,7 @@ import pytest
 from tqdm import tqdm
 
 from gaudi_spec.models import hub
+from tests.support.tiny import tiny_checkpoint
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -68,6 +69,32 @@ def test_gated_or_unknown_model(generate, hub_at, name, message):
     assert name in run.error and message in run.error and "--token" in run.error and "hf_secret" not in run.err
 
 
+@pytest.fixture
+def cached(tmp_path):
+    """owner/gated as transformers leaves it, in an older commit than the Hub's."""
+    commit, repository = "c" * 40, tmp_path / "hub" / "models--owner--gated"
+    tiny_checkpoint(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+
+
+def test_a_cached_model_starts_though_it_is_gated(generate, hub_at, cached):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub_at(server.server_port)
+        runs = [generate("--model", "owner/gated") for _ in range(2)]  # the first must leave the cache usable
+        server.shutdown()
+    assert all(run.code == 0 and "the cached copy is used" in run.err for run in runs)
+
+
+def test_a_hub_that_never_answers_is_given_up(generate, hub_at, cached, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub_at(silent.getsockname()[1])
+        assert generate("--model", "owner/gated").code == 0
+        assert "cannot be reached" in generate("--model", "owner/other").error
+
+
 def test_no_network(generate, hub_at):
     with socket.socket() as deaf:  # bound, so that the port is ours, but not listening
         deaf.bind(("127.0.0.1", 0))
@@ -82,6 +109,7 @@ def test_fetching_a_description_leaves_no_bar_on_a_terminal(monkeypatch, capsys,
 
     bars = []
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(hub, "_require_answer", lambda *_: None)
     monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
     hub.fetch_description("owner/model", None, None)
     tqdm.write("A line of the log.", file=sys.stderr)
@@ -92,6 +120,6 @@ def test_asking_for_a_stored_token_that_is_not_there(monkeypatch):
     def download(*_, **__):
         raise hub.hub_errors.LocalTokenNotFoundError("none")
 
-    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(hub.huggingface_hub, "get_hf_file_metadata", download)
     with pytest.raises(ValueError, match="No Hugging Face token is stored"):
         hub.fetch_description("owner/model", None, True)

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 
 import gaudi_spec
 from gaudi_spec import GaudiSpecError
@@ -17,24 +18,68 @@ pytestmark = pytest.mark.both_envs
 PROMPT = [5, 6, 7]
 
 
-def sharded(folder):
-    tiny_model().save_pretrained(folder, max_shard_size="100KB")
-    tiny_tokenizer().save_pretrained(folder)
+def sharded(model, folder):
+    model.save_pretrained(folder, max_shard_size="60KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
 
 
-def pickled(folder):
-    tiny_checkpoint(folder)
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
+def pickled(model, folder):
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
 
 
-@pytest.mark.parametrize("runner", ["native", "torch"])
-@pytest.mark.parametrize("save", [sharded, pickled])
-def test_every_layout_gives_the_same_tokens(tmp_path, save, runner):
-    save(tmp_path)
-    answer = gaudi_spec.load(tmp_path, runner=runner).generate(PROMPT, max_new_tokens=8, ignore_eos=True)
-    assert answer.token_ids == greedy_reference(tiny_model(), PROMPT, 8)
+def pickled_shards(model, folder):
+    tensors = model.state_dict()
+    shards = {name: f"part{number % 2}.bin" for number, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        torch.save({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+
+
+def tie_stored_as_the_head(model, folder):
+    embedding = next(name for name, weight in model.named_parameters() if weight is model.lm_head.weight)
+    tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if name != embedding}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def without_the_head(model, folder):
+    model.base_model.save_pretrained(folder)
+
+
+def named_in_the_config(model, folder):
+    model.save_pretrained(folder)
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "other.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def in_double_precision(model, folder):
+    copy.deepcopy(model).double().save_pretrained(folder)
+
+
+LAYOUTS = [sharded, pickled, pickled_shards, tie_stored_as_the_head, without_the_head, named_in_the_config]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("save", [*LAYOUTS, in_double_precision])
+def test_every_way_of_saving_gives_the_same_tokens_on_every_runner(tmp_path, save, family):
+    model = tiny_model(family, tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    save(model, tmp_path)
+    for runner in ("native", "torch", "stock"):
+        answer = gaudi_spec.load(tmp_path, runner=runner).generate(PROMPT, max_new_tokens=8, ignore_eos=True)
+        assert answer.token_ids == greedy_reference(model, PROMPT, 8), runner
+
+
+@pytest.mark.parametrize("runner", ["native", "torch", "stock"])
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+def test_rope_scaling_lengthens_the_context(tmp_path, runner, kind):
+    config = {"max_position_embeddings": 64, "rope_scaling": {"rope_type": kind, "factor": 4.0}}
+    engine = gaudi_spec.load(tiny_checkpoint(tmp_path, "qwen2", **config), runner=runner)
+    prompt = list(range(1, 151))
+    answer = engine.generate(prompt, max_new_tokens=4, ignore_eos=True)
+    assert answer.token_ids == greedy_reference(tiny_model("qwen2", **config), prompt, 4)
+    assert engine.prompts.max_context == 256
 
 
 def test_a_cached_model_loads_offline(tmp_path, monkeypatch):
@@ -58,24 +103,16 @@ def offline(*_, **__):
     raise OfflineModeIsEnabled
 
 
-def test_an_adapter_is_merged_on_the_native_runner(tiny_target, tmp_path):
-    import peft
-
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(tiny_model(), config)
-    adapted.save_pretrained(tmp_path)
-    engine = gaudi_spec.load(tiny_target, peft_model=str(tmp_path))
-    tokens = engine.generate(PROMPT, max_new_tokens=8, ignore_eos=True).token_ids
-    assert engine.target.name == "native"
-    assert tokens == greedy_reference(adapted, PROMPT, 8) != greedy_reference(tiny_model(), PROMPT, 8)
-
-
-def test_a_wrong_adapter_or_home_folder_is_refused(tiny_target):
-    with pytest.raises(GaudiSpecError, match="has no adapter_config"):
-        gaudi_spec.load(tiny_target, peft_model=tiny_target)
+def test_a_home_folder_that_is_nobodys_is_refused():
     with pytest.raises(GaudiSpecError, match="neither a folder nor a Hub name"):
         gaudi_spec.load("~nobody9/model")
+
+
+def test_more_threads_than_cores_are_pointed_out(tiny_target, monkeypatch, caplog):
+    monkeypatch.setattr("gaudi_spec.loading.choose.physical_cores", lambda: 2)
+    for threads, warned in ((2, False), (64, True)):
+        loading.prepare(str(tiny_target), None, LoadOptions(threads=threads))
+        assert ("threads were asked for, but this process has 2 cores" in caplog.text) == warned
 
 
 def index(folder, shard):

@@ -13,10 +13,7 @@ from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
-_PREFIXES = (
-    *("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder."),
-    *("language_model.model.", "model.language_model.", "language_model."),
-)
+_PREFIXES = ("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder.")
 # transformers' name for a module, and the one that checkpoints may have instead
 _SAVED_NAMES = {"lm_head.": "embed_out.", ".mlp.": ".block_sparse_moe.", ".g_proj.": ".gate_proj."}
 _MXFP4_BLOCK = 32

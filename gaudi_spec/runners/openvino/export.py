@@ -11,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,11 +23,12 @@ from gaudi_spec.host.extras import require_extra
 from gaudi_spec.host.files import cache_dir
 from gaudi_spec.host.memory import require_memory
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.models.checkpoint import Checkpoint
+from gaudi_spec.models.checkpoint import Checkpoint, is_plain
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.torch.weights import read_model
 
 _log = logging.getLogger(__name__)
-_FORMAT = "v1"  # changes with the way that exports are made
+_FORMAT = "v2"  # changes with the way that exports are made
 _EXPORTER = Path(__file__).with_name("exporter.py")
 
 
@@ -58,9 +61,9 @@ def export(checkpoint: Checkpoint, options: LoadOptions, quantize: str, output: 
     size = sum(file.stat().st_size for file in checkpoint.weight_files)
     require_memory(size, f"exporting {checkpoint.name}", "export it on a larger machine with optimum-cli")
     flags = {"--trust_remote_code": options.trust_remote_code, "--exported": checkpoint.exported_for}
-    command = [sys.executable, *map(str, (_EXPORTER, checkpoint.path.resolve(), output, quantize))]
-    command += [flag for flag, given in flags.items() if given]
-    with tempfile.TemporaryFile(dir=output.parent) as log:
+    with _source(checkpoint, options, output.parent) as source, tempfile.TemporaryFile(dir=output.parent) as log:
+        command = [sys.executable, *map(str, (_EXPORTER, source, output, quantize))]
+        command += [flag for flag, given in flags.items() if given]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as process:
             try:
                 _wait(process)
@@ -80,6 +83,17 @@ def export(checkpoint: Checkpoint, options: LoadOptions, quantize: str, output: 
             f"Cannot export {checkpoint.name} for OpenVINO: {reason}. Check that optimum-intel supports the model and "
             "that the disk has room, or use --runner auto."
         )
+
+
+@contextmanager
+def _source(checkpoint: Checkpoint, options: LoadOptions, scratch: Path) -> Iterator[Path]:
+    """A folder from which transformers, and so the exporter, reads the model that the other runners execute."""
+    if checkpoint.exported_for or is_plain(checkpoint):
+        yield checkpoint.path.resolve()
+        return
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        read_model(checkpoint, options).save_pretrained(folder)
+        yield Path(folder)
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

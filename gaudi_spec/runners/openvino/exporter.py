@@ -4,6 +4,7 @@ It has a process of its own because optimum-intel patches torch and transformers
 weights, and cannot be interrupted while it converts. It imports nothing of this package.
 """
 
+import json
 import os
 import sys
 import threading
@@ -22,8 +23,13 @@ def write(source: Path, output: Path, quantize: str, trust_remote_code: bool = F
 
 def _convert(source: Path, output: Path, trust_remote_code: bool) -> None:
     from optimum.exporters.openvino import main_export
+    from optimum.exporters.openvino.__main__ import FORCE_ATTN_MODEL_CLASSES
     from optimum.intel import OVConfig
 
+    # optimum-intel 2.2 traces gemma2 through sdpa, which leaves out its cap on attention scores.
+    config = json.loads((source / "config.json").read_bytes())
+    if config.get("attn_logit_softcapping"):
+        FORCE_ATTN_MODEL_CLASSES[config["model_type"]] = "eager"
     main_export(
         str(source),
         output,

@@ -49,6 +49,10 @@ class Graph:
         shapes = (variable.get_info().data_shape for variable in self.model.get_variables())
         return sum(shape[1].get_length() * shape[3].get_length() for shape in shapes)
 
+    @property
+    def fuses_attention(self) -> bool:
+        return any(node.get_type_name() == "ScaledDotProductAttention" for node in self.model.get_ops())
+
     def _check(self) -> None:
         states = [variable.get_info() for variable in self.model.get_variables()]
         require(states, f"{self.name} keeps no KV cache of its own. {_REMEDY}, and without --disable-stateful.")

@@ -13,7 +13,6 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
-from openvino._offline_transformations import paged_attention_transformation
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.base import Runner, Traits, Window
@@ -98,6 +97,9 @@ def _shape(port: Any, blocks: int) -> list[int]:
 
 
 def _rewrite(exported: Any) -> Any:
+    # A private module. Imported here, a change in it leaves the stateful runner to take over.
+    from openvino._offline_transformations import paged_attention_transformation
+
     model = exported.clone()  # the weights are shared
     paged_attention_transformation(model)
     _score_only_wanted(model)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.errors import GaudiSpecError, require
 from gaudi_spec.host.memory import require_memory
-from gaudi_spec.models.config import max_context, rope_switch, rope_type
+from gaudi_spec.models.config import caps_attention, max_context, rope_switch, rope_type
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.checks import find_problem
@@ -26,6 +26,11 @@ _NPU_CONTEXT = 1024  # unless --max_context says otherwise: every step there pay
 def build(graph: Graph, config: Any, options: LoadOptions) -> Runner:
     placement, text = place(options, graph.quantized), config.get_text_config()
     require_memory(graph.weight_bytes, f"the weights of {graph.name}")
+    require(
+        not (caps_attention(text) and graph.fuses_attention),
+        f"The export of {graph.name} leaves out {text.model_type}'s cap on attention scores, so its text would be "
+        "wrong. Give the original model, which --runner openvino exports with the cap.",
+    )
     context = _context(graph.name, text)
     kinds: list[type[PagedRunner | StatefulRunner]] = [PagedRunner, StatefulRunner]
     if placement.device.startswith("NPU"):

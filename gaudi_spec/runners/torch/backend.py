@@ -30,7 +30,7 @@ class TorchBackend(Backend):
         self, checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False
     ) -> TorchRunner:
         use_threads(options)
-        model = read_model(checkpoint, options, assistant=assistant, group=self.group)
+        model = read_model(checkpoint, options, group=self.group)
         return self._checked_runner(model, options, assistant)
 
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> TorchRunner:

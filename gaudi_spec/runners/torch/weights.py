@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 import transformers
 
-from gaudi_spec.errors import GaudiSpecError, InputError, first_line, require
-from gaudi_spec.host.extras import require_extra
+from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.host.memory import physical_cores, require_memory
-from gaudi_spec.models.checkpoint import Checkpoint, open_weights
+from gaudi_spec.models import wrappers
+from gaudi_spec.models.checkpoint import Checkpoint, is_plain, open_weights
+from gaudi_spec.models.merge import merge
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import Ranks
 
@@ -40,30 +44,30 @@ def read_model(
     checkpoint: Checkpoint,
     options: LoadOptions,
     *,
-    assistant: bool = False,
     group: Group | None = None,
     model_class: Any = None,
     **keywords: Any,
 ) -> Any:
-    """The model in evaluation mode, with the target's adapter merged. `keywords` go to `from_pretrained`."""
+    """The causal model in evaluation mode, with its adapter merged. `keywords` go to `from_pretrained`."""
     keywords = {DTYPE_KEYWORD: model_dtype(options), "attn_implementation": options.attn_implementation, **keywords}
-    merging = options.peft_model and not assistant
-    if merging:
-        require_extra("peft", "--peft_model", "peft")
-    model_class = model_class or transformers.AutoModelForCausalLM  # named late: it imports much that others never use
-    trust = {"trust_remote_code": options.trust_remote_code}
-    if model_class is transformers.AutoModelForCausalLM:
-        keywords |= trust
+    if model_class in (None, transformers.AutoModelForCausalLM):
+        model_class = wrappers.auto_class(checkpoint.config)
+        keywords["trust_remote_code"] = options.trust_remote_code
+    adapter = checkpoint.adapter
 
     def build(meta: bool) -> Any:
         if meta:
             from accelerate import init_empty_weights
 
-            config = transformers.AutoConfig.from_pretrained(checkpoint.path, **trust)
             with init_empty_weights(include_buffers=False):  # RoPE's frequencies are in no checkpoint
-                return build_empty(model_class, config, **keywords)
-        model = _from_pretrained(model_class, checkpoint, keywords)
-        return (_merge_adapter(model, options) if merging else model).eval()
+                return build_empty(model_class, _fresh_config(checkpoint, options), **keywords)
+        if not checkpoint.wrapper:
+            model = _from_pretrained(model_class, checkpoint, options, keywords)
+        else:
+            model = _from_wrapper(model_class, checkpoint, options, keywords)
+        model = wrappers.text_model(merge(model, adapter) if adapter else model)
+        wrappers.drop_towers(model)
+        return model.eval()
 
     return group.load(build) if group else build(False)
 
@@ -73,24 +77,58 @@ def build_empty(model_class: Any, config: Any, **keywords: Any) -> Any:
     return (getattr(model_class, "from_config", None) or model_class._from_config)(config, **keywords).eval()
 
 
-def _from_pretrained(model_class: Any, checkpoint: Checkpoint, keywords: dict[str, Any]) -> Any:
+class _MissingTensorsError(InputError):
+    pass
+
+
+def _from_wrapper(model_class: Any, checkpoint: Checkpoint, options: LoadOptions, keywords: dict[str, Any]) -> Any:
+    """Its language model, or all of it where the adapter or the tensors go by names that only the wrapper knows."""
+    if not (checkpoint.adapter and checkpoint.adapter.names_wrapper):
+        with suppress(_MissingTensorsError):
+            return _from_pretrained(model_class, checkpoint, options, keywords)
+    whole = replace(checkpoint, config=checkpoint.wrapper, wrapper=None)
+    return _from_pretrained(wrappers.whole_class(whole.config), whole, options, keywords)
+
+
+def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOptions, keywords: dict[str, Any]) -> Any:
     if not ({"device_map", "quantization_config"} & keywords.keys()):
         remedy = "use --bf16 or a smaller model" if keywords[DTYPE_KEYWORD] == torch.float32 else "use a smaller model"
         require_memory(_loaded_bytes(checkpoint, keywords[DTYPE_KEYWORD]), f"the weights of {checkpoint.name}", remedy)
-    if checkpoint.weight_files:  # a snapshot may hold both kinds, and only one of them whole
-        keywords = {"use_safetensors": checkpoint.weight_files[0].suffix == ".safetensors", **keywords}
     try:
-        model, report = model_class.from_pretrained(checkpoint.path, output_loading_info=True, **keywords)
+        if is_plain(checkpoint):
+            if checkpoint.weight_files:  # a snapshot may hold both kinds, and only one of them whole
+                keywords = {"use_safetensors": checkpoint.weight_files[0].suffix == ".safetensors", **keywords}
+            model, report = model_class.from_pretrained(checkpoint.path, output_loading_info=True, **keywords)
+        else:
+            tensors = dict(open_weights(checkpoint))
+            model, report = _from_tensors(model_class, _fresh_config(checkpoint, options), tensors, keywords)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise GaudiSpecError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
     # transformers would fill these with random numbers.
-    missing = sorted(report["missing_keys"])
-    require(
-        not missing,
-        f"{checkpoint.name} lacks {len(missing)} of the tensors that its config calls for, such as {missing[:1]}. "
-        "Copy the model again, with its own config.json.",
-    )
+    if missing := sorted(report["missing_keys"]):
+        raise _MissingTensorsError(
+            f"{checkpoint.name} lacks {len(missing)} of the tensors that its config calls for, such as {missing[:1]}. "
+            "Copy the model again, with its own config.json."
+        )
     return model
+
+
+def _from_tensors(model_class: Any, config: Any, tensors: dict[str, torch.Tensor], keywords: dict[str, Any]) -> Any:
+    """For a folder that transformers would read otherwise than the other runners do."""
+    keywords = dict(keywords)
+    trust = {"trust_remote_code": keywords.pop("trust_remote_code")} if "trust_remote_code" in keywords else {}
+    with torch.device("meta"):  # an auto class cannot load without a folder
+        model_class = type(build_empty(model_class, copy.deepcopy(config), **trust))
+    pair = [tensors.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
+    if pair[0] is not None and pair[1] is not None and not torch.equal(pair[0], pair[1]):
+        config.tie_word_embeddings = False
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, output_loading_info=True, **keywords)
+
+
+def _fresh_config(checkpoint: Checkpoint, options: LoadOptions) -> Any:
+    """Read again, since optimum-habana may have replaced the config's class by now."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=options.trust_remote_code)
+    return wrappers.text_config(config) if checkpoint.wrapper else config
 
 
 def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
@@ -100,26 +138,3 @@ def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     weights = open_weights(checkpoint)
     sample = next((weights[name] for name in weights if name.endswith(".weight")), None)
     return stored if sample is None else stored * dtype.itemsize // sample.element_size()
-
-
-def _merge_adapter(model: Any, options: LoadOptions) -> Any:
-    import peft
-
-    dtype = model.dtype
-    try:
-        adapted = peft.PeftModel.from_pretrained(model, options.peft_model, token=options.token, torch_device="cpu")
-    except Exception as error:
-        raise InputError(
-            f"Cannot apply the adapter {options.peft_model}: {first_line(error)} "
-            "Give a PEFT adapter that was trained on this model."
-        ) from None
-    kind = adapted.active_peft_config
-    require(
-        not kind.is_prompt_learning and hasattr(type(adapted.base_model), "merge_and_unload"),
-        f"{options.peft_model} is a {kind.peft_type.value} adapter, which cannot be merged into the weights. "
-        "Use one that can, such as LoRA.",
-    )
-    merged = adapted.merge_and_unload()
-    for weight in merged.parameters():  # not `.to(dtype)`, which would round RoPE's frequencies too
-        weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
-    return merged

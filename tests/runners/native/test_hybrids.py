@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from gaudi_spec.models.wrappers import text_model
 from gaudi_spec.runners.base import MAX_DRAFTS, Window
 from gaudi_spec.runners.native.abi import Kind
 from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, KeysAndValues
@@ -186,5 +187,5 @@ def test_the_text_model_of_a_wrapper_gives_the_wrappers_logits(wrapper, name, vi
     model.model.language_model.load_state_dict(inner.model.state_dict())
     model.save_pretrained(tmp_path)
     assert any("language_model" in key for key in load_file(tmp_path / "model.safetensors"))
-    for runner in (start(model),):
+    for runner in (start(text_model(model)), load(tmp_path)):
         assert relative_error(read(runner, IDS), reference(model, IDS)) < 1e-5

@@ -35,20 +35,6 @@ def test_pickle_with_the_names_of_old_checkpoints_loads(name, prefix, tmp_path):
     assert torch.equal(read(load(tmp_path), IDS), read(start(model), IDS))
 
 
-@pytest.mark.both_envs
-def test_text_model_of_multimodal_gemma3_loads(tmp_path):
-    inner = build("gemma-3")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=inner.config.to_dict(), vision_config=vision | {"image_size": 28, "patch_size": 14}
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config).eval().requires_grad_(False)
-    model.model.language_model.load_state_dict(inner.model.state_dict())
-    model.save_pretrained(tmp_path)
-    for runner in (start(model), load(tmp_path)):
-        assert relative_error(read(runner, IDS), reference(model, IDS)) < 1e-5
-
-
 @pytest.mark.parametrize(("dtype", "word"), [(torch.bfloat16, "bf16"), (torch.float16, "f16")])
 def test_half_weights_stay_half_and_are_computed_in_fp32(dtype, word):
     model = build("smollm2").to(dtype)

@@ -51,4 +51,4 @@ def spare_export(exported_target, tmp_path):
 def cache(tmp_path, monkeypatch):
     """The folder of exports in an empty cache."""
     monkeypatch.setenv("GAUDI_SPEC_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "openvino" / "v1"
+    return tmp_path / "cache" / "openvino" / "v2"

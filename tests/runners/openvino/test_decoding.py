@@ -12,7 +12,7 @@ from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from tests.support.slots import check_against
-from tests.support.tiny import DISTILGPT2, GPT2, SMOL_135M, greedy_reference, tiny_model
+from tests.support.tiny import DISTILGPT2, GPT2, SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
 
 pytestmark = pytest.mark.openvino_env
 PROMPTS = ["The quick brown fox", "A cheap drafter guesses several tokens and the target model checks them", "a"]
@@ -21,13 +21,10 @@ PAGED, STATEFUL = "paged cache", "a cache for each row"
 
 @pytest.fixture(params=[PAGED, STATEFUL])
 def kind(request, monkeypatch):
-    """Each way of keeping the cache. The second is what a model gets when it has no paged form."""
-
-    def refuse(model):
-        raise RuntimeError("No ScaledDotProductAttention operation observed in the graph")
+    """Each way of keeping the cache. The second is what a model gets when OpenVINO cannot page it."""
 
     if request.param == STATEFUL:
-        monkeypatch.setattr("gaudi_spec.runners.openvino.paged.paged_attention_transformation", refuse)
+        monkeypatch.delattr("openvino._offline_transformations.paged_attention_transformation")
     return request.param
 
 
@@ -97,6 +94,22 @@ def test_a_cache_that_is_not_rolled_back_is_refused(exported_target, monkeypatch
     )
     with pytest.raises(GaudiSpecError, match=r"OpenVINO cannot run .* on the CPU"):
         gaudi_spec.load(exported_target, threads=1)
+
+
+def test_gemma2_keeps_its_cap_on_attention_scores(export, tmp_path, monkeypatch):
+    from optimum.exporters.openvino.model_configs import Gemma2OpenVINOConfig
+
+    monkeypatch.setattr(Gemma2OpenVINOConfig, "MAX_TRANSFORMERS_VERSION", None)
+    config = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1, "attn_implementation": "eager"}
+    runner = gaudi_spec.load(export(tiny_checkpoint(tmp_path, "gemma2", **config)), threads=1).target
+    check_against(tiny_model("gemma2", **config), runner, random.Random(0))
+
+
+def test_an_export_that_dropped_the_cap_is_refused(spare_export):
+    config = json.loads((spare_export / "config.json").read_text())
+    (spare_export / "config.json").write_text(json.dumps(config | {"attn_logit_softcapping": 50.0}))
+    with pytest.raises(GaudiSpecError, match="cap on attention scores"):
+        gaudi_spec.load(spare_export, threads=1)
 
 
 def test_longrope_stops_where_its_factors_would_change(spare_export):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import transformers
 
 import gaudi_spec
 from gaudi_spec.errors import GaudiSpecError
@@ -19,6 +20,7 @@ from gaudi_spec.runners.openvino import export as exports
 from gaudi_spec.runners.openvino import exporter
 from tests.support.slots import check_against
 from tests.support.tiny import greedy_reference, tiny_model
+from tests.support.wrappers import save, wrapper
 
 pytestmark = pytest.mark.openvino_env
 
@@ -75,6 +77,14 @@ def test_a_model_in_memory_is_exported_from_its_own_weights(stand_in, tmp_path, 
     runner = choose.from_model(model, LoadOptions(runner="openvino", device="cpu", threads=1))
     check_against(model, runner, random.Random(0))  # its files are gone by now
     assert type(model).from_pretrained(tmp_path / "seen").lm_head.weight.equal(model.lm_head.weight)
+
+
+def test_a_wrapper_is_exported_as_its_language_model(stand_in, tmp_path, cache):
+    stand_in(f"shutil.copytree(sys.argv[1], {str(tmp_path / 'seen')!r})")
+    model = wrapper("llava")
+    gaudi_spec.load(save(model, tmp_path / "llava"), runner="openvino", threads=1)
+    seen = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "seen")
+    assert greedy_reference(seen, [5, 6, 7], 4) == greedy_reference(model, [5, 6, 7], 4)
 
 
 def test_changed_weights_and_other_precisions_get_their_own_export(tiny_target, stand_in, cache, tmp_path):

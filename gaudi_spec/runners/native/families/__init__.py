@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError, first_line
@@ -23,7 +22,6 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "phi3": llama.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
-    "qwen3_vl_text": qwen.qwen3_vl,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
@@ -38,29 +36,22 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "gpt2": gpt.gpt2,
     "opt": gpt.opt,
 }
-# Multimodal models that, given only text, are their language model. Others change its mask or its inputs.
-WRAPPERS = (
-    *("gemma3", "gemma4", "gemma4_unified", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
-    *("mistral3", "llava", "lfm2_vl", "lfm3_vl"),
-)
 _MAX_LAYERS = 1024
 
 
 def describe(config: Any) -> Architecture:
     """Raises `UnsupportedError` for whatever in the config the native runner would not honour."""
-    text = config.get_text_config() if config.model_type in WRAPPERS else config
-    if text.model_type not in FAMILIES:
-        raise UnsupportedError(f"The native runner has no {text.model_type} models, only {', '.join(FAMILIES)}.")
+    if config.model_type not in FAMILIES:
+        raise UnsupportedError(f"The native runner has no {config.model_type} models, only {', '.join(FAMILIES)}.")
     refuse(not type(config).__module__.startswith(("transformers.", "optimum.")), "models with code of their own")
-    refuse(any(_is_quantized(each) for each in (config, text)), "checkpoints already quantized")
-    refuse(getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"), "bidirectional attention")
-    refuse(not getattr(text, "is_causal", True), "bidirectional attention")
-    refuse(text.num_hidden_layers > _MAX_LAYERS, f"more than {_MAX_LAYERS} layers")
+    refuse(_is_quantized(config), "checkpoints already quantized")
+    both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    refuse(both_ways or not getattr(config, "is_causal", True), "bidirectional attention")
+    refuse(config.num_hidden_layers > _MAX_LAYERS, f"more than {_MAX_LAYERS} layers")
     try:
-        model = FAMILIES[text.model_type](text)
+        return FAMILIES[config.model_type](config)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(f"The native runner cannot make sense of this config: {first_line(error)}") from error
-    return replace(model, tied=model.tied or bool(getattr(config, "tie_word_embeddings", False)))
 
 
 def _is_quantized(config: Any) -> bool:

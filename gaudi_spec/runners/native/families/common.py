@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.models.config import max_context
 from gaudi_spec.runners.native.abi import Activation
 from gaudi_spec.runners.native.architecture import Architecture, Attention, Dense, FeedForward, Layer, Mixer
 from gaudi_spec.runners.native.rope import read_rope
@@ -37,7 +38,7 @@ def decoder(
     )
     usual = {
         "vocab_size": config.vocab_size,
-        "max_context": config.max_position_embeddings,
+        "max_context": max_context(config),
         "hidden": config.hidden_size,
         "embedding_size": config.hidden_size,
         "layers": tuple(layers),

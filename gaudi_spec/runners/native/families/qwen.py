@@ -16,11 +16,6 @@ def qwen3(config: Any) -> Architecture:
     return decoder(config, by_layer_type(config, bias=config.attention_bias, qk_norms=QK_NORMS))
 
 
-def qwen3_vl(config: Any) -> Architecture:
-    """In a text, the three axes of its RoPE have the same position, which makes it the usual one."""
-    return decoder(config, attention(config, bias=config.attention_bias, qk_norms=QK_NORMS))
-
-
 def qwen3_moe(config: Any) -> Architecture:
     def feed_forward(index: int) -> FeedForward:
         if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:

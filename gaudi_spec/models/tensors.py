@@ -1,0 +1,91 @@
+"""The tensors in weight files, mapped and not read, under the names that the causal model gives them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from gaudi_spec.errors import GaudiSpecError, InputError, first_line
+from gaudi_spec.models.wrappers import text_names
+
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.")
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
+_EMBEDDING_NAMES = {  # where it is not model.embed_tokens
+    **dict.fromkeys(("gpt2", "gpt_bigcode", "gpt_neo", "gptj", "mpt"), "transformer.wte"),
+    **dict.fromkeys(("bloom", "falcon"), "transformer.word_embeddings"),
+    "gpt_neox": "gpt_neox.embed_in",
+    "opt": "model.decoder.embed_tokens",
+}
+
+
+class StoredTensors(Mapping[str, torch.Tensor]):
+    """Each tensor under its stored name."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        sources = map(_open_file, files)
+        self._sources = {name: source for source in sources for name in source.keys()}  # noqa: SIM118 - no dict
+        self._names = {name: name for name in self._sources}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        stored = self._names[name]
+        source = self._sources[stored]
+        return source[stored] if isinstance(source, dict) else source.get_tensor(stored)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class ModelTensors(StoredTensors):
+    """Those of the causal model that `config` describes. With `wrapped`, the files hold a multimodal wrapper."""
+
+    def __init__(self, files: Sequence[Path], config: Any, *, wrapped: bool) -> None:
+        super().__init__(files)
+        self._config, self._wrapped = config, wrapped
+        if wrapped:
+            self._names = text_names(self._sources)
+        # safetensors keeps one name of a tied pair, and `safetensors.torch.save_model` keeps the output layer's.
+        head = next((name for name in self if HEAD.search(name) and name.endswith(".weight")), None)
+        if head and getattr(config, "tie_word_embeddings", False) and not any(map(EMBEDDING.search, self)):
+            self._names[f"{_EMBEDDING_NAMES.get(config.model_type, 'model.embed_tokens')}.weight"] = self._names[head]
+
+    @property
+    def as_stored(self) -> bool:
+        return self._names.keys() == self._sources.keys()
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor = super().__getitem__(name)
+        if tensor.dtype == torch.float64:  # no runner computes in it
+            tensor = tensor.float()
+        if self._wrapped and self._config.model_type == "qwen3_moe" and tensor.ndim == 3:
+            # Qwen3-VL's experts are published inputs first. Like transformers, we go by the shape.
+            hidden_axis = 2 if name.endswith("gate_up_proj") else 1  # of [experts, outputs, inputs]
+            if tensor.shape[hidden_axis] != self._config.hidden_size:
+                return tensor.transpose(1, 2)
+        return tensor
+
+
+def _open_file(file: Path) -> Any:
+    """A safetensors handle, or the tensors of a pickle."""
+    try:
+        if file.suffix == ".safetensors":
+            return safe_open(file, framework="pt")
+        with file.open("rb") as stream:
+            zipped = stream.read(2) == b"PK"  # the format before torch 1.6 cannot be mapped
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise GaudiSpecError(f"Too little memory to map {file}. Raise the limit, or use a smaller model.") from None
+        raise InputError(
+            f"{file} is truncated or damaged: {first_line(error)} Delete it, then download or copy it again."
+        ) from None
