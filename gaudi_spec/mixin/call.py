@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from gaudi_spec.mixin.processors import RowProcessor, check_row_wise
 
 SETTINGS_ARGUMENTS = ("seed", "acceptance", "prompt_lookup")
 OWN_ARGUMENTS = ("settings", "batch_size", "on_token", *SETTINGS_ARGUMENTS)  # no parent knows these
+_MEDIA = ("pixel_values", "input_features", "image_grid", "video_grid", "image_sizes")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     needs_loop = not rest.keys().isdisjoint(OWN_ARGUMENTS)
     require(not {"inputs", "input_ids"} <= rest.keys(), "Pass the prompts once: as inputs or as input_ids.")
     inputs, mask = rest.pop("inputs", rest.pop("input_ids", None)), rest.pop("attention_mask", None)
+    _read_media(model, rest)
     listeners = Listeners(**{name: rest.pop(name, None) for name in Listeners.__annotations__})
     batch_size = rest.pop("batch_size", None)
     require(
@@ -103,6 +106,23 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     rows = range(len(batch) if on_host else 0)
     chains = [RowProcessor(model, config, batch, row, processors, allowed_tokens) for row in rows]
     return Call(batch, settings, batch_size or len(batch), listeners, needs_loop, config, chains, criteria, tuning)
+
+
+def _read_media(model: Any, arguments: dict[str, Any]) -> None:
+    """Images and sound are the parent's, if it is a multimodal wrapper. A processor marks text with type 0."""
+    config = getattr(model, "config", None)
+    if config is None or config.get_text_config() is config:
+        forward = inspect.signature(model.forward).parameters if config else {}
+        media = sorted(name for name in arguments if name.startswith(_MEDIA) and name not in forward)
+        require(
+            not media,
+            f"This model reads only text, so leave out {', '.join(media)}. For images or sound, load the whole "
+            "wrapper with transformers' AutoModelForImageTextToText.",
+        )
+        return
+    for name in ("token_type_ids", "mm_token_type_ids"):
+        if name in arguments and not torch.as_tensor(arguments[name]).any():
+            del arguments[name]
 
 
 def _check_in_step(batch: Batch, batch_size: int | None, needs_columns: bool) -> None:

@@ -27,6 +27,14 @@ def is_customized(model: Any) -> bool:
     return replaced or bool(_hooks(model)) or hasattr(model, "peft_config")
 
 
+def has_routed_adapters(model: Any) -> bool:
+    """PEFT tells its layers by hooks which rows (`adapter_names`) or positions (aLoRA, X-LoRA) of a call to adapt."""
+    hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.values())
+    return hasattr(model, "peft_config") and any(
+        getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft.") for hook in hooks
+    )
+
+
 def is_as_configured(model: Any) -> bool:
     """Whether the model has just the modules that its config builds, with the same activations."""
     if is_customized(model):

@@ -45,6 +45,10 @@ TUNING_ARGUMENTS = _TUNING | {"lazy_mode", "hpu_graphs"}
 _EXACT_CACHES = (None, "dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window")
 
 
+class UndraftableError(UnsupportedError):
+    """A kind of decoding that the parent, too, does only without drafts."""
+
+
 def changed_fields(config: Any) -> dict[str, Any]:
     """The fields that differ from the library's defaults. Entries that the library does not know are left out."""
     defaults = vars(type(config)()) | getattr(config, "_get_default_generation_params", dict)()
@@ -60,12 +64,13 @@ def check_served(config: Any) -> None:
     """Raise `UnsupportedError` if the config asks for something that only the parent does."""
     mode = config.get_generation_mode().value
     if mode not in ("greedy_search", "sample", "assisted_generation"):
-        raise UnsupportedError(mode.replace("_", " "))
+        raise UndraftableError(mode.replace("_", " "))
+    if config.guidance_scale not in (None, 1):  # its second pass keeps a cache that drafts would spoil
+        raise UndraftableError("guidance_scale")
     if config.cache_implementation not in _EXACT_CACHES:
         raise UnsupportedError(f"cache_implementation={config.cache_implementation!r}")
     others = changed_fields(config).keys() - _SERVED - _ON_HOST - _TUNING - _UNREAD
-    if config.guidance_scale == 1:
-        others.discard("guidance_scale")
+    others.discard("guidance_scale")
     if others:
         raise UnsupportedError(", ".join(sorted(others)))
 

@@ -9,7 +9,9 @@ import torch
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.mixin.call import OWN_ARGUMENTS, read_call
+from gaudi_spec.mixin.config import UndraftableError
 from gaudi_spec.mixin.decode import decode
+from gaudi_spec.mixin.parent import can_draft, with_assistant
 from gaudi_spec.mixin.source import Source
 
 _ASSISTED_ONLY = ("assistant_model", "assistant_tokenizer")
@@ -47,6 +49,7 @@ class AssistedGenerationMixin:
             engine = source.acquire(self, call, assistant, *tokenizers)
         except UnsupportedError as error:
             reason = str(error).rstrip(".")
+            drafts = not isinstance(error, UndraftableError) and can_draft(self, assistant)
         else:
             try:
                 return decode(engine, call)
@@ -54,11 +57,14 @@ class AssistedGenerationMixin:
                 source.release()
 
         own = [name for name in OWN_ARGUMENTS if name in rest]
-        source.prepare_parent(self, reason, own, assisted=assistant is not None)
-        # The parent's own assisted decoding would crash in optimum-habana, and refuses most of what comes here.
         arguments = {name: value for name, value in arguments.items() if name not in (*_ASSISTED_ONLY, *OWN_ARGUMENTS)}
         if tokenizers[0] is not None:
             arguments["tokenizer"] = tokenizers[0]
+        if drafts:
+            source.prepare_parent(self, reason, own, loses_drafts=False)
+            if (output := with_assistant(parent, self, arguments, assistant, tokenizers[1])) is not None:
+                return output
+        source.prepare_parent(self, reason, own, loses_drafts=assistant is not None)
         return parent(**arguments)
 
     def _is_field(self, name: str) -> bool:

@@ -18,8 +18,11 @@ from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
 from gaudi_spec.mixin import changes, habana
 from gaudi_spec.mixin.call import Call
+from gaudi_spec.mixin.config import UndraftableError
+from gaudi_spec.mixin.parent import can_draft
 from gaudi_spec.mixin.source import Source
 from gaudi_spec.models.checkpoint import is_decoder_only
+from gaudi_spec.models.wrappers import text_model
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel import backend as parallel
 from gaudi_spec.parallel.engine import ShardedEngine
@@ -49,13 +52,15 @@ class LoadedSource(Source):
         # A copy of the model builds its own runners.
         return type(self), (self._options, self.tokenizer, self.assistant, self.assistant_tokenizer)
 
-    def prepare_parent(self, model: Any, reason: str, own_arguments: list[str], assisted: bool) -> None:
+    def prepare_parent(self, model: Any, reason: str, own_arguments: list[str], loses_drafts: bool) -> None:
         if own_arguments:
             names = ", ".join(own_arguments)
             raise InputError(f"{names}: only the assisted loop takes this, and it does not serve the call ({reason}).")
         if parallel.is_sharded(model):
             parallel.share_random_state(model.device.type)
-        lost = [what for what, had in (("drafts", assisted), ("quantization", self._options.quantize != "none")) if had]
+        lost = [
+            what for what, had in (("drafts", loses_drafts), ("quantization", self._options.quantize != "none")) if had
+        ]
         without = f", without {' or '.join(lost)}" if lost else ""
         self._say(
             logging.WARNING if lost else logging.INFO, f"The model's own generate decodes this{without}: {reason}."
@@ -72,6 +77,8 @@ class LoadedSource(Source):
             raise UnsupportedError(f"a model on the {model.device.type} device")
         if model.training and any(isinstance(part, torch.nn.Dropout) and part.p for part in model.modules()):
             raise UnsupportedError("a model with dropout in training mode; call model.eval()")
+        if changes.has_routed_adapters(model):
+            raise UndraftableError("adapters that depend on the row or the position")
         sharded = parallel.is_sharded(model)
         drafts = assistant is not None or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
         by_optimum = model.device.type == "hpu" and habana.is_patched() and stock_decodes_plainly(call.settings)
@@ -80,7 +87,7 @@ class LoadedSource(Source):
         options = self._options_for(model, call)
         target = self._runner("target", model, options)
         drafts_here = assistant is not None and (launch.is_leader() or not sharded)
-        drafter = self._assistant(assistant, options) if drafts_here else None
+        drafter = self._assistant(model, call, assistant, options) if drafts_here else None
         # Calls with and without the assistant often alternate, and each engine keeps the costs that it has measured.
         key = (id(drafter), id(tokenizer), id(assistant_tokenizer))
         if key not in self._engines:
@@ -92,11 +99,14 @@ class LoadedSource(Source):
             engine.reset()  # a hook may have acted otherwise when the cached prefix was read
         return engine
 
-    def _assistant(self, assistant: Any, options: LoadOptions) -> Runner | None:
+    def _assistant(self, model: Any, call: Call, assistant: Any, options: LoadOptions) -> Runner | None:
         try:
             require(not parallel.is_sharded(assistant), "The assistant runs on rank 0 alone. Do not shard it.")
             return self._runner("assistant", assistant, options)
         except UnsupportedError as error:
+            plain_call = len(call.batch) == 1 and not call.needs_loop and options.quantize == "none"
+            if plain_call and can_draft(model, assistant):
+                raise UnsupportedError(f"an assistant that only it can run. {error}") from None
             self._say(logging.WARNING, f"Decoding without the assistant. {error}")
             return None
 
@@ -144,6 +154,8 @@ def _build(role: str, model: Any, options: LoadOptions) -> Runner | str:
     modified = (
         options.device == "cpu" and options.runner != "torch" and not (sharded or changes.is_as_configured(model))
     )
+    if not (sharded or changes.is_customized(model)):  # a hook may sit on the wrapper itself
+        model = text_model(model)
     try:
         return choose.from_model(model, options, assistant=role == "assistant", sharded=sharded, modified=modified)
     except UnsupportedError as error:

@@ -44,7 +44,7 @@ class Source:
         self._holder = None
         self._lock.release()
 
-    def prepare_parent(self, model: Any, reason: str, own_arguments: list[str], assisted: bool) -> None:
+    def prepare_parent(self, model: Any, reason: str, own_arguments: list[str], loses_drafts: bool) -> None:
         """Called before a call goes to the parent. Raises if the parent cannot take it either."""
         raise InputError(f"The assisted loop does not serve this ({reason}). Load the model with transformers for it.")
 

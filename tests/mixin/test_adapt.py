@@ -146,6 +146,19 @@ def test_lora_adapter_can_be_switched_off_and_on():
     assert model.engine.target.name == "torch"
 
 
+def test_an_activated_lora_applies_only_from_its_invocation_on():
+    import peft
+
+    if not hasattr(peft.LoraConfig, "alora_invocation_tokens"):
+        pytest.skip("this peft has no aLoRA")
+    options = {"alora_invocation_tokens": PROMPT[2:], "lora_alpha": 64, "init_lora_weights": False}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], **options)
+    model, arguments = peft.get_peft_model(tiny_model(), config).eval(), {"input_ids": torch.tensor([PROMPT])}
+    expected = model.generate(**arguments, max_new_tokens=10)
+    output = gaudi_spec.adapt(model, tiny_model()).generate(**arguments, max_new_tokens=10)
+    assert torch.equal(output, expected)
+
+
 def test_assistant_with_another_tokenizer(model, tokenizer):
     other = tiny_tokenizer(
         "Pack my box with five dozen liquor jugs, and sphinx of black quartz, judge my vow. " * 2
@@ -161,6 +174,33 @@ def test_model_whose_state_cannot_be_rolled_back_goes_to_the_parent(assistant, c
     model = transformers.MambaForCausalLM(config).eval()
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)
     assert torch.equal(gaudi_spec.adapt(model, assistant).generate(torch.tensor([PROMPT]), max_new_tokens=3), expected)
+
+
+class Collecting:
+    def __init__(self):
+        self.values = []
+
+    def put(self, value):
+        self.values.append(value.tolist())
+
+    def end(self):
+        self.values.append("end")
+
+
+@pytest.mark.parametrize("target", ["bloom", "llama"])
+def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog):
+    model, helper, passes = tiny_model(target), tiny_model("bloom"), []
+    helper.register_forward_hook(lambda *_: passes.append(1))
+    output = gaudi_spec.adapt(model, helper).generate(torch.tensor([PROMPT]), max_new_tokens=10)
+    assert output[0, 4:].tolist() == greedy_reference(model, PROMPT, 10)
+    assert passes and "without drafts" not in caplog.text
+
+
+def test_a_call_that_the_parent_cannot_draft_for_is_decoded_and_streamed_once(caplog):
+    model, ids, streams = tiny_model("bloom"), torch.tensor([PROMPT, PROMPT[::-1]]), [Collecting(), Collecting()]
+    expected = model.generate(ids, max_new_tokens=3, streamer=streams[0])
+    output = gaudi_spec.adapt(model, tiny_model("bloom")).generate(ids, max_new_tokens=3, streamer=streams[1])
+    assert torch.equal(output, expected) and streams[0].values == streams[1].values
     assert "without drafts" in caplog.text
 
 
