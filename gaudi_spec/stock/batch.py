@@ -48,7 +48,7 @@ class Library:
             keywords["eos_token_id"] = None
         elif settings.ignore_eos:  # the minimum length must know the end-of-text tokens, and the stop must not
             ban = transformers.MinNewTokensLengthLogitsProcessor(
-                ids.shape[1], settings.min_new_tokens, list(settings.eos_token_ids or ())
+                ids.shape[1], settings.min_new_tokens, list(settings.eos_token_ids or ()), device=ids.device
             )
             keywords |= {"eos_token_id": None, "min_new_tokens": None, "logits_processor": [ban]}
         with torch.random.fork_rng(devices=[]):
@@ -73,6 +73,7 @@ class Batch:
         ends_early = not settings.ignore_eos or settings.stop or any(one.should_stop for one in requests)
         self._stepwise = not library.searches and bool(ends_early)
         self._steps = 0
+        self._unread: Tensor | None = None  # [rows, length]: the text so far, where steps do not read it back
         self._committed: list[Token] = []
 
     def steps(self) -> Generator[list[Token], None, None]:
@@ -81,6 +82,7 @@ class Batch:
             with explained():
                 self._generate()
         except KeyboardInterrupt:
+            self._commit_unread()
             yield self._committed
             raise
         yield self._committed
@@ -98,6 +100,7 @@ class Batch:
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([self._after_step])
         seed = self._rows[0].noise.key(0)[0] % 2**31
         sequences = library.generate(ids, mask, self._settings, seed, **keywords)[:, width:].tolist()
+        self._unread = None
         if self._stepwise:
             return
         ended = time.perf_counter()
@@ -119,10 +122,19 @@ class Batch:
             self._now = time.perf_counter()
             self._first_at = self._first_at or self._now
         if not self._stepwise:
+            self._unread = None if self._library.searches else input_ids
             return False
         for row, token in zip(self._rows, tokens, strict=True):
             self._commit(row, Choice(token))
         return all(row.completion.finish_reason for row in self._rows)
+
+    def _commit_unread(self) -> None:
+        if self._unread is not None:
+            self._now = time.perf_counter()
+            texts = self._unread.cpu()[:, self._width : self._width + self._steps].tolist()
+            for row, tokens in zip(self._rows, texts, strict=True):
+                for token in tokens:
+                    self._commit(row, Choice(token))
 
     def _commit(self, row: Row, choice: Choice) -> None:
         if not row.completion.finish_reason:

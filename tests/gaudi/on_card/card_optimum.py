@@ -1,5 +1,7 @@
 """Where optimum-habana decodes, where it must not, and how it is set up as a rival."""
 
+import itertools
+
 import pytest
 
 from gaudi_spec.gaudi_options import GaudiOptions
@@ -34,6 +36,21 @@ def test_a_baseline_gets_the_flags_of_the_published_speeds(checkpoint, name, fla
         assert answer.token_ids == greedy_reference(reference, prompt, 3)
     in_bf16 = stock.from_model(engine.target.model, LoadOptions(bf16=True), engine.prompts)
     assert in_bf16.generate_kwargs["attn_softmax_bf16"] == (name != "gpt2")
+
+
+def test_ctrl_c_in_optimum_habanas_generate_keeps_tokens_that_were_still_on_the_card(checkpoint):
+    folder, reference = checkpoint("llama")
+    engine, steps, kept = load(folder, runner="stock", use_hpu_graphs=False), itertools.count(), []
+
+    def interrupt(*_):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+
+    engine.model.lm_head.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        for token in engine.stream(PROMPTS[0], max_new_tokens=9, ignore_eos=True):
+            kept.append(token.id)
+    assert kept == greedy_reference(reference, PROMPTS[0], 3)
 
 
 def test_a_llama_whose_heads_do_not_fill_its_hidden_size_loads(checkpoint, tmp_path):

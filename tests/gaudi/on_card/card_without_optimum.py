@@ -58,7 +58,8 @@ def test_adapt_decodes_on_our_loop_with_or_without_an_assistant(checkpoint, draf
 
 
 @pytest.mark.parametrize(
-    ("flags", "runner"), [("", "torch"), ("--prompt_lookup --compare", "torch"), ("--runner stock", "stock")]
+    ("flags", "runner"),
+    [("", "torch"), ("--prompt_lookup --compare", "torch"), ("--runner stock --min_new_tokens 2", "stock")],
 )
 def test_the_command_keeps_fixed_shapes_unless_stock_is_asked_for(checkpoint, generate, flags, runner):
     folder, reference = checkpoint("llama")
