@@ -36,13 +36,20 @@ class LoadOptions:
     deepspeed_config: str | None = None
     openvino_device: str | None = None  # None: the CPU. Giving one chooses the OpenVINO runner
     gaudi: GaudiOptions = field(default_factory=GaudiOptions)
+    parse_special_tokens: bool = False  # those typed inside a chat's messages; otherwise they are text
 
     def __post_init__(self) -> None:
         require(
             isinstance(self.gaudi, GaudiOptions),
             f"gaudi must be a gaudi_spec.GaudiOptions, not {type(self.gaudi).__name__}.",
         )
-        for name in ("bf16", "trust_remote_code", "trust_remote_code_tokenizer", "torch_compile"):
+        for name in (
+            "bf16",
+            "trust_remote_code",
+            "trust_remote_code_tokenizer",
+            "torch_compile",
+            "parse_special_tokens",
+        ):
             require(getattr(self, name) in (True, False), f"{name} must be True or False.")
         for name in ("revision", "peft_model", "attn_implementation", "deepspeed_config"):
             require(isinstance(getattr(self, name), str | None), f"{name} must be a text.")

@@ -17,7 +17,7 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.loading.prepare import PreparedAssistant
+from gaudi_spec.loading.assistants import PreparedAssistant
 
 _WARM_UP_TOKENS = 4
 

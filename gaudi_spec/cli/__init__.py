@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 # Each module offers `add_arguments(parser)` and `run(args) -> int`. It is imported only when it is chosen.
 COMMANDS = {
     "generate": ("gaudi_spec.cli.generate", "Decode prompts, a prompt file or a dataset"),
+    "chat": ("gaudi_spec.cli.chat", "Talk with a model in the terminal"),
     "bench": ("gaudi_spec.cli.bench", "Measure plain and assisted decoding, and rank assistants"),
     "serve": ("gaudi_spec.cli.serve", "Serve the model through an OpenAI-compatible API"),
     "demo": ("gaudi_spec.cli.demo", "Show plain and assisted decoding side by side on a web page"),

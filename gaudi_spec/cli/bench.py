@@ -19,7 +19,7 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.host.terminal import harmless
 from gaudi_spec.jobs import notes
 from gaudi_spec.jobs.report import check_output_dir
-from gaudi_spec.loading.prepare import prepare_assistant
+from gaudi_spec.loading.assistants import prepare_assistant
 
 if TYPE_CHECKING:
     from gaudi_spec.bench.race import Contender
@@ -82,7 +82,8 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
     recorded = asdict(settings) | options.record() | {"use_chat_template": chat, "assistants": assistants}
     for name in ("model_name_or_path", "prompt_file", "column_name", "per_category", "batch_size", "repeats"):
         recorded[name] = getattr(args, name)
-    helpers = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
+    found = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
+    helpers = {name: helper for name, helper in found.items() if helper}
 
     results, facts = [], None
     with contextlib.closing(plan.load_benchmark(hosting.load(prepared), helpers, batches)) as benchmark:

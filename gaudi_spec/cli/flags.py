@@ -29,7 +29,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
         required=model is None,
         help="the target: a name on the Hugging Face Hub, or a folder",
     )
-    add("--assistant_model", metavar="MODEL", help="a small model that drafts; `self` is a low-bit copy of the target")
+    add(
+        "--assistant_model",
+        metavar="MODEL",
+        help="a small model that drafts; `auto` finds one, and `self` is a low-bit copy of the target",
+    )
     add("--device", "-d", choices=DEVICES, default="auto", help="default: a Gaudi if there is one, else the CPU")
     add("--quantize", choices=PRECISIONS, default="none", help="the target's weights (default: none)")
     add("--assistant_quantize", choices=PRECISIONS, help="the assistant's weights (default: the fastest)")
@@ -45,6 +49,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add("--token", help="a Hugging Face access token (default: HF_TOKEN, or the one saved by logging in)")
     add("--trust_remote_code", action="store_true", help="run Python code that comes with the model")
     add("--trust_remote_code_tokenizer", action="store_true", help="the same, for the tokenizer alone")
+    add("--parse_special_tokens", action="store_true", help="read those typed inside chat messages as tokens, not text")
     add("--attn_implementation", metavar="NAME", help="transformers' attention, such as eager or sdpa")
     add("--deepspeed_config", metavar="FILE", help="settings for DeepSpeed's inference engine, under its launcher")
     add("--local_rank", type=int, metavar="N", help="added by launchers, which also put it in the environment")

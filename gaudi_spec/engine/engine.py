@@ -43,14 +43,15 @@ class Engine(BaseEngine):
         *,
         clock: Callable[[], float] = time.perf_counter,
         drafters: Sequence[Drafter] = (),
+        lookup: bool = False,
     ) -> None:
-        """`drafters` are weighed beside the usual ones."""
+        """`drafters` are weighed beside the usual ones. `lookup` is on by default with an assistant anyway."""
         self.target = target
         self.assistant = assistant
         self.prompts = replace(
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
-        guessers = [ForcedTokens(), SuffixLookup(by_default=assistant is not None)]
+        guessers = [ForcedTokens(), SuffixLookup(by_default=lookup or assistant is not None)]
         self._drafter = None
         if assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError, require
+from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.detect import prepare_environment
-from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.host import launch
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
-from gaudi_spec.loading.backends import find_backend
+from gaudi_spec.loading.assistants import PreparedAssistant, assistant_for
 from gaudi_spec.loading.choose import Choice, warn_of_threads
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from gaudi_spec.engine.engine import Engine
     from gaudi_spec.models.checkpoint import Checkpoint
     from gaudi_spec.parallel.engine import ShardedEngine
-    from gaudi_spec.runners.base import Runner
 
 _log = logging.getLogger(__name__)
 
@@ -36,10 +34,11 @@ _log = logging.getLogger(__name__)
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
     """Load a target and, if given, its assistant, by Hub name or folder.
 
-    The assistant "self" is a low-bit copy of the target. `options` are named after the command line's flags:
+    The assistant "self" is a low-bit copy of the target, and "auto" is a known sibling or else lookup.
+    `options` are named after the command line's flags:
     `device`, `runner`, `quantize`, `assistant_quantize`, `bf16`, `threads`, `max_context`, `token`, `peft_model`,
-    `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device` and
-    `deepspeed_config`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
+    `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device`,
+    `deepspeed_config` and `parse_special_tokens`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
     """
     prepared = prepare(_name(model), None if assistant is None else _name(assistant), read_options(options))
     return cast("Engine", prepared.load())  # the stock engine has all of its public methods
@@ -65,31 +64,12 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     prompts = _prompt_encoder(target, options)
     listed = candidates.for_target(target, options, drafts=drafts)
     choice = Choice(listed, target.config, options).checked()
-    helper = None if assistant is None else _assistant_for(choice, assistant, target)
+    helper = None if assistant is None else assistant_for(choice, assistant, target)
     if launch.world_size() > 1:
         from gaudi_spec.parallel.group import join
 
         join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
-    return Prepared(target, choice, prompts, options, helper)
-
-
-@dataclass(frozen=True)
-class PreparedAssistant:
-    checkpoint: Checkpoint
-    choice: Choice
-    tokenizer: Any  # None if it is the target's
-
-    def fetch(self) -> PreparedAssistant:
-        from gaudi_spec.models.checkpoint import fetch_weights
-
-        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
-
-    def load(self) -> Runner | None:
-        try:
-            return self.choice.first(lambda chosen: chosen.load(self.checkpoint))
-        except UnsupportedError as error:
-            _log.warning("The assistant is not used: %s", error)
-            return None
+    return Prepared(target, choice, prompts, options, helper, lookup=assistant is not None)
 
 
 @dataclass(frozen=True)
@@ -101,6 +81,7 @@ class Prepared:
     prompts: PromptEncoder
     options: LoadOptions
     assistant: PreparedAssistant | None
+    lookup: bool = False  # drafts were asked for, so lookup is on even if no assistant came of it
 
     @property
     def runner(self) -> str:
@@ -132,7 +113,8 @@ class Prepared:
 
         if chosen.runner != "stock":
             runner = chosen.load(target)
-            return Engine(runner, self.prompts, helper.load() if helper else None, helper and helper.tokenizer)
+            drafter = helper.load() if helper else None
+            return Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
         from gaudi_spec.loading import stock
 
         level = logging.WARNING if chosen.refusals else logging.INFO
@@ -150,59 +132,7 @@ class Prepared:
         helper = group.jointly(lambda: self.assistant.fetch() if self.assistant else None)
         runner = self.choice.first(lambda chosen: chosen.load(target))
         drafter = group.jointly(lambda: helper.load() if helper else None)
-        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer)
-
-
-def _assistant_for(choice: Choice, name: str, target: Checkpoint) -> PreparedAssistant | None:
-    options = choice.options
-    _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
-    require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
-    if measuring(options.gaudi):
-        _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
-    elif choice.runner == "stock":
-        _log.warning("The assistant is not used: the stock runner decodes without drafts.")
-    elif launch.is_leader():
-        return prepare_assistant(name, target, options)
-    return None
-
-
-def _check_ranks_assistant(name: str | None) -> None:
-    require(
-        name != "self" or launch.world_size() == 1,
-        "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one.",
-    )
-
-
-def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
-    from gaudi_spec.models.checkpoint import load_tokenizer, open_checkpoint, share_a_tokenizer
-
-    _check_ranks_assistant(name)
-    if name == "self":
-        require(
-            options.assistant_quantize or _takes_native(target, options),
-            "The assistant 'self' needs the native CPU runner, which cannot serve here. Name a small model.",
-        )
-        checkpoint, tokenizer = target, None
-        options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
-    else:
-        checkpoint = open_checkpoint(name, options)
-        tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
-        options = replace(options, peft_model=None)
-    choice = Choice(
-        candidates.for_assistant(options, checkpoint.exported_for), checkpoint.config, options, assistant=True
-    )
-    try:
-        return PreparedAssistant(checkpoint, choice.checked(), tokenizer)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
-
-
-def _takes_native(target: Checkpoint, options: LoadOptions) -> bool:
-    try:
-        find_backend("native", options.device).check(target.config, options, options.quantize)
-    except GaudiSpecError:
-        return False
-    return True
+        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
 
 
 def _open_target(name: str, options: LoadOptions) -> Checkpoint:
@@ -237,4 +167,4 @@ def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
     if target.tokenizer_folder != target.path and tokenizer.eos_token_id not in (None, *ends):
         ends = [*ends, tokenizer.eos_token_id]  # the adapter has learned to end with its own tokenizer's
     vocab_size = (target.adapter and target.adapter.vocab_size) or getattr(config, "vocab_size", None)
-    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), vocab_size)
+    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), vocab_size, options.parse_special_tokens)

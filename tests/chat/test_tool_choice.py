@@ -1,6 +1,5 @@
 import json
 
-import jsonschema
 import pytest
 
 from gaudi_spec import Settings
@@ -55,6 +54,7 @@ def allows(family, answer, settings=None, **options):
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 
+@pytest.mark.both_envs
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_choice_allows_what_it_says_and_no_more(family):
     call, text = WRITTEN[family], FINAL.get(family, "") + "Hello."
@@ -80,6 +80,8 @@ def test_each_choice_allows_what_it_says_and_no_more(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_model_writes_valid_arguments_with_and_without_drafts(family):
+    import jsonschema  # the second environment lacks it
+
     tokenizer = chat_tokenizer(family)
     engine = toy_pair(len(tokenizer), tokenizer=tokenizer, eos=(0,))
     tools = [{"name": "f", "parameters": SCHEMA, "strict": True}]

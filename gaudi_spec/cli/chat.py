@@ -1,0 +1,89 @@
+"""`gaudi-spec chat`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from gaudi_spec.chat.options import EFFORTS, ChatOptions
+from gaudi_spec.cli import flags, hosting, upstream
+from gaudi_spec.cli.parser import Parser
+from gaudi_spec.errors import UnsupportedError, require
+from gaudi_spec.host import launch
+from gaudi_spec.jobs import notes
+from gaudi_spec.jobs.chat_run import talk
+from gaudi_spec.jobs.conversation import Conversation
+from gaudi_spec.loading.prepare import Prepared, prepare
+
+if TYPE_CHECKING:
+    from gaudi_spec.engine.base import BaseEngine
+
+logger = logging.getLogger(__name__)
+
+_CONTEXT = 4096
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s --model MODEL [flags]"
+    parser.epilog = f"By default the context is {_CONTEXT:,} tokens, and an answer may take all that is left of it."
+    add = parser.add_argument_group("chat").add_argument
+    add("--system_prompt", metavar="TEXT", help="a system message to put first")
+    add("--reasoning_effort", choices=EFFORTS, help="for a model that reasons; none turns that off where it can be")
+    flags.add_model_arguments(parser)
+    flags.add_decoding_arguments(parser)
+    flags.add_drafting_arguments(parser)
+    hosting.add_gaudi_arguments(parser)
+    parser.set_defaults(assistant_model="auto", quantize=None, max_new_tokens=None, ignore_eos=False, seed=None)
+    for action in parser._actions:
+        if action.dest == "quantize":
+            action.help = "the target's weights (default: int8 on the native CPU runner, else none)"
+
+
+def run(args: argparse.Namespace) -> int:
+    require(launch.world_size() == 1, "A chat needs the terminal to itself. On several ranks, use `gaudi-spec serve`.")
+    upstream.note_unnecessary(args)
+    args.max_new_tokens = (args.max_context or _CONTEXT) if args.max_new_tokens is None else args.max_new_tokens
+    settings, options = flags.decoding_settings(args), flags.load_options(args)
+    drafts = settings.num_assistant_tokens != 0 and options.runner != "stock"
+    assistant = args.assistant_model if drafts or args.assistant_model != "auto" else None
+    prepared = prepare(args.model_name_or_path, assistant, options, drafts=drafts)
+    require(
+        prepared.prompts.tokenizer.chat_template,
+        f"{args.model_name_or_path} has no chat template. Choose an instruction-tuned model, "
+        "or continue a text with `gaudi-spec generate`.",
+    )
+    context = args.max_context or min(prepared.prompts.max_context, _CONTEXT)
+    chat = ChatOptions(reasoning_effort=args.reasoning_effort)
+    conversation = Conversation(replace(prepared.prompts, max_context=context), settings, chat, args.system_prompt)
+    unneeded = notes.unneeded_options(options, assistant, prepared.options.device, prepared.runner)
+    for message in (*unneeded, *notes.unneeded_sampling(settings)):
+        logger.info("%s", message)
+
+    engine, precision = _load(prepared, args.quantize)
+    with engine:
+        engine.reserve(1, context)  # at once, since a cache that grows is emptied
+        helper = prepared.assistant.checkpoint.name if prepared.assistant and getattr(engine, "assistant", None) else ""
+        lookup = "" if settings.prompt_lookup is False else "lookup"
+        sources = " and ".join(filter(None, (helper, lookup))) if drafts and engine.runner_name != "stock" else ""
+        logger.info(
+            "Chat with %s: its chat template, %s weights, %s, a context of %s tokens.",
+            args.model_name_or_path,
+            "unquantized" if precision == "none" else precision,
+            f"drafts from {sources}" if sources else "no drafts",
+            f"{context:,}",
+        )
+        return talk(engine, conversation)
+
+
+def _load(prepared: Prepared, quantize: str | None) -> tuple[BaseEngine, str]:
+    """The engine, and the precision of its target."""
+    if quantize is None and prepared.runner == "native":
+        options = replace(prepared.options, quantize="int8")
+        choice = replace(prepared.choice, candidates=prepared.choice.candidates[:1], options=options)
+        try:
+            return replace(prepared, choice=choice, options=options).load(), "int8"
+        except UnsupportedError as error:
+            logger.debug("Not at int8: %s", error)
+    return prepared.load(), prepared.options.quantize

@@ -1,0 +1,110 @@
+"""From the assistant's name to all of it but its weights."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from gaudi_spec.errors import GaudiSpecError, UnsupportedError, require
+from gaudi_spec.gaudi.quant_config import measuring
+from gaudi_spec.host import launch
+from gaudi_spec.host.files import user_path
+from gaudi_spec.loading import candidates
+from gaudi_spec.loading.backends import find_backend
+from gaudi_spec.loading.choose import Choice
+from gaudi_spec.loading.siblings import find_sibling
+from gaudi_spec.options import LoadOptions
+
+if TYPE_CHECKING:
+    from gaudi_spec.models.checkpoint import Checkpoint
+    from gaudi_spec.runners.base import Runner
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedAssistant:
+    checkpoint: Checkpoint
+    choice: Choice
+    tokenizer: Any  # None if it is the target's
+
+    def fetch(self) -> PreparedAssistant:
+        from gaudi_spec.models.checkpoint import fetch_weights
+
+        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
+
+    def load(self) -> Runner | None:
+        try:
+            return self.choice.first(lambda chosen: chosen.load(self.checkpoint))
+        except UnsupportedError as error:
+            _log.warning("The assistant is not used: %s", error)
+            return None
+
+
+def assistant_for(choice: Choice, name: str, target: Checkpoint) -> PreparedAssistant | None:
+    options = choice.options
+    _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
+    require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
+    if measuring(options.gaudi):
+        _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
+    elif choice.runner == "stock":
+        _log.warning("The assistant is not used: the stock runner decodes without drafts.")
+    elif launch.is_leader():
+        return prepare_assistant(name, target, options)
+    return None
+
+
+def _check_ranks_assistant(name: str | None) -> None:
+    require(
+        name != "self" or launch.world_size() == 1,
+        "The assistant 'self' would be a whole copy of the target on rank 0. Name a small one.",
+    )
+
+
+def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant | None:
+    """None if the name is "auto" and none is found, which leaves lookup."""
+    if name != "auto" or user_path(name).is_dir():
+        return _prepare_named(name, target, options)
+    sibling = find_sibling(target.name)
+    if sibling is None:
+        _log.info("No assistant is known for %s, so drafts come from lookup.", target.name)
+        return None
+    _log.info("The assistant is %s, a small sibling of the target.", sibling)
+    try:
+        return _prepare_named(sibling, target, options).fetch()  # now, while there is something to fall back on
+    except GaudiSpecError as error:
+        _log.warning("Drafts come from lookup, as that assistant cannot be used: %s", error)
+        return None
+
+
+def _prepare_named(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
+    from gaudi_spec.models.checkpoint import load_tokenizer, open_checkpoint, share_a_tokenizer
+
+    _check_ranks_assistant(name)
+    if name == "self":
+        require(
+            options.assistant_quantize or _takes_native(target, options),
+            "The assistant 'self' needs the native CPU runner, which cannot serve here. Name a small model.",
+        )
+        checkpoint, tokenizer = target, None
+        options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
+    else:
+        checkpoint = open_checkpoint(name, options)
+        tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
+        options = replace(options, peft_model=None)
+    choice = Choice(
+        candidates.for_assistant(options, checkpoint.exported_for), checkpoint.config, options, assistant=True
+    )
+    try:
+        return PreparedAssistant(checkpoint, choice.checked(), tokenizer)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name} cannot be the assistant. {error} Choose another, or none.") from None
+
+
+def _takes_native(target: Checkpoint, options: LoadOptions) -> bool:
+    try:
+        find_backend("native", options.device).check(target.config, options, options.quantize)
+    except GaudiSpecError:
+        return False
+    return True
