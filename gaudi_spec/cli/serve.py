@@ -69,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
             from gaudi_spec.web.server.app import build_server
 
             server = build_server(engine, options, listener)
-            shape = f"{options.rows} rows of {min(options.max_context, engine.prompts.max_context):,} tokens"
+            rows = "1 row" if options.rows == 1 else f"{options.rows} rows"
+            shape = f"{rows} of {min(options.max_context, engine.prompts.max_context):,} tokens"
             server.run(f"Serving {options.model_name} at {url_of(listener)}/v1, with {shape}.")
     return 0
 

@@ -1,12 +1,16 @@
 """Scoring, constraints and token ids, as evaluation harnesses and vLLM's and llama.cpp's clients ask for them."""
 
 import json
+import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.web.published import events
+from tests.web.rig import serving
 
 pytest.importorskip("fastapi")
 
@@ -70,6 +74,17 @@ def test_constraints_penalties_and_a_bias_give_one_text_with_and_without_drafts(
             for given in (fields, fields | {"num_assistant_tokens": 0}, {})
         ]
         assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_constraint_that_fails_on_the_way_ends_only_its_own_request(toy):
+    toy.target.logits[:, TOKENIZER.encode("7")] = -math.inf
+    toy.prompts = replace(toy.prompts, eos_token_ids=(0,))
+    stuck = {"prompt": "a", "guided_regex": "[0-9]{3}7"}
+    with serving(toy) as api, api.text(max_tokens=200, stream=True, extra_body={"ignore_eos": True}) as other:
+        status, body = api.ask("/v1/completions", stuck)
+        *_, last = events(api.ask("/v1/completions", stuck | {"stream": True})[1])
+        assert (status, body["error"]["code"], last) == (400, "answer_failed", body)
+        assert list(other)[-1].choices[0].finish_reason == "length"
 
 
 def test_tokenize_gives_the_ids_that_the_model_reads_and_detokenize_the_text(api):

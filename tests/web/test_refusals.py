@@ -28,6 +28,7 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
         (TEXT, {"guided_regex": "("}, None, INVALID),
         (TEXT, {"guided_json": "{"}, "guided_json", INVALID),
         (TEXT, {"grammar": "root ::= ("}, "grammar", INVALID),
+        (TEXT, {"grammar": "\n" * 400_000}, "grammar", INVALID),
         (TEXT, {"guided_regex": "a", "guided_choice": ["a"]}, None, INVALID),
         (TEXT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag", UNSUPPORTED),
         (CHAT, {"response_format": {"type": "json_schema"}}, None, "missing_required_parameter"),

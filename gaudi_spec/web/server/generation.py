@@ -18,15 +18,20 @@ from gaudi_spec.web.server.schema import Body, Items, Json, Object
 
 UNLIMITED = 2**31 - 1  # as a length: the context cuts it
 _MOST_STOPS, _LONGEST_STOP = 16, 256  # they are matched at every token, on the thread that decodes for everyone
-_LONGEST_GRAMMAR = 1 << 16
+_LONGEST_GBNF = 1 << 14  # the converter is Python, and its time grows with the square of the number of rules
 
 
 def _as_lark(grammar: str) -> str:
     """llama.cpp's clients, and most of vLLM's, send GBNF."""
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+    lines = filter(None, map(str.strip, grammar.splitlines()))  # the check takes quadratic time over blank ones
+    if not grammar or is_lark_syntax("\n".join(lines)):
+        return grammar
+    if len(grammar) > _LONGEST_GBNF:
+        raise ValueError(f"A grammar in GBNF has at most {_LONGEST_GBNF:,} characters. Shorten it, or write it in Lark")
     try:
-        return grammar and any_to_lark(grammar)
+        return gbnf_to_lark(grammar)
     except Exception as error:  # the converter has no error class of its own
         raise ValueError(f"It is neither Lark nor GBNF: {first_line(error)}") from None
 
@@ -43,7 +48,7 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = dict[Annotated[int, Strict(False), Field(ge=0, le=UNLIMITED)], Annotated[float, Field(ge=-100, le=100)]]
 _Schema = Annotated[Json, BeforeValidator(lambda schema: from_json(schema) if isinstance(schema, str) else schema)]
-_Grammar = Annotated[str, Field(max_length=_LONGEST_GRAMMAR), AfterValidator(_as_lark)]
+_Grammar = Annotated[str, AfterValidator(_as_lark)]
 
 
 class Format(Object):

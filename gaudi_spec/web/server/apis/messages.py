@@ -177,9 +177,10 @@ class MessagesWriter(Writer):
         assert self._choice.finish
         stop = None
         if self._choice.finish == "stop":
-            written = b"".join(map(self.answer.spell, self._choice.completion.token_ids)).decode(errors="replace")
-            # The loop does not say which one it was. The reasoning may hold others, but only earlier.
-            stop = max(self.answer.query.settings.stop, key=written.rfind)
+            completion = self._choice.completion
+            written = b"".join(map(self.answer.spell, completion.token_ids)).decode(errors="replace")
+            # The loop does not say which one it was. It follows the text; the reasoning may hold others.
+            stop = max(self.answer.query.settings.stop, key=lambda one: written.rfind(completion.text[-8:] + one))
         return {"stop_reason": _STOP_REASONS[self._choice.finish], "stop_sequence": stop}
 
     def _usage(self) -> Json:
