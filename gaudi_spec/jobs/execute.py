@@ -12,7 +12,6 @@ from typing import Any
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi.statistics import device_statistics
-from gaudi_spec.host.files import user_path
 from gaudi_spec.jobs import notes, report
 from gaudi_spec.jobs.file_run import FileRun
 from gaudi_spec.jobs.inputs import Inputs
@@ -20,7 +19,7 @@ from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import RESUME, Journal, open_journal
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.prompt_run import PromptRun
-from gaudi_spec.jobs.resume import Recipe, digests
+from gaudi_spec.jobs.resume import make_recipe
 from gaudi_spec.jobs.search import check_search, set_up_search
 from gaudi_spec.loading.prepare import Prepared, prepare
 from gaudi_spec.stock.engine import StockEngine
@@ -90,11 +89,7 @@ def _journal(job: Job, prepared: Prepared, prompts: PromptSet, settings: dict[st
     if job.output_dir is None:
         yield None
         return
-    named = {"peft_model": job.options.peft_model, "quant_config": job.options.gaudi.quant_config}
-    if not prepared.target.from_hub:  # the Hub's commit is among the settings
-        named["model_name_or_path"] = job.model_name_or_path
-    local = {name: user_path(path) for name, path in named.items() if path and user_path(path).exists()}
-    recipe = Recipe(settings, {name: digests(path) for name, path in local.items()})
+    recipe = make_recipe(settings, prepared.target, job.options)
     with open_journal(job.output_dir, recipe, len(prompts), job.num_return_sequences, resume=job.resume) as journal:
         yield journal
 

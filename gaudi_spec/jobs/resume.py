@@ -13,9 +13,10 @@ from typing import Any
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.host.files import write_text
+from gaudi_spec.host.files import user_path, write_text
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.jobs.job import Job
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,17 @@ class Recipe:
             logger.warning("The run has no record of the files in %s, so they are trusted.", self.settings[name])
 
 
-def digests(path: Path) -> dict[str, str]:
+def make_recipe(settings: Mapping[str, Any], target: Checkpoint, options: LoadOptions) -> Recipe:
+    paths = {} if target.from_hub else {"model_name_or_path": target.path}  # a Hub model's commit is a setting
+    if target.adapter:  # which may have been given as the model
+        settings = {**settings, "peft_model": target.adapter.name}
+        paths["peft_model"] = target.adapter.path
+    if options.gaudi.quant_config:
+        paths["quant_config"] = user_path(options.gaudi.quant_config)
+    return Recipe(settings, {name: _digests(path) for name, path in paths.items()})
+
+
+def _digests(path: Path) -> dict[str, str]:
     """Of one file, or of a model's files in a folder. Every byte is read, since tuning may change a single tensor."""
     files = sorted({file for pattern in _MODEL_FILES for file in path.glob(pattern)}) if path.is_dir() else [path]
     files = [file for file in files if file.is_file()]
@@ -103,6 +114,8 @@ def _changes(earlier: Recipe, current: Recipe) -> Iterator[str]:
             continue
         if name == "prompts_sha256":
             yield "the prompts are not the same"
+        elif name == "runner":  # which may have been chosen without a flag
+            yield f"it ran as with --runner {before[name]}, and would now run on {now[name]}"
         else:
             yield f"{name} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
 

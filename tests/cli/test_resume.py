@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from gaudi_spec.jobs.job import Job
 
-# Release 0.1.0 wrote this folder with these flags, and was killed by SIGKILL with four of eight prompts done.
+# The first release wrote this folder with these flags, and was killed by SIGKILL with four of eight prompts done.
 KILLED = Path(__file__).with_name("killed_run")
 KILLED_FLAGS = ["--model_name_or_path", "target", "--assistant_model", "assistant", "--do_sample", "--batch_size", 2]
 
@@ -113,6 +114,18 @@ def change_the_end_token():
 )
 def test_a_model_whose_files_have_changed_is_refused(resume, change, file):
     assert f"target has another {file}" in resume(between=change).error
+
+
+@pytest.mark.parametrize("flag", ["--peft_model", "--model_name_or_path"])
+def test_an_adapter_that_was_trained_further_is_refused(resume, flag):
+    peft = pytest.importorskip("peft")
+
+    def train():
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained("target"), config).save_pretrained("lora")
+
+    train()
+    assert "lora has another adapter_model.safetensors" in resume([flag, "lora"], between=train).error
 
 
 @contextmanager
