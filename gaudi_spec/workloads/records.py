@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 _ENVELOPES = ("body", "params", "request")  # around a request in OpenAI's, Anthropic's and Gemini's batch files
 _NAMES_KEPT = 100  # for the log; a file may have new ones in every record
 _NAME_THEM = "Mend it, or name the prompt's fields with --column_name."
-_ANSWERS = "end with the assistant's message. That is the reference answer, so it is left out"
-_LATER_TURNS = "have later turns, which follow on from answers. Only the first is decoded"
+_ANSWERS = "Conversations whose last message is the assistant's, which is left out as the reference answer"
+_LATER_TURNS = "Records whose later turns are left out, since they follow on from answers"
 
 
 class RecordReader:
@@ -121,7 +121,7 @@ class RecordReader:
         if self._odd_roles:
             logger.warning("A chat template may drop the messages of these roles: %s.", fields.listing(self._odd_roles))
         for reason, count in (+self._shortened).items():
-            logger.info("%s of the conversations %s.", f"{count:,}", reason)
+            logger.info("%s: %d.", reason, count)
 
 
 def has_known_layout(record: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from gaudi_spec.errors import require
+from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.layout import find_layout
 from gaudi_spec.workloads.messages import is_conversation
@@ -102,7 +102,7 @@ def table_records(
             f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
         )
         record: dict[str, Any] = dict(zip(header.names[:width], row.cells + [""] * width, strict=False))
-        yield where, record | {field: _parsed(record[field], field) for field in used}
+        yield where, record | {field: _parsed(record[field], field, where) for field in used}
 
 
 def _has_quoting(text: TextIO, name: str, header: Header, width: int, tabs: bool) -> bool:
@@ -134,13 +134,17 @@ def _has_quoting(text: TextIO, name: str, header: Header, width: int, tabs: bool
     return True
 
 
-def _parsed(cell: str, field: str) -> Any:
+def _parsed(cell: str, field: str, where: str) -> Any:
     """Chat messages and other lists are written into a cell as JSON."""
+    is_list = fields.plain_name(field) in (*_LISTS, *fields.CONVERSATIONS)
     if re.match(r'[\[{]\s*[\[\]{"]', cell):
         with suppress(ValueError, RecursionError):
             value = json.loads(cell)
-            if is_conversation(value) or fields.plain_name(field) in (*_LISTS, *fields.CONVERSATIONS):
+            if is_list or is_conversation(value):
                 return value
+    # pandas and datasets write Python's or NumPy's notation, which cannot be read back for certain.
+    if re.match(r"[\[{]+['\"]" if is_list else r"\[\{'(role|content|from)':", cell):
+        raise InputError(f"{where}: {field!r} holds a list that is not JSON. Export the table as JSON Lines instead.")
     return cell
 
 

@@ -141,6 +141,8 @@ def test_layouts(read, name, content, column, expected):
         ("a.csv", "question,query\na,b\n", "'question', 'query'.*--column_name"),
         ("a.csv", "1,Say hi,chat\n2,Say hello,conversation\n3,Go on,chat\n", "add a header"),
         ("a.tsv", 'id\tprompt\n1\t"one\ntwo"\n2\t"open\n', "line 4, has an unpaired quote"),
+        ("a.csv", table([["prompt"], [CHAT]]), "line 2: 'prompt' holds a list that is not JSON"),
+        ("a.csv", "question,choices\nWhich?,['a' 'b']\n", "'choices' holds a list that is not JSON"),
         ("a.csv", "prompt,prompt\na,b\n", "several fields"),
         ("a.csv", "id,prompt\n1,a\n2,Hello, world\n", "line 3, has more cells"),
         ("a.csv", 'id,prompt\n\n1,"open\n2,b\n', "line 3, has an unpaired quote"),
