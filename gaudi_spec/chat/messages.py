@@ -62,7 +62,7 @@ def _message(given: Any) -> Json:
         message["role"] = "system"
     require("content" in message or message["role"] != "user", 'Each chat message needs a "role" and a "content".')
     message["content"] = _content(message.get("content", ""), message["role"])
-    if reasoning := next(filter(None, [message.pop(name, None) for name in _REASONING]), None):
+    if reasoning := next(filter(None, map(message.get, _REASONING)), None):
         require(isinstance(reasoning, str), "A message's reasoning must be a text.")
         message["reasoning_content"] = reasoning
     if calls := message.pop("tool_calls", None):  # templates ask whether the key is there

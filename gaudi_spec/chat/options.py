@@ -105,7 +105,6 @@ def _tool(given: Any) -> Json:
         function = json.loads(json.dumps({key: value for key, value in function.items() if value is not None}))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The definition of the tool {name} is not JSON: {first_line(error)}") from None
-    function.setdefault("description", "")  # some templates add it to a text
     parameters = function.get("parameters", {})
     require(
         isinstance(parameters, dict)

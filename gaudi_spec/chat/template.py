@@ -9,10 +9,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from gaudi_spec.chat.control import ControlTokens
-from gaudi_spec.chat.formats import smollm
+from gaudi_spec.chat.formats import harmony, smollm
 from gaudi_spec.chat.formats.base import Layout
 from gaudi_spec.chat.formats.detect import FAMILIES, detect
-from gaudi_spec.chat.formats.harmony import Harmony
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.messages import one_call_a_turn
 from gaudi_spec.chat.options import ChatOptions, Json
@@ -32,7 +31,6 @@ _CALLED = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"], "name": _TOOL},
 ]
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
 
 
 class ChatTemplate:
@@ -90,7 +88,8 @@ class ChatTemplate:
             messages, continued = messages[:-1], False
         if self.layout.one_call_a_turn:
             messages = one_call_a_turn(messages)
-        messages = [self._with_reasoning(message) for message in messages]
+        if isinstance(self.layout, harmony.Harmony):
+            messages, tools = list(map(harmony.fit_message, messages)), list(map(harmony.fit_tool, tools))
         try:
             if not parse_special_tokens:
                 messages = [self._protected(message) for message in messages]
@@ -134,15 +133,6 @@ class ChatTemplate:
             require(not present or self._keeps[what], f"This model's chat template would drop the {what}. {remedy}")
         require(not tools or self.layout.has_calls, f"This model's calls of tools are in an unknown format. {remedy}")
 
-    def _with_reasoning(self, message: Json) -> Json:
-        if not isinstance(self.layout, Harmony) or "reasoning_content" not in message:
-            return message
-        # Its template reads another key, and has one place for what comes before a call.
-        if "tool_calls" in message:
-            thinking = "\n\n".join(filter(None, (message["reasoning_content"], message["content"])))
-            return message | {"content": "", "thinking": thinking}
-        return message | {"thinking": message["reasoning_content"]}
-
     def _protected(self, message: Json) -> Json:
         """A system message may describe tags such as <tool_call>, and the assistant's may hold its own <think>."""
         text = self.control.protect(message["content"], tags=message["role"] not in ("system", "assistant"))
@@ -157,8 +147,8 @@ class ChatTemplate:
                 _warn_once(f"This model's chat template has no variable {name!r:.60}, so that changes nothing.")
         if effort := options.reasoning_effort:
             asked: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            if isinstance(self.layout, Harmony):
-                asked["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+            if isinstance(self.layout, harmony.Harmony):
+                asked["reasoning_effort"] = harmony.NEAREST_EFFORT.get(effort, effort)
             elif effort == "none" and "enable_thinking" in self._source:
                 del asked["reasoning_effort"]
             if not (known := {name: value for name, value in asked.items() if name in self._source}):

@@ -43,6 +43,10 @@ class Request:
     matcher: LLMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
     reply_format: ReplyFormat = field(default_factory=ReplyFormat, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Answers are pickled for the other ranks, with their requests, and a matcher cannot be."""
+        return vars(self) | {"matcher": None, "reply_format": ReplyFormat()}
+
 
 def number_samples(requests: Iterable[Request]) -> list[Request]:
     """A prompt that is given twice is sampled twice, under one seed too."""

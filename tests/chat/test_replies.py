@@ -6,8 +6,6 @@ from gaudi_spec.chat.template import ChatTemplate
 from gaudi_spec.decoding.reply import ToolCall
 from tests.support.chats import ASKED, FAMILIES, TOOLS, chat_tokenizer, reciting, tool
 
-pytestmark = pytest.mark.both_envs
-
 OSLO, TIME = ToolCall("weather", {"city": "Oslo", "days": 2}), ToolCall("time", {})
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'

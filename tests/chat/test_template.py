@@ -36,6 +36,13 @@ def test_tools_calls_and_results_all_reach_the_model(family):
     assert '\\"' not in text  # the arguments are not encoded twice
 
 
+@pytest.mark.parametrize("family", ["qwen", "qwen_xml", "llama", "gemma"])
+def test_tools_are_written_as_transformers_writes_them(family):
+    tools, tokenizer = [tool("f", False, x={"type": "string"})], chat_tokenizer(family)
+    expected = tokenizer.apply_chat_template(ASKED, tools=tools, add_generation_prompt=True, tokenize=False)
+    assert rendered(family, ASKED, tools=tools) == expected
+
+
 def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result():
     text = rendered("harmony", CALLED)
     places = [text.index(part) for part in ("functions.time", "noon", "functions.weather", "grey")]

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 
@@ -134,3 +135,8 @@ def test_a_chat_that_comes_as_ids_may_reason_before_its_constraint_too():
     engine = reciting("harmony", THOUGHT["harmony"] + FINAL["harmony"] + "no")
     answer = engine.generate(engine.prompts.encode(ASKED), choices=["yes", "no"])
     assert (answer.reasoning, answer.text) == ("Hm.", "no")
+
+
+def test_a_constrained_answer_can_be_sent_to_other_ranks():
+    answer = reciting("qwen", WRITTEN["qwen"]).generate(ASKED, tools=TOOLS, tool_choice="required")
+    assert answer.tool_calls and pickle.loads(pickle.dumps(answer)).message == answer.message

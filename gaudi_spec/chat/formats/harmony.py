@@ -15,6 +15,7 @@ from gaudi_spec.decoding.reply import Delta
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN, _CALL, _RETURN = "<|constrain|>", "<|call|>", "<|return|>"
 _NEXT = f"{START}assistant"
+NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
 
 
 class Harmony:
@@ -39,6 +40,21 @@ class Harmony:
         final = f"{lark.literal(f'{CHANNEL}final{MESSAGE}')} {answer or TEXT}"
         preamble = aside("commentary") if calls and not answer else ""
         return f"{aside('analysis')} {preamble} {either(final, calls)}"
+
+
+def fit_message(message: Json) -> Json:
+    """The template reads reasoning under another key, and has one place for all that comes before a call."""
+    if "reasoning_content" not in message:
+        return message
+    if "tool_calls" not in message:
+        return message | {"thinking": message["reasoning_content"]}
+    thinking = "\n\n".join(filter(None, (message["reasoning_content"], message["content"])))
+    return message | {"content": "", "thinking": thinking}
+
+
+def fit_tool(tool: Json) -> Json:
+    """The template fails on one without a description."""
+    return tool | {"function": {"description": ""} | tool["function"]}
 
 
 def _call(lark: Lark, arguments: Arguments) -> str:
