@@ -13,6 +13,7 @@ from tests.runners.native.recording import record_calls
 
 HERE = Path(__file__).parent
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
+# With this set, as it is in CI, a missing tool is a failure.
 slow = pytest.mark.skipif(not os.environ.get("GAUDI_SPEC_ALL_BUILDS"), reason="set GAUDI_SPEC_ALL_BUILDS=1")
 
 
@@ -22,8 +23,7 @@ def repeat(tmp_path_factory):
 
     def repeat(compiler, flags, launcher=()):
         for tool in (compiler[0], *launcher[:1]):
-            if not shutil.which(tool):
-                pytest.skip(f"needs {tool}")
+            assert shutil.which(tool), f"needs {tool}"
         command = [*compiler, *FLAGS.split(), *flags, f"-I{SOURCE.parent}", HERE / "driver.c", "-o", driver, "-lm"]
         built = subprocess.run(command, capture_output=True, text=True)
         assert built.returncode == 0, built.stderr
@@ -56,6 +56,8 @@ def test_no_memory_error_or_undefined_behaviour(repeat):
 
 @slow
 def test_no_data_race(repeat):
+    if subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode:
+        pytest.skip("ThreadSanitizer needs fixed addresses, which this container does not allow")
     repeat(find_compiler().command, [*flags_of(), "-O1", "-fsanitize=thread", "-DUNROLLED=for"], ["setarch", "-R"])
 
 
@@ -73,8 +75,6 @@ def test_neon_gives_the_same_results(repeat):
 @slow
 @pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "avx2-vnni"])
 def test_emulated_instruction_set_gives_the_same_results(repeat, name):
-    if not Path("/usr/include/simde").is_dir():
-        pytest.skip("needs SIMDe")
     switches = [flag for flag in flags_of(name) if flag.startswith("-D")]
     repeat(find_compiler().command, [*switches, f"-I{HERE / 'emulated'}", "-O0", "-Wno-psabi", "-DUNROLLED=for"])
 
@@ -83,8 +83,6 @@ def test_emulated_instruction_set_gives_the_same_results(repeat, name):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "avx2-vnni", "avx2"])
 def test_instruction_set_compiles_without_warnings(compiler, name):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
     command = [compiler, *FLAGS.split(), *flags_of(name), *WARNINGS, "-c", SOURCE, "-o", os.devnull]
     built = subprocess.run(command, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
