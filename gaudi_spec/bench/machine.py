@@ -68,7 +68,8 @@ class StepTimer:
     def step(self, width: int) -> float:
         if self._slot + width > self._runner.capacity:
             self._slot = self._prefill()
-        window = Window(0, self._slot, [0] * width, width, drafts=width - 1)
+        tokens = [slot % self._runner.vocab_size for slot in range(self._slot, self._slot + width)]
+        window = Window(0, self._slot, tokens, width, drafts=width - 1)  # equal tokens would share their experts
         self._slot = window.kept
         began = time.perf_counter()
         self._runner.step([window])[0, 0].item()  # reading a value waits for the device
