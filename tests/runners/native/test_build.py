@@ -124,6 +124,5 @@ def test_bandwidth_is_that_of_the_fastest_loop(monkeypatch):
 
     build.load_library()
     monkeypatch.setattr(bandwidth, "_BYTES", 1 << 20)
-    monkeypatch.setattr(bandwidth, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Library, "scan", scan)
-    assert bandwidth.fastest_reader(2)() == (1 << 20) / 2
+    assert bandwidth.fastest_reader(2, lambda: now[0])() == (1 << 20) / 2
