@@ -37,7 +37,8 @@ class _Row:
 
     def cut(self, length: int) -> None:
         self.end = length
-        self.checkpoints = {at: checkpoint for at, checkpoint in self.checkpoints.items() if at <= length}
+        if self.checkpoints:
+            self.checkpoints = {at: checkpoint for at, checkpoint in self.checkpoints.items() if at <= length}
 
 
 class CheckpointedRows(ABC):
@@ -54,15 +55,15 @@ class CheckpointedRows(ABC):
         for window in windows:
             if window.start and not self._rows[window.row].reaches(window.start):
                 raise ValueError(f"row {window.row} cannot go on from slot {window.start}: copy a reusable prefix")
-        rows = [self._rows[window.row] for window in windows]
-        earliest = [
-            max(row.earliest if w.start else 0, self._earliest(w)) for row, w in zip(rows, windows, strict=True)
-        ]
-        for row, window, slot in zip(rows, windows, earliest, strict=True):
+        begun = []
+        for window in windows:
+            row = self._rows[window.row]
+            slot = max(row.earliest if window.start else 0, self._earliest(window))
             row.cut(window.start)
             row.earliest = slot if self.resumes_steps else window.end
+            begun.append((row, window, slot))
         yield
-        for row, window, slot in zip(rows, windows, earliest, strict=True):
+        for row, window, slot in begun:
             row.earliest, row.end = slot, window.end
             if window.checkpoint:
                 self._save(window.row)

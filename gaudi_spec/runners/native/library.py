@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -54,16 +53,13 @@ class Library:
                 self._c.pack(job, threads)
             yield format.matrix_bytes(PANEL * (job.last - first), inputs)
 
-    @contextmanager
-    def guarding(self, mapped: np.ndarray, on_fault: Callable[[], None]) -> Iterator[None]:
-        """Survive reading a mapped file that has been cut short: the whole mapping then holds zeros, for good."""
-        with pool_lock:
-            try:
-                self._c.guard(address(mapped), mapped.nbytes)
-                yield
-            finally:
-                if self._c.unguard():
-                    on_fault()
+    def guard(self, start: int, nbytes: int) -> None:
+        """Until `unguard`, survive reading a mapped file that has been cut short. The caller holds `pool_lock`."""
+        self._c.guard(start, nbytes)
+
+    def unguard(self) -> bool:
+        """Whether that happened. The whole mapping then holds zeros, for good."""
+        return bool(self._c.unguard())
 
     def scan(self, data: np.ndarray, threads: int, streams: int = 4, ahead: int = 256) -> int:
         """Read the data's whole blocks as 1, 2 or 4 streams, and return a checksum, which depends on `streams`."""

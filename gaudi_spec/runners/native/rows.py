@@ -26,7 +26,9 @@ class Rows(CheckpointedRows):
             self.memory[cache], rest = rest[:size].reshape(_copies(cache, capacity), rows, -1), rest[size:]
 
     def _earliest(self, window: Window) -> int:
-        return max((cache.earliest(window, self._capacity) for cache in self._forgetful), default=0)
+        if not self._forgetful:
+            return 0
+        return max(cache.earliest(window, self._capacity) for cache in self._forgetful)
 
     def _copy(self, source: Place, to: Place, length: int) -> None:
         for cache, memory in self.memory.items():

@@ -9,26 +9,22 @@ from __future__ import annotations
 import errno
 import hashlib
 import logging
-import mmap
 import os
 import re
 import shutil
 import struct
 import time
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
 
-from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.files import atomic_file, cache_dir
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models.checkpoint import Checkpoint
-from gaudi_spec.runners.native.arena import prefer_huge_pages
 from gaudi_spec.runners.native.build import SOURCE
 from gaudi_spec.runners.native.library import Library
+from gaudi_spec.runners.native.mapped import Mapped
 from gaudi_spec.runners.native.packing import Layout, Packed
 
 logger = logging.getLogger(__name__)
@@ -56,17 +52,11 @@ class Store:
         """The weights, mapped, or None if they have to be packed."""
         try:
             with self.path.open("rb") as file:
-                trailer = os.pread(file.fileno(), _TRAILER.size + 1, self._nbytes)
-                if len(trailer) == _TRAILER.size:
-                    *header, checksum = _TRAILER.unpack(trailer)
-                    if header == [_MAGIC, VERSION, self._key]:
-                        mapped = _Mapped(
-                            file, self._nbytes, self._library, lambda data: self._checksum(data) == checksum
-                        )
-                        if mapped.intact():
-                            return mapped
+                mapped = self._map(file)
         except (OSError, ValueError):  # missing, unreadable, or cut short just now
             return None
+        if mapped and mapped.intact():
+            return mapped
         logger.info("%s is out of date or damaged. Packing the weights again.", self.path)
         return None
 
@@ -90,6 +80,15 @@ class Store:
                 error.strerror or error,
             )
 
+    def _map(self, file: BinaryIO) -> Mapped | None:
+        trailer = os.pread(file.fileno(), _TRAILER.size + 1, self._nbytes)
+        if len(trailer) != _TRAILER.size:
+            return None
+        *header, checksum = _TRAILER.unpack(trailer)
+        if header != [_MAGIC, VERSION, self._key]:
+            return None
+        return Mapped(file, self._nbytes, self._library, lambda data: self._checksum(data) == checksum)
+
     def _checksum(self, packed: np.ndarray) -> int:
         sums = [self._library.scan(segment, self._threads) for segment in _segments(packed)]
         return sum((2 * index + 1) * value for index, value in enumerate(sums)) % 2**64
@@ -100,38 +99,6 @@ class Store:
             with suppress(OSError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                     partial.unlink()
-
-
-class _Mapped(Packed):
-    """Weights that stay in their file, which another program may cut short or overwrite at any moment."""
-
-    def __init__(self, file: BinaryIO, nbytes: int, library: Library, verify: Callable[[np.ndarray], bool]) -> None:
-        memory = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
-        prefer_huge_pages(memory)
-        super().__init__(np.frombuffer(memory, np.uint8))
-        self._name, self._descriptor, self._library, self._verify = file.name, os.dup(file.fileno()), library, verify
-        weakref.finalize(self, os.close, self._descriptor)
-        self._verified: tuple[int, int] | None = None  # the file's size and time when its checksum was last right
-
-    def intact(self) -> bool:
-        status = os.fstat(self._descriptor)
-        if self._verified != (stamp := (status.st_size, status.st_ctime_ns)):
-            with self._library.guarding(self.data, self._distrust):
-                self._verified = stamp if self._verify(self.data) else None
-        return self._verified is not None
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        with self._library.guarding(self.data, self._distrust):
-            yield
-        if not self.intact():
-            raise GaudiSpecError(
-                f"The packed weights in {self._name} were cut short or overwritten while in use. "
-                "Load the model again, and they will be packed anew."
-            )
-
-    def _distrust(self) -> None:
-        self._verified = None
 
 
 def _identity(checkpoint: Checkpoint) -> list[tuple[object, ...]]:

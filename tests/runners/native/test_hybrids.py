@@ -101,7 +101,6 @@ def test_weights_load_as_transformers_saves_them_and_as_it_holds_them(name, tmp_
     assert torch.equal(read(load(tmp_path), IDS), expected)
 
 
-@pytest.mark.both_envs
 def test_mxfp4_experts_are_read_as_transformers_expands_them(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

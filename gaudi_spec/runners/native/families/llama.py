@@ -53,7 +53,7 @@ def granite(config: Any) -> Architecture:
 
 def granite4(config: Any) -> Architecture:
     """Only the members of this family that are plain transformers."""
-    refuse(set(config.layers_block_type) - {"attention", FULL}, "Mamba layers")
+    refuse(set(config.layer_types or ["mamba"]) - {"attention", FULL}, "Mamba layers")
     refuse(config.num_local_experts, "granitemoehybrid models with experts")
     fused, rope = "shared_mlp.input_linear", {} if config.position_embedding_type == "rope" else {"rope": None}
     return _granite(config, Dense(config.shared_intermediate_size, fused, fused, "shared_mlp.output_linear"), **rope)
