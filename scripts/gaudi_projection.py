@@ -36,6 +36,7 @@ CASES = [  # target, batch size, the assistant's acceptance
 ]
 ASSISTANT = "Llama-3.2-1B"
 MESSAGE = 150e-6  # for rank 0 to tell the other ranks of a step
+SHARING = 100e-6  # and for its card to share the tokens, where they are not in the message
 
 
 def main() -> None:
@@ -71,6 +72,8 @@ def main() -> None:
 
 
 def check_clock(folder: Path) -> None:
+    from tests.gaudi.pricing import upstream_speed
+
     print("optimum-habana  batch  published  simulated  error")
     for name, batch, published in PUBLISHED:
         speed = upstream_speed(folder, name, batch, 7, 100)
@@ -78,6 +81,8 @@ def check_clock(folder: Path) -> None:
 
 
 def project(folder: Path, args: argparse.Namespace) -> None:
+    from tests.gaudi.pricing import upstream_speed
+
     print("target       batch  acceptance  upstream    ours  ratio  launches  uploads  blocking  read-backs  (a round)")
     upstream = {}
     for name, batch, acceptance in (CASES[index] for index in args.cases):
@@ -89,42 +94,13 @@ def project(folder: Path, args: argparse.Namespace) -> None:
         print(f"{name:12}{batch:6}{acceptance:12.0%}{theirs:10.1f}{ours:8.1f}{ours / theirs:7.2f}{spent}", flush=True)
 
 
-def prompts(count: int, length: int, shift: int = 0) -> list[list[int]]:
-    from tests.gaudi.pricing import CYCLE
-
-    starts = [(shift + 31 * row) % len(CYCLE) for row in range(count)]
-    return [(CYCLE + CYCLE)[start : start + length] for start in starts]
-
-
-def upstream_speed(folder: Path, name: str, batch: int, prompt_tokens: int, new_tokens: int) -> float:
-    """With the flags of its published figures. It never reads a token back before the end."""
-    import torch
-    import transformers
-    from habana_frameworks.clock import clock
-    from habana_frameworks.torch import hpu
-    from optimum.habana.transformers.generation import GaudiGenerationConfig
-
-    from tests.gaudi.pricing import save_model
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(folder / name, name))
-    model = hpu.wrap_in_hpu_graph(model.to("hpu"))
-    model.generation_config = GaudiGenerationConfig(
-        use_cache=True, static_shapes=True, bucket_size=-1, reuse_cache=True, trim_logits=True, attn_softmax_bf16=True,
-        max_new_tokens=new_tokens, pad_token_id=0, eos_token_id=0,
-    )  # fmt: skip
-    for _ in ("capture", "time"):
-        began, ids = clock.now(), torch.tensor(prompts(batch, prompt_tokens)).to("hpu")
-        model.generate(ids, attention_mask=torch.ones_like(ids), lazy_mode=True, hpu_graphs=True, ignore_eos=True).cpu()
-    return batch * new_tokens / (clock.now() - began)
-
-
 def our_speed(folder: Path, name: str, batch: int, acceptance: float, args: argparse.Namespace) -> tuple[float, dict]:
     """Paced, with prefill, after a first answer. At batch 1, four answers go once round the models' cycle."""
     from habana_frameworks import meter
     from habana_frameworks.clock import clock
 
     import gaudi_spec
-    from tests.gaudi.pricing import CYCLE, SIZES, save_model
+    from tests.gaudi.pricing import CYCLE, SIZES, prompts, save_model
 
     target, assistant = save_model(folder / name, name), save_model(folder / ASSISTANT, ASSISTANT, acceptance)
     settings = {"batch_size": batch, "max_new_tokens": args.new_tokens, "ignore_eos": True, "prompt_lookup": False}
@@ -151,9 +127,9 @@ def charge_for_messages(runner) -> None:
     """One process stands for all the ranks."""
     from habana_frameworks.clock import clock
 
-    method = "launch" if hasattr(runner, "launch") else "step"
+    method, seconds = ("launch", MESSAGE + SHARING) if hasattr(runner, "launch") else ("step", MESSAGE)
     step = getattr(runner, method)
-    setattr(runner, method, lambda *arguments: clock.spend(MESSAGE) or step(*arguments))
+    setattr(runner, method, lambda *arguments: clock.spend(seconds) or step(*arguments))
 
 
 if __name__ == "__main__":

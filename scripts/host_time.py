@@ -30,7 +30,7 @@ class Table(Runner):
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         pass
 
-    def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
+    def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         ((_, start, tokens, wanted, *_),) = windows
         return self.logits[start + len(tokens) - wanted : start + len(tokens)]
 

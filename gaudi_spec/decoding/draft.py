@@ -1,12 +1,19 @@
 """What a drafter proposes for one row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from gaudi_spec.decoding.request import Origin
 
 RunnerUp = tuple[int, int]  # (depth, token)
+
+
+class Unread(Protocol):
+    """Where drafts wait on a device."""
+
+    def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
+        """Their tokens and their evidence."""
 
 
 @dataclass
@@ -22,6 +29,8 @@ class Draft:
     drawn_from: list[Any] = field(default_factory=list)
     # Second choices for `tokens`, with their probabilities. Nothing is drafted after them.
     runner_ups: dict[RunnerUp, float] = field(default_factory=dict)
+    # Until `settle`, the tokens are placeholders, which the target's runner takes, and the evidence means nothing.
+    unread: Unread | None = None
 
     @property
     def size(self) -> int:
@@ -30,4 +39,11 @@ class Draft:
 
     def head(self, count: int, runner_ups: Iterable[RunnerUp] = ()) -> "Draft":
         kept = {runner_up: self.runner_ups[runner_up] for runner_up in runner_ups}
-        return Draft(self.origin, self.tokens[:count], self.evidence[:count], self.drawn_from[:count], kept)
+        return Draft(
+            self.origin, self.tokens[:count], self.evidence[:count], self.drawn_from[:count], kept, self.unread
+        )
+
+    def settle(self) -> None:
+        """Bring it to the host. After the target has verified a draft of the same proposal, this costs nothing."""
+        if self.unread:
+            (self.tokens, self.evidence), self.unread = self.unread.read(self.tokens), None

@@ -66,19 +66,21 @@ class Loop:
 
     def advance(self) -> list[Token]:
         """One step of the target: a round, chunks of prompts, or both. Returns the tokens committed."""
-        decoding, prefill, scoring = self._scheduler.plan()
+        under_way = self._sampler.under_way  # a device runs one step ahead while rounds are plain
+        decoding, prefill, scoring = self._scheduler.plan(decode_first=under_way)
         for row, chunk in scoring.items():
             self._score(row, chunk)
         if not (decoding or prefill):
             return []
         closed = self.closed and not self._scheduler.queue
-        drafts = self._pacer.draft(decoding, [self._room(row) for row in decoding], closed, beside=bool(prefill))
+        drafts = self._pacer.draft(decoding, list(map(self._room, decoding)), closed, bool(prefill), under_way)
         windows = [*map(_window, decoding, drafts), *prefill.values()]
         rows = decoding + [row for row, chunk in prefill.items() if chunk.wanted]
         drafts += [Draft()] * (len(rows) - len(decoding))
+        run_ahead = self._pacer.stays_plain and len(decoding) == len(self._scheduler.rows)
 
-        with self._pacer.timing(windows):
-            choices = self._sampler.verify(windows, rows, drafts)
+        with self._pacer.timing(windows, run_ahead):
+            choices = self._sampler.verify(windows, rows, drafts, run_ahead)
             for row, chunk in prefill.items():
                 row.cached, row.prefilling = chunk.end, not chunk.wanted
             blocks = [self._commit(*outcome) for outcome in zip(rows, drafts, choices, strict=True)]
@@ -109,7 +111,7 @@ class Loop:
     def _score(self, row: Row, chunk: Window) -> None:
         """Prefill a chunk, and keep the log-probability of the prompt's next token at each position."""
         following = row.ids[chunk.start + 1 : chunk.end + 1]
-        for token, logits in zip(following, self._target.step([chunk]).cpu().numpy(), strict=False):
+        for token, logits in zip(following, self._target.step([chunk]).numpy(), strict=False):
             row.completion.prompt_logprobs.append(with_logprobs(token, logits, row.settings.logprobs or 0))
         row.cached = chunk.end
 

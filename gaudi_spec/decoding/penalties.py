@@ -25,6 +25,23 @@ class Penalties:
         self.constraint = Constraint(request.matcher, settings.eos_token_ids or ()) if request.matcher else None
         self.shapes = bool(self.constraint or settings.biases)  # whether `bias` or `mask` can have any effect
 
+    @property
+    def follows_drafts(self) -> bool:
+        """Whether a position's description depends on which tokens the drafts before it are."""
+        settings = self._settings
+        counted = self.seen is not None or settings.presence_penalty or settings.frequency_penalty
+        return bool(counted or self.constraint or any(len(word) > 1 for word in settings.bad_words_ids))
+
+    @property
+    def active(self) -> bool:
+        settings = self._settings
+        return (
+            self.shapes
+            or self.seen is not None
+            or bool(settings.bad_words_ids)
+            or self._length < settings.min_new_tokens
+        )
+
     def bias(self, drafts: Sequence[int] = ()) -> dict[int, float]:
         """What is added to some tokens' logits."""
         settings = self._settings

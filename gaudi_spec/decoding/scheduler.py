@@ -41,7 +41,8 @@ class Scheduler:
         self._unstarted: dict[Row, tuple[Row, int] | None] = {}
         self._prefilled_last = False
 
-    def plan(self) -> Plan:
+    def plan(self, decode_first: bool = False) -> Plan:
+        """With `decode_first`, prompts wait for this step if any row is decoding."""
         while self.queue and len(self.rows) < self.width:
             self._admit(self.queue.popleft())
         switch = self._target.traits.rope_switch
@@ -53,7 +54,7 @@ class Scheduler:
         decoding = [row for row in self.rows if not row.prefilling]
         prefilling = [row for row in self.rows if row.prefilling and row not in self._unstarted]
         take_turns = decoding and prefilling and not self._target.traits.ragged
-        if take_turns and self._prefilled_last:
+        if (take_turns and self._prefilled_last) or (decoding and decode_first):
             prefilling = []
         self._prefilled_last = bool(prefilling)
         plan = Plan([] if take_turns and prefilling else decoding, {}, {})

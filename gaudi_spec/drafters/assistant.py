@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
 from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.row import Row
@@ -11,6 +12,8 @@ from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+_WORTH_A_STEP = 16  # on a card, a shorter prefix is read again sooner than waited for
 
 
 @dataclass
@@ -21,6 +24,7 @@ class _State:
     shared: int | None = None  # the prefix that another row holds or will read, once that has been looked for
     kept: int | None = None  # the slots of its row that no window may go back into; None until it has read any
     agreed: int = 0  # how far that row is known to agree with the text
+    unread: tuple[int, Draft] | None = None  # from this slot on, its row is recorded with that draft's placeholders
 
 
 class AssistantModel(Drafter):
@@ -35,6 +39,7 @@ class AssistantModel(Drafter):
         self._bridge = bridge
         self._translates = bridge([]).translates
         self._target_vocab_size = None if self._translates else target_vocab_size
+        self.choices = min(self._target_vocab_size or runner.vocab_size, runner.vocab_size)  # the ids that it may draft
         self._hints = hints
         self._sampler = sampler_for(runner)
         self._states: dict[Row, _State] = {}
@@ -73,14 +78,18 @@ class AssistantModel(Drafter):
         texts, length = [self._states[row].text for row in rows], max(budget.lengths)
         chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
         widest = self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1
-        reads = [self._catch_up(row, widest) for row in rows]  # (start, tokens)
+        self._catch_up(rows, widest)
+        starts = [len(self._prefixes.tokens(row.index)) for row in rows]
+        reads = [(start, text.ids[start:]) for start, text in zip(starts, texts, strict=True)]
         steps = depth = 0
         while True:
             hinted = self._hint(rows, chain, min(length - depth - 1, widest - len(reads[0][1])), budget.spare_width)
-            windows = [self._window(row, start, [*ids, *hinted]) for row, (start, ids) in zip(rows, reads, strict=True)]
-            depth += chain.extend([window._replace(wanted=1 + len(hinted)) for window in windows])
+            pairs = zip(rows, reads, strict=True)
+            depth += chain.extend(
+                [self._window(row, start, ids + hinted, 1 + len(hinted)) for row, (start, ids) in pairs]
+            )
             steps += 1
-            if depth == length or not (self.runner.traits.device_logits or budget.go_on(chain.drafts())):
+            if depth == length or not (self.runner.queue or budget.go_on(chain.drafts())):
                 break
             slots = [min(len(text.ids) + depth - 1, self.runner.capacity - 1) for text in texts]
             reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
@@ -89,6 +98,7 @@ class AssistantModel(Drafter):
             cached = self._prefixes.tokens(row.index)
             cached += text.ids[len(cached) :] + draft.tokens[:-1]
             del cached[self.runner.capacity - 1 :]
+            self._states[row].unread = (len(text.ids), draft) if draft.unread else None
         return Proposal([text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], steps)
 
     def _hint(self, rows: Sequence[Row], chain: Chain, limit: int, spare_width: int) -> list[int]:
@@ -99,32 +109,52 @@ class AssistantModel(Drafter):
         hints = (guesser.hint(row, limit, drafted, spare_width) for guesser in self._hints if guesser.room(row))
         return list(takewhile(lambda token: token < self.runner.vocab_size, next(filter(None, hints), [])))
 
-    def _catch_up(self, row: Row, widest: int) -> tuple[int, list[int]]:
-        """Prefill the backlog. Returns the start and the tokens of the rest, which is read with the other rows'."""
-        state, chunk = self._states[row], self.runner.traits.chunk
-        ids = state.text.ids
-        if state.kept is None or len(ids) - self._rewind(row) > MAX_DRAFTS + 1:  # another row may have more of it
-            state.kept = self._prefixes.restore(row.index, ids)
-        cached = self._prefixes.tokens(row.index)
-        checkpoints = row.checkpoints if self.runner.traits.checkpoints and not self._translates else []
-        while (end := chunk_end(len(cached), len(ids), checkpoints)) < len(ids) or end - len(cached) > min(
-            widest, chunk
-        ):
-            tokens = ids[len(cached) : min(end, len(cached) + chunk, len(ids) - 1)]
-            window = self._window(row, len(cached), tokens)
-            self.runner.step([window._replace(checkpoint=window.end in checkpoints)])
-            cached += tokens
-        return len(cached), ids[len(cached) :]
+    def _catch_up(self, rows: Sequence[Row], widest: int) -> None:
+        """Prefill each backlog until the rest fits a window. A card reads rows together, unless one can be copied."""
+        together: list[Row] = []
+        for row in rows:
+            state = self._states[row]
+            ids = state.text.ids
+            if state.kept is None or len(ids) - self._rewind(row) > MAX_DRAFTS + 1:  # another row may have more of it
+                if together and (not self.runner.traits.accelerator or self._can_copy(row, together)):
+                    self._prefill(together, widest)
+                    together = []
+                state.kept = self._prefixes.restore(row.index, ids)
+            together.append(row)
+        self._prefill(together, widest)
 
-    def _window(self, row: Row, start: int, tokens: list[int]) -> Window:
+    def _can_copy(self, row: Row, others: Sequence[Row]) -> bool:
+        ids = self._states[row].text.ids
+        least = self._prefixes.find(row.index, ids)[1] + _WORTH_A_STEP
+        return any(common_prefix(self._states[other].text.ids, ids) >= least for other in others)
+
+    def _prefill(self, rows: Sequence[Row], widest: int) -> None:
+        while chunks := [chunk for row in rows if (chunk := self._next_chunk(row, widest))]:
+            self.runner.step(chunks)
+            for chunk in chunks:
+                self._prefixes.tokens(chunk.row).extend(chunk.tokens)
+
+    def _next_chunk(self, row: Row, widest: int) -> Window | None:
+        traits, ids, start = self.runner.traits, self._states[row].text.ids, len(self._prefixes.tokens(row.index))
+        checkpoints = row.checkpoints if traits.checkpoints and not self._translates else ()
+        end = chunk_end(start, len(ids), checkpoints) if checkpoints else len(ids)
+        if end == len(ids) and end - start <= min(widest, traits.chunk):
+            return None
+        chunk = self._window(row, start, ids[start : min(end, start + traits.chunk, len(ids) - 1)], 0)
+        return chunk._replace(checkpoint=chunk.end in checkpoints)
+
+    def _window(self, row: Row, start: int, tokens: list[int], wanted: int) -> Window:
         """With another tokenizer the end of the text may be tokenized anew, so it counts as drafts too."""
         state, end = self._states[row], start + len(tokens)
         state.kept = max(min(state.text.settled, end), end - MAX_DRAFTS, min(state.kept or 0, start))
-        return Window(row.index, start, tokens, 0, drafts=end - state.kept)
+        return Window(row.index, start, tokens, wanted, False, (), end - state.kept)
 
     def _rewind(self, row: Row) -> int:
         """Drop the cached tokens that the text does not have, and its last one. Returns how many stay."""
         state, cached = self._states[row], self._prefixes.tokens(row.index)
+        if state.unread:
+            (start, draft), state.unread = state.unread, None
+            cached[start:] = draft.tokens[: len(cached[start:])]
         ids, kept = state.text.ids, state.kept or 0
         shared = min(common_prefix(cached, ids, state.agreed), len(ids) - 1)
         if shared < kept:

@@ -15,6 +15,7 @@ from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.pacing.pacer import Pacer
 from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import choose_bridge
 from gaudi_spec.drafters.forced import ForcedTokens
@@ -167,6 +168,7 @@ class Engine(BaseEngine):
                 runner.last_user = None
                 runner.reserve(rows, stale[runner])
                 runner.warm_up()
+                warm_up_sampler(runner, self._drafter.choices if self._drafter and runner is not target else None)
             if runner.last_user is not self._mark:
                 runner.last_user = self._mark
                 self._forget_caches()

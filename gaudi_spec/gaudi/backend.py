@@ -6,7 +6,6 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,6 @@ from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
-from gaudi_spec.gaudi.sampler_check import sampler_problem
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
@@ -146,9 +144,6 @@ class _Paths:
                 log.warning("Not used, since %s runs in transformers' class: %s.", self._name, ", ".join(unused))
         elif not self._assistant and gaudi.use_flash_attention and self.model.config.model_type.startswith("gemma"):
             log.warning("--use_flash_attention is not used: optimum-habana's is wrong for gemma's scores.")
-        if problem := find_problem(sampler_problem, self._group):
-            report(FailedCheck("sampling on the Gaudi", problem, "Logits go to the host instead, which is slower."))
-            runner.traits = replace(runner.traits, device_logits=False)
         return runner
 
     def _class_name(self) -> str:

@@ -15,7 +15,7 @@ from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.runner import TorchRunner
-from gaudi_spec.runners.torch.self_check import TOLERANCES, distances
+from gaudi_spec.runners.torch.self_check import TOLERANCES, behind_placeholders, distances
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.weights import Group
@@ -25,9 +25,9 @@ class GraphRunner(TorchRunner):
     """The self-check's graphs go with its cache. Those that decode come later, and prove themselves in warm-up."""
 
     def __init__(self, model: Any, step: Step, gaudi: GaudiOptions, group: Group | None, *, assistant: bool) -> None:
-        super().__init__(model, step, partial(GraphLauncher, gaudi=gaudi), assistant=assistant)
+        super().__init__(model, step, partial(GraphLauncher, gaudi=gaudi, one_recipe=assistant), assistant=assistant)
         self._group = group
-        self._ungraphed = HpuLauncher(step, gaudi)
+        self._ungraphed = HpuLauncher(self._launcher.step, gaudi)
         self._draw = random.Random(0)  # the same tokens on every rank
         self._mismatch: str | None = None
 
@@ -49,15 +49,17 @@ class GraphRunner(TorchRunner):
     def _rehearse(self, shape: Shape) -> None:
         """Replay on new tokens, slots and rows. A mismatch is only noted, so that the ranks stay in step."""
         if self._launcher is self._ungraphed:
-            super()._rehearse(shape)
             return
         vocabulary, length = range(self.vocab_size // 8, self.vocab_size // 2), min(shape.width, self.module.capacity)
         rows = range(self.rows - shape.batch, self.rows)
         windows = [Window(row, 0, self._draw.choices(vocabulary, k=length), 1) for row in rows]
-        feed = torch.tensor([window.tokens[0] for window in windows]).to(self.device)
-        inputs = self._inputs(windows, shape, feed if self.traits.device_logits and shape.width == 1 else None)
+        windows, drafted = behind_placeholders(self._launcher, windows)
+        step = self._pass(windows, shape)
         # The graph goes first, or it would find the right keys and values in the cache without writing them.
-        got, expected = (way.launch(shape, inputs)[: shape.batch].cpu() for way in (self._launcher, self._ungraphed))
+        got, expected = (
+            self._run(way, step, self._launcher.upload([step.inputs]), drafted)[0].cpu()[: shape.batch]
+            for way in (self._launcher, self._ungraphed)
+        )
         error, tolerance = float(distances(got, expected).max()), TOLERANCES[self.precision]
         if not error <= tolerance:  # NaN fails
             self._mismatch = (

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import habana_frameworks.torch.core as htcore
+import numpy as np
 import torch
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.hpu.metrics import metric_global
@@ -13,28 +17,43 @@ from torch import Tensor, nn
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
-from gaudi_spec.runners.torch.launch import Launcher, raise_recompile_limit
-from gaudi_spec.runners.torch.shapes import NARROW, Shape
-from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.queue import Result
+from gaudi_spec.runners.torch.launch import Launcher, raise_recompile_limit, traced_graphs
+from gaudi_spec.runners.torch.shapes import NARROW, CardShapes, Shape
+from gaudi_spec.runners.torch.taped_step import TapedStep
 
 
 class HpuLauncher(Launcher):
     """Without graphs. Shapes stay fixed, since the bridge compiles a recipe for each."""
 
     accelerator = True
-    fixed_shapes = True
+    shapes = CardShapes
 
-    def __init__(self, step: Step, gaudi: GaudiOptions) -> None:
+    def __init__(self, step: TapedStep, gaudi: GaudiOptions) -> None:
         self.step, self.gaudi = step, gaudi
         self.description = "no graphs"
         self._lazy = lazy_mode()
         self._metric = metric_global("graph_compilation")
 
-    def launch(self, shape: Shape, inputs: tuple[Any, ...]) -> Tensor:
-        self.flush()  # what made the inputs must not join the step's recipe, or each caller would compile it anew
-        logits = self._call(shape, inputs)
+    def send(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to("hpu", non_blocking=True)
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        self.flush()  # what made the inputs must not join this recipe, or each caller would compile it anew
+        result = function(*arguments)
         self.flush()  # nobody reads a prompt's logits, or a follower's
-        return logits
+        return result
+
+    def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        host, arrived = torch.empty(tensor.shape, pin_memory=True), hpu.Event()  # only pinned memory does not block
+        host.copy_(tensor, non_blocking=True)
+        arrived.record()
+
+        def wait() -> np.ndarray:
+            arrived.synchronize()
+            return host.numpy()
+
+        return wait
 
     def compilations(self) -> int:
         return dict(self._metric.stats())["TotalNumber"] if self._metric else 0
@@ -55,42 +74,61 @@ class HpuLauncher(Launcher):
                 "free. Lower --batch_size or --max_context, or use FP8 or more cards."
             )
 
-    def _call(self, shape: Shape, inputs: tuple[Any, ...]) -> Tensor:
-        return self.step(*inputs)
-
 
 class GraphLauncher(HpuLauncher):
-    def __init__(self, step: Step, gaudi: GaudiOptions) -> None:
+    def __init__(self, step: TapedStep, gaudi: GaudiOptions, one_recipe: bool) -> None:
+        """`one_recipe` is for a small model, whose layers take the card less time than their launches take the host."""
         super().__init__(step, gaudi)
         self.description = "HPU graphs"
-        self._graphs = hpu.wrap_in_hpu_graph(_Holder(step))
+        self._one_recipe = one_recipe
+        # With the tensor cache, a replay would copy its inputs in one more launch, and keep all that a graph computes.
+        self._graphs = hpu.wrap_in_hpu_graph(_Holder(self._capture), disable_tensor_cache=True)
+        self._captures = 0
+
+    def launch(self, shape: Shape, *tensors: Tensor) -> Tensor:
+        if self.gaudi.limit_hpu_graphs and shape.width > NARROW:
+            return super().run(self.step, shape, *tensors)
+        return self.run(self.step, shape, *tensors)
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self._graphs.forward(function, *arguments)
+
+    def compilations(self) -> int:
+        return super().compilations() + self._captures
 
     def reset(self) -> None:
         super().reset()
         self._graphs.clear_cache()
 
-    def _call(self, shape: Shape, inputs: tuple[Any, ...]) -> Tensor:
-        if self.gaudi.limit_hpu_graphs and shape.width > NARROW:
-            return self.step(*inputs)
-        return self._graphs(*inputs).clone()  # the next replay overwrites the graph's own output
+    def _capture(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        self._captures += 1
+        # optimum-habana 1.21 marks every layer, and in qwen's attention it cannot be told not to.
+        with mock.patch.object(htcore, "mark_step") if self._one_recipe else nullcontext():
+            return function(*arguments)
 
 
 class _Holder(nn.Module):
-    """`wrap_in_hpu_graph` replaces a module's `forward`, and the step must keep its own."""
+    """`wrap_in_hpu_graph` takes a module, and replaces its `forward`."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, forward: Callable[..., Any]) -> None:
         super().__init__()
-        self.step = step
-
-    def forward(self, *inputs: Any) -> Tensor:
-        return self.step(*inputs)
+        self.forward = forward
 
 
 class CompiledLauncher(HpuLauncher):
-    def __init__(self, step: Step, gaudi: GaudiOptions) -> None:
+    def __init__(self, step: TapedStep, gaudi: GaudiOptions) -> None:
         super().__init__(step, gaudi)
         self.description = "torch.compile"
         compile_for_hpu(step, gaudi, dynamic=False)
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {step: step}
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if function not in self._compiled:
+            self._compiled[function] = _compile(function, self.gaudi, dynamic=False)
+        return self._compiled[function](*arguments)
+
+    def compilations(self) -> int:
+        return super().compilations() + traced_graphs()
 
 
 def compile_for_hpu(module: nn.Module, gaudi: GaudiOptions, **keywords: Any) -> None:
@@ -103,6 +141,10 @@ def compile_for_hpu(module: nn.Module, gaudi: GaudiOptions, **keywords: Any) -> 
     regions = [module]
     if gaudi.regional_compile:
         regions = list(next((part for part in module.modules() if isinstance(part, nn.ModuleList)), regions))
-    settings: dict[str, Any] = {"force_static_compile": gaudi.force_static_compile, "keep_input_mutations": True}
     for region in regions:
-        region.forward = torch.compile(region.forward, backend="hpu_backend", options=settings, **keywords)
+        region.forward = _compile(region.forward, gaudi, **keywords)
+
+
+def _compile(function: Callable[..., Any], gaudi: GaudiOptions, **keywords: Any) -> Callable[..., Any]:
+    settings: dict[str, Any] = {"force_static_compile": gaudi.force_static_compile, "keep_input_mutations": True}
+    return torch.compile(function, backend="hpu_backend", options=settings, **keywords)

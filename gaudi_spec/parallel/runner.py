@@ -11,7 +11,8 @@ from torch import Tensor
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.host import launch
 from gaudi_spec.parallel.group import Group
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Pass, Runner, Window
+from gaudi_spec.runners.queue import Queue
 
 Result = TypeVar("Result")
 
@@ -35,6 +36,15 @@ class ShardedRunner(Runner):
     @property
     def description(self) -> str:  # type: ignore[override]
         return f"{self.shard.description}, sharded over {launch.world_size()} ranks"
+
+    @property
+    def compilations(self) -> int:  # type: ignore[override]
+        return self.shard.compilations
+
+    @property
+    def queue(self) -> Queue | None:
+        """Rank 0's own. What runs there beside the steps has no collectives."""
+        return self.shard.queue
 
     def together(self, work: Callable[[], Result]) -> Result:
         """Called on every rank. Rank 0 does the work while the others serve it, and all get its result or its error."""
@@ -88,6 +98,14 @@ class ShardedRunner(Runner):
     def size(self, widths: Sequence[int]) -> int:
         return self.shard.size(widths)
 
+    def _passes(self, windows: Sequence[Window]) -> list[Pass]:
+        return self.shard._passes(windows)
+
+    def launch(self, step: Pass, tape: Tensor, drafted: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The other ranks get the placeholders from here, and their tokens from rank 0's card."""
+        with self._announced("launch_alone", step):
+            return self.shard.launch(step, tape, drafted)
+
     def warm_up(self) -> None:
         self._call("warm_up")
 
@@ -104,27 +122,28 @@ class ShardedRunner(Runner):
     def _allocate(self, rows: int, capacity: int) -> None:
         self._call("reserve", rows, capacity)
 
-    def _step(self, windows: Sequence[Window], feed: Tensor | None) -> Tensor:
-        if feed is not None:
-            raise ValueError("only an assistant takes a feed, and an assistant is not sharded")
+    def _step(self, windows: Sequence[Window]) -> Tensor:
         return self._call("step", list(windows))
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._call("copy_prefix", source, row, length)
 
     def _call(self, method: str, *arguments: Any) -> Any:
+        with self._announced(method, *arguments):
+            return self._execute(method, *arguments)
+
+    @contextmanager
+    def _announced(self, method: str, *arguments: Any) -> Iterator[None]:
+        """Have the other ranks make this call on their shards."""
         if not launch.is_leader():
             raise GaudiSpecError("Only rank 0 drives the model. On the other ranks, call engine.follow().")
         if self._closed:
             raise GaudiSpecError("The model has been closed. Load it again.")
         with self.group.in_step():
             self.group.send((method, arguments))
-            return self._execute(method, *arguments)
+            yield
 
     def _execute(self, method: str, *arguments: Any) -> Any:
         self._closed = method == "close"
-        try:
-            with self.group.in_step():
-                return getattr(self.shard, method)(*arguments)
-        finally:
-            self.compilations = self.shard.compilations
+        with self.group.in_step():
+            return getattr(self.shard, method)(*arguments)

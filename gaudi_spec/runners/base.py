@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
+    from gaudi_spec.runners.queue import Queue
+
 MAX_DRAFTS = 15  # so a verified window is at most 16 wide
+
+
+def power_of_two(number: int) -> int:
+    """The least that is not smaller."""
+    return 1 << (number - 1).bit_length()
 
 
 class Window(NamedTuple):
@@ -40,6 +49,15 @@ class Window(NamedTuple):
         return self.end - self.drafts
 
 
+class Pass(NamedTuple):
+    """Windows that a runner reads in one launch."""
+
+    windows: Sequence[Window]
+    positions: int  # of its logits: those that the windows want, in their order, and then padding
+    inputs: np.ndarray  # its part of a tape
+    shape: Any = None  # the runner's own
+
+
 @dataclass(frozen=True)
 class Traits:
     """How a runner differs from the others, as far as the loop can tell."""
@@ -47,7 +65,6 @@ class Traits:
     chunk: int = 64  # the widest window; prompts are prefilled in pieces of this size
     ragged: bool = False  # windows of any widths share one pass, without padding
     accelerator: bool = False  # the cache is in the device's memory, and a chunk costs about as much as two tokens
-    device_logits: bool = False  # logits stay on the device, padded, as reading back stalls it; it takes a feed
     width_invariant: bool = False  # a token's logits are the same bits in any window
     runner_ups: bool = False  # it honours `Window.runner_ups`
     copies_prefix: bool = True  # `copy_prefix` works between different rows
@@ -79,26 +96,33 @@ class Runner(ABC):
         """What a one-token step reads, the KV cache aside. With experts it is far less than the weights."""
         return self.weight_bytes
 
+    @property
+    def queue(self) -> Queue | None:
+        """Only where reading back stalls the device. Such a runner can also `plan` steps and `launch` them."""
+        return None
+
     def reserve(self, rows: int, capacity: int) -> None:
         """Replace the cache by an empty one of `rows` by `capacity` slots."""
         self.rows = self.capacity = 0
         self._allocate(rows, capacity)
         self.rows, self.capacity = rows, capacity
 
-    def step(self, windows: Sequence[Window], feed: Tensor | None = None) -> Tensor:
-        """Read the windows and return the wanted logits, in order: float32 [positions, vocab_size].
+    def step(self, windows: Sequence[Window]) -> Tensor:
+        """Read the windows and return the wanted logits, in order: float32 [positions, vocab_size], on the host."""
+        self._check_all(windows, least_id=0)
+        return self._step(windows)
 
-        The caller owns the result. A runner with `device_logits` may pad it with further positions to keep shapes
-        fixed. It also takes `feed`, token ids on its device, padded like the logits that they were chosen from:
-        `feed[i]` stands for the single token of `windows[i]`.
+    def plan(self, windows: Sequence[Window]) -> list[Pass]:
+        """The launches that make up a step. Tokens may be placeholders for those on the device (runners/tape.py)."""
+        self._check_all(windows, least_id=-math.inf)
+        return self._passes(windows)
+
+    def launch(self, step: Pass, tape: Tensor, drafted: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Queue a pass whose inputs are next on the tape. A new tape takes over the record of `drafted`.
+
+        Returns logits on the device, which a later launch overwrites, and the rest of the tape.
         """
-        if not windows or len({window.row for window in windows}) < len(windows):
-            raise ValueError("a step takes at least one window, and at most one for each row")
-        for window in windows:
-            self._check(window)
-        if feed is not None and not self.traits.device_logits:
-            raise ValueError("only a runner whose logits stay on its device takes a feed")
-        return self._step(windows, feed)
+        raise NotImplementedError
 
     def reusable(self, row: int, length: int) -> int:
         """The longest prefix of the row, of at most `length` slots that it has read, from which reading can go on."""
@@ -130,21 +154,32 @@ class Runner(ABC):
     def _allocate(self, rows: int, capacity: int) -> None: ...
 
     @abstractmethod
-    def _step(self, windows: Sequence[Window], feed: Tensor | None) -> Tensor: ...
+    def _step(self, windows: Sequence[Window]) -> Tensor: ...
 
     @abstractmethod
     def _copy_prefix(self, source: int, row: int, length: int) -> None: ...
 
-    def _check(self, window: Window) -> None:
-        row, start, tokens = window.row, window.start, window.tokens
-        if not (0 <= row < self.rows and 0 <= start <= self.capacity - len(tokens)):
-            raise ValueError(f"row {row}, slots {start}+{len(tokens)}: outside {self.rows} by {self.capacity}")
-        if not (0 < len(tokens) <= self.traits.chunk and 0 <= window.wanted <= min(len(tokens), MAX_DRAFTS + 1)):
-            raise ValueError(f"cannot take {window.wanted} logits from a window of {len(tokens)} tokens")
-        if not 0 <= window.drafts <= (0 if window.checkpoint else min(window.end, MAX_DRAFTS)):
-            raise ValueError(f"this window cannot end in {window.drafts} drafts")
-        if not all(self.traits.runner_ups and start <= slot < window.end for slot, _ in window.runner_ups):
-            raise ValueError("a runner-up needs a runner that takes them, and a slot of its window")
-        ids = [*tokens, *(token for _, token in window.runner_ups)]
-        if min(ids) < 0 or max(ids) >= self.vocab_size:
+    def _passes(self, windows: Sequence[Window]) -> list[Pass]:
+        raise NotImplementedError
+
+    def _check_all(self, windows: Sequence[Window], least_id: float) -> None:
+        if not windows or len({window.row for window in windows}) < len(windows):
+            raise ValueError("a step takes at least one window, and at most one for each row")
+        for window in windows:
+            self._check(window, least_id)
+
+    def _check(self, window: Window, least_id: float) -> None:
+        row, start, tokens, wanted, _, runner_ups, drafts, checkpoint = window
+        width, end = len(tokens), start + len(tokens)
+        if not (0 <= row < self.rows and start >= 0 and end <= self.capacity):
+            raise ValueError(f"row {row}, slots {start}+{width}: outside {self.rows} by {self.capacity}")
+        if not (0 < width <= self.traits.chunk and 0 <= wanted <= width and wanted <= MAX_DRAFTS + 1):
+            raise ValueError(f"cannot take {wanted} logits from a window of {width} tokens")
+        if not (0 <= drafts <= (0 if checkpoint else MAX_DRAFTS) and drafts <= end):
+            raise ValueError(f"this window cannot end in {drafts} drafts")
+        if runner_ups:
+            if not all(self.traits.runner_ups and start <= slot < end for slot, _ in runner_ups):
+                raise ValueError("a runner-up needs a runner that takes them, and a slot of its window")
+            tokens = [*tokens, *(token for _, token in runner_ups)]
+        if min(tokens) < least_id or max(tokens) >= self.vocab_size:
             raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")

@@ -37,7 +37,7 @@ def test_steps_are_timed_within_the_step_contract(capacity, monkeypatch):
     runner, windows = ToyRunner(table(8)), []
     runner.reserve(1, capacity)
     step = runner._step
-    monkeypatch.setattr(runner, "_step", lambda given, feed: windows.extend(given) or step(given, feed))
+    monkeypatch.setattr(runner, "_step", lambda given: windows.extend(given) or step(given))
     assert list(machine.step_seconds(runner)) == [width for width in (1, 2, 3, 4, 6, 8, 16) if width <= capacity]
     assert all(one.start == 0 or last.kept <= one.start <= last.end for last, one in pairwise(windows))
 

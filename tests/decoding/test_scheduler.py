@@ -19,7 +19,6 @@ KINDS = {
     "card": {
         "ragged": False,
         "accelerator": True,
-        "device_logits": True,
         "runner_ups": False,
         "width_invariant": False,
     },

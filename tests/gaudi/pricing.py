@@ -12,6 +12,7 @@ import torch
 import transformers
 from habana_frameworks import meter
 from habana_frameworks.clock import clock
+from habana_frameworks.torch import hpu
 from torch.nn.modules import module as hooks
 
 from tests.support.tiny import tiny_tokenizer
@@ -59,11 +60,11 @@ SIZES = {
 CYCLE = random.Random(0).sample(range(1, VOCABULARY), VOCABULARY - 1)  # every text is a stretch of this
 
 
-def save_model(folder, name, acceptance=1.0):
+def save_model(folder, name, acceptance=1.0, vocabulary=VOCABULARY):
     """It continues `CYCLE` after this share of the tokens."""
     shape = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=max(vocabulary, VOCABULARY),
         num_hidden_layers=1,
         max_position_embeddings=8192,
         eos_token_id=0,
@@ -74,7 +75,7 @@ def save_model(folder, name, acceptance=1.0):
     table = torch.nn.functional.normalize(torch.randn(VOCABULARY, 64, generator=torch.Generator().manual_seed(0)))
     wrong = set(random.Random(1).sample(CYCLE, round((1 - acceptance) * len(CYCLE))))
     following = [CYCLE[(at + (2 if token in wrong else 1)) % len(CYCLE)] for at, token in enumerate(CYCLE)]
-    model.model.embed_tokens.weight.copy_(table)
+    model.model.embed_tokens.weight[:VOCABULARY].copy_(table)
     model.lm_head.weight.zero_().index_add_(0, torch.tensor(following), 6 * table[CYCLE])
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
@@ -82,6 +83,28 @@ def save_model(folder, name, acceptance=1.0):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def prompts(count, length, shift=0):
+
+    starts = [(shift + 31 * row) % len(CYCLE) for row in range(count)]
+    return [(CYCLE + CYCLE)[start : start + length] for start in starts]
+
+
+def upstream_speed(folder, name, batch, prompt_tokens, new_tokens):
+    """Tokens a second of optimum-habana's `generate`, with the flags of its published figures."""
+    from optimum.habana.transformers.generation import GaudiGenerationConfig
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_model(folder / name, name))
+    model = hpu.wrap_in_hpu_graph(model.to("hpu"))
+    model.generation_config = GaudiGenerationConfig(
+        use_cache=True, static_shapes=True, bucket_size=-1, reuse_cache=True, trim_logits=True, attn_softmax_bf16=True,
+        max_new_tokens=new_tokens, pad_token_id=0, eos_token_id=0,
+    )  # fmt: skip
+    for _ in ("capture", "time"):
+        began, ids = clock.now(), torch.tensor(prompts(batch, prompt_tokens)).to("hpu")
+        model.generate(ids, attention_mask=torch.ones_like(ids), lazy_mode=True, hpu_graphs=True, ignore_eos=True).cpu()
+    return batch * new_tokens / (clock.now() - began)
 
 
 class Pricing:

@@ -17,6 +17,7 @@ from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
 pytestmark = pytest.mark.gaudi_env
 
 PROMPTS = [list(range(20, 32)), [7, 8, 9]]
+SAMPLING = {"max_new_tokens": 8, "ignore_eos": True, "do_sample": True, "top_p": 0.9, "seed": 3}
 
 
 def decode(rank, target, assistant):
@@ -31,9 +32,20 @@ def decode(rank, target, assistant):
             )
             reducer = type(engine.target.shard.model.model.layers[0].mlp.down_proj).__name__
             found[name] = [one.token_ids for one in completions], engine.target.description, reducer
+            found[name, "sampled"] = [sample(engine, rows, drafts) for drafts in (0, 2)]
         if rank == 1:
             fail_the_next_checks()
     return found
+
+
+def sample(engine, rows, drafts):
+    """The tokens, and what this rank asked of its card beside launches."""
+    from habana_frameworks import card
+
+    before = card.counts.copy()
+    answers = engine.generate(PROMPTS, batch_size=rows, num_assistant_tokens=drafts, **SAMPLING)
+    spent = card.counts - before
+    return [one.token_ids for one in answers], spent["blocking_uploads"] + spent["operations"], spent["read_backs"]
 
 
 def watch_whole_models():
@@ -88,6 +100,14 @@ def test_ranks_take_the_same_path_and_give_one_process_answer(ranks, run, path, 
 def test_rope_tables_are_shared_and_the_output_layer_split_before_deepspeed_moves_the_model(ranks):
     """Habana's fork would leave that layer whole."""
     assert ranks[0]["seen by DeepSpeed"][0] == (1, "LmHeadLinearAllreduce")
+
+
+def test_a_seed_gives_the_cpus_text_and_only_rank_0_reads_back(ranks, tiny_target):
+    on_host = gaudi_spec.load(tiny_target, device="cpu", runner="torch").generate(PROMPTS, **SAMPLING)
+    for rank, found in enumerate(ranks):
+        for tokens, outside_graphs, read_backs in found["healthy", "sampled"]:
+            assert (tokens, outside_graphs, bool(read_backs)) == ([one.token_ids for one in on_host], 0, rank == 0)
+        assert [run[0] for run in found["faults on rank 1", "sampled"]] == [tokens] * 2
 
 
 def decode_on_upstreams_torch(rank, target, with_grain):

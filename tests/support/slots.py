@@ -9,6 +9,7 @@ from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.shapes import FixedShapes
 from gaudi_spec.runners.torch.step import Step
 from tests.support.tiny import VOCAB_SIZE, tiny_model
 
@@ -55,7 +56,7 @@ def family_model(name, **changes):
 
 
 class _Padded(Launcher):
-    fixed_shapes = True
+    shapes = FixedShapes
 
 
 def fixed_runner(model, **keywords):
@@ -83,9 +84,9 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
             end = start + len(kept + rejected)
             done[row] += len(kept)
             right += [expected[row][slot] if slot < done[row] else None for slot in range(end - wanted, end)]
-        logits = runner.step(windows).cpu()
+        logits = runner.step(windows)
         assert logits.dtype == torch.float32
-        assert len(logits) == len(right) or (runner.traits.device_logits and len(logits) > len(right))
+        assert len(logits) == len(right)
         for got, truth in zip(logits, right, strict=False):
             if truth is not None:
                 torch.testing.assert_close(got, truth, atol=tolerance, rtol=tolerance)
@@ -103,5 +104,5 @@ def _check_prefixes(runner, text, expected, is_long, tolerance):
     for row in sorted({runner.rows - 1 if runner.traits.copies_prefix else 0, 0}, reverse=True):
         assert runner.reusable(0, cut) == cut
         runner.copy_prefix(0, row, cut)
-        got = runner.step([Window(row, cut, text[cut : cut + 4], 4, is_long)]).cpu()[:4]
+        got = runner.step([Window(row, cut, text[cut : cut + 4], 4, is_long)])
         torch.testing.assert_close(got, expected[cut : cut + 4], atol=tolerance, rtol=tolerance)

@@ -7,7 +7,9 @@ import torch
 
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.runners.base import Runner, Traits
+from gaudi_spec.runners import tape as tapes
+from gaudi_spec.runners.base import Pass, Runner, Traits, power_of_two
+from gaudi_spec.runners.queue import Queue
 
 _STATES = 997
 
@@ -35,13 +37,16 @@ class ToyRunner(Runner):
     def __init__(self, logits, *, memory=None, max_context=8192, chunk=24, asynchronous=False, clock=None, cost=None):
         self.logits, self.memory = logits, memory
         self.vocab_size, self.max_context = logits.shape[1], max_context
-        like_card = dict.fromkeys(("accelerator", "device_logits"), asynchronous)
-        self.traits = Traits(
-            chunk, **like_card, **dict.fromkeys(("ragged", "width_invariant", "runner_ups"), not asynchronous)
-        )
+        exact = dict.fromkeys(("ragged", "width_invariant", "runner_ups"), not asynchronous)
+        self.traits = Traits(chunk, accelerator=asynchronous, **exact)
+        self._queue = Queue()
         self.clock, self.cost = clock, cost or (lambda size: 1.0)
         self.weight_bytes = round(1e6 * self.cost(1))
         self.steps = []
+
+    @property
+    def queue(self):
+        return self._queue if self.traits.accelerator else None
 
     def change(self, **traits):
         self.traits = replace(self.traits, **traits)
@@ -59,6 +64,7 @@ class ToyRunner(Runner):
         return rows * capacity
 
     def _allocate(self, rows, capacity):
+        self._queue.rows = rows
         self.cache = [[-1] * capacity for _ in range(rows)]
         self.open = [range(1)] * rows  # where each row's next window may start
         self.saved = [set() for _ in range(rows)]
@@ -79,7 +85,17 @@ class ToyRunner(Runner):
         self.saved[window.row] = {at for at in self.saved[window.row] if at <= window.start}
         self.saved[window.row] |= {window.end} if window.checkpoint else set()
 
-    def _step(self, windows, feed):
+    def _passes(self, windows):
+        return [Pass(windows, power_of_two(max(sum(window.wanted for window in windows), 1)), np.empty(0))]
+
+    def launch(self, step, tape, drafted):
+        record = tapes.record(tape) if drafted is None else tapes.merged_record(tape, drafted)
+        resolved = [[int(record[-1 - token]) if token < 0 else token for token in one.tokens] for one in step.windows]
+        logits = self._step([one._replace(tokens=tokens) for one, tokens in zip(step.windows, resolved, strict=True)])
+        padded = torch.nn.functional.pad(logits, (0, 0, 0, step.positions - len(logits)))
+        return padded, tapes.advance(tape, 0, record)
+
+    def _step(self, windows):
         self.steps.append(list(windows))
         if self.clock:
             self.clock.now += self.cost(sum(len(window.tokens) + len(window.runner_ups) for window in windows))
@@ -87,11 +103,9 @@ class ToyRunner(Runner):
         for at, (row, start, tokens, count, _, runner_ups, *_) in enumerate(windows):
             end = start + len(tokens)
             self._hold_to_the_contract(windows[at])
-            self.cache[row][start:end] = tokens if feed is None else [int(feed[at])]
+            self.cache[row][start:end] = tokens
             wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
             wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in runner_ups]
-        if self.traits.device_logits:  # padded, as a runner with fixed shapes does
-            wanted += [np.zeros(self.vocab_size, np.float32)] * (-len(wanted) % 4)
         return torch.tensor(np.array(wanted, np.float32).reshape(-1, self.vocab_size))
 
 

@@ -159,11 +159,11 @@ class Valve:
             self._allowed = steps
             self._changed.notify()
 
-    def __call__(self, windows, feed):
+    def __call__(self, windows):
         with self._changed:
             assert self._changed.wait_for(lambda: self._allowed > 0, PATIENCE)
             self._allowed -= 1
         if self.failures:
             self.failures -= 1
             raise RuntimeError("the device is on fire")
-        return self._step(windows, feed)
+        return self._step(windows)

@@ -151,9 +151,7 @@ def test_the_controls_take_effect(page, engine):
 
 def test_stop_acts_within_a_prompt_and_the_next_one_is_answered(page, engine, monkeypatch):
     starts, step = [], engine.valve._step
-    monkeypatch.setattr(
-        engine.valve, "_step", lambda windows, feed: starts.append(windows[0].start) or step(windows, feed)
-    )
+    monkeypatch.setattr(engine.valve, "_step", lambda windows: starts.append(windows[0].start) or step(windows))
     engine.valve.allow(1)
     compare(page, "x" * 300)
     verdict(page, "reading the prompt's 300 tokens")

@@ -20,6 +20,7 @@ _STAKE = 4  # the most time, in plain steps, to risk on that prefill
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _REST = 7  # rounds for which a drafter that was not worth asking is not even considered
 _TRIAL_STEPS = 3  # the most that it takes in a round until its step has been timed
+_FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
 _SURE = 0.6  # at a fixed draft length, a free draft whose first token has this prior is kept
 
 
@@ -36,7 +37,8 @@ class Bidder:
         self.source = source
         self.costs = DrafterCosts(costs, target, runner)
         self._runner = runner
-        self._target_costs = costs
+        self._target, self._target_costs = target, costs
+        self._runs = 0
         self._clock = clock
         self.forget()
 
@@ -70,7 +72,7 @@ class Bidder:
         if not self._repays_backlog(now, rooms, backlog, gain):
             return Bid(rooms, backlog, gain, required, required)
         # Where evidence is dear to read back, the length is settled now.
-        length = steps if self._runner.traits.device_logits else max(rooms.values())
+        length = steps if self._runner.queue else max(rooms.values())
         return Bid(
             rooms, backlog, gain, max(length if self.costs.measured else min(length, _TRIAL_STEPS), required), required
         )
@@ -102,7 +104,9 @@ class Bidder:
 
     def _run(self, now: Round, bid: Bid, replace: bool) -> float:
         """Propose, and return the seconds that it took. Without `replace`, only rows that have no draft take these."""
-        rooms, runner = bid.rooms, self._runner
+        rooms, runner, now.drafting = bid.rooms, self._runner, True
+        if now.under_way:
+            return 0
 
         def go_on(drafts: list[Draft]) -> bool:
             if len(drafts[0].tokens) < bid.required:
@@ -114,8 +118,19 @@ class Bidder:
         budget = Budget(lengths, go_on, self.costs.spare_width(), now.runner_ups)
         compilations, began = runner.compilations, self._clock()
         drafts, steps = self.source.drafter.propose([now.rows[at] for at in rooms], budget)
+        self._runs += 1
+        due = (
+            self._runs <= _FIRST_TIMED
+            or not self._runs % _TIMED_EVERY
+            or self.costs.is_prefill(len(rooms), bid.backlog)
+        )
+        if due or not (replace and self._target.queue):
+            for draft in drafts:
+                draft.settle()
         seconds = self._clock() - began
-        if runner.compilations == compilations:
+        if any(draft.unread for draft in drafts):
+            now.drafted_by = began + steps * self.costs.step(len(rooms), now.plain) * self._target_costs.unit
+        elif runner.compilations == compilations:
             self.costs.record(len(rooms), steps, bid.backlog, seconds, now.plain)
         for at, draft in zip(rooms, drafts, strict=True):
             candidate = now.enter(at, self.source, draft, rooms[at])

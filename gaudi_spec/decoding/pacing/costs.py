@@ -17,7 +17,9 @@ class Costs:
     and that must not be confused by having measured them at different moments.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, free_size: int = 0) -> None:
+        """Until it is timed, a step of at most `free_size` positions is taken to cost no more than a smaller one."""
+        self._free_size = free_size
         self.unit = 0.0  # seconds
         self._steps: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
@@ -82,6 +84,8 @@ class Costs:
         if at == 0:
             return self._curve[sizes[0]] if sizes else 1.0
         low = sizes[at - 1]
+        if size <= self._free_size:
+            return self._curve[low]
         hopeful = self._curve[low] * (size / low) ** 0.25
         if at < len(sizes):
             high = sizes[at]

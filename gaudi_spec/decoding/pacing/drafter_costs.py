@@ -46,6 +46,9 @@ class DrafterCosts:
         """The further tokens that a step reads for next to nothing, while it waits for memory."""
         return int(_IDLE_SHARE * self.step(1, self._costs.step(1)) / max(self.prefill(), 1e-9))
 
+    def is_prefill(self, rows: int, backlog: int) -> bool:
+        return backlog >= _WIDE * rows
+
     def record(self, rows: int, steps: int, backlog: int, seconds: float, plain: float) -> None:
         # The first step pages the weights in and can take ten times as long, which would leave it idle for good.
         warm, self._warm = self._warm, True
@@ -56,5 +59,5 @@ class DrafterCosts:
             self._steps.setdefault(rows, deque(maxlen=SAMPLES)).append(measured / steps)
         elif backlog < _WIDE * rows and rows not in self._steps:  # rough, but nearer than a guess
             self._steps[rows] = deque([measured / (steps + self._prefill_share * backlog / rows)], maxlen=SAMPLES)
-        elif backlog >= _WIDE * rows:
+        elif self.is_prefill(rows, backlog):
             self._prefills.append(max(measured - steps * self.step(rows, plain), 0) / backlog)

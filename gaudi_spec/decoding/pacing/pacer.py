@@ -20,6 +20,8 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner, Window
 
 _BATCH_MARGIN = 0.25  # by how much the drafts of a wide batch must promise to beat plain decoding
+_PIPELINED = 0.95  # the cost of a plain step that a device launches ahead, beside one that waits for the host
+_FREE_ON_A_CARD = 64  # positions whose arithmetic hides behind reading the weights
 _MEMORY = 0.97
 
 
@@ -29,7 +31,7 @@ class Pacer:
     def __init__(self, target: Runner, drafters: Sequence[Drafter], clock: Callable[[], float]) -> None:
         self._target = target
         self._clock = clock
-        self._costs = Costs()
+        self._costs = Costs(_FREE_ON_A_CARD if target.traits.accelerator else 0)
         self._sources = [Source(drafter) for drafter in drafters]
         self._bidders = [
             Bidder(source, runner, target, self._costs, clock)
@@ -38,7 +40,8 @@ class Pacer:
         ]
         self._rows: Sequence[Row] = ()  # of the latest round
         self._round: Round | None = None
-        self._beside = False
+        self.stays_plain = False  # this round has no drafts and none were wanted, so a device may run ahead
+        self._beside = self._pipelined = False
         self._began = 0.0
         self.forget()
 
@@ -60,12 +63,16 @@ class Pacer:
             source.drafter.end(row)
             del source.rows[row]
 
-    def draft(self, rows: Sequence[Row], rooms: Sequence[int], closed: bool, beside: bool) -> list[Draft]:
+    def draft(
+        self, rows: Sequence[Row], rooms: Sequence[int], closed: bool, beside: bool, under_way: bool
+    ) -> list[Draft]:
         """The drafts to verify, at most `rooms` long.
 
-        `closed` says that no further prompt will come, and `beside` that the step also prefills a chunk.
+        `closed` says that no further prompt will come, and `beside` that the step also prefills a chunk. A step that
+        is `under_way` takes no drafts, but if any are wanted it is the last such step.
         """
         self._round, self._beside, self._began = None, beside, self._clock()
+        self._pipelined = under_way and bool(rows)
         if rows and rows != self._rows:
             self._rows = rows
             for bidder in self._bidders:
@@ -76,20 +83,29 @@ class Pacer:
             self._costs.knows(self._size(len(rows))) or any(row.settings.num_assistant_tokens for row in rows)
         )
         limits = [_limit(row, room, paced) for row, room in zip(rows, rooms, strict=True)]
-        if not any(limits):
-            return [Draft()] * len(rows)
-        self._round = now = self._open_round(rows, limits, closed)
-        for source in self._sources:
-            if not source.drafter.runner:
-                _ask_free(source, now)
-        self._ask_bidders(now)
-        return now.cut()
+        drafts, wanted = [Draft()] * len(rows), not (paced or all(row.fixed_length for row in rows))
+        if any(limits):
+            self._round = now = self._open_round(rows, limits, closed)
+            for source in self._sources:
+                if not source.drafter.runner:
+                    _ask_free(source, now)
+            self._ask_bidders(now)
+            drafts = now.cut()
+            fixed = any(row.settings.num_assistant_tokens for row in rows)
+            wanted = fixed or now.drafting or any(draft.tokens for draft in drafts)
+        self.stays_plain = bool(self._target.queue) and not wanted
+        return [Draft()] * len(rows) if under_way else drafts
 
     @contextmanager
-    def timing(self, windows: Sequence[Window]) -> Iterator[None]:
-        compilations, began = self._target.compilations, self._clock()
+    def timing(self, windows: Sequence[Window], run_ahead: bool) -> Iterator[None]:
+        """A step that overlaps another round has no time of its own."""
+        compilations, began = (
+            self._target.compilations,
+            max(self._clock(), self._round.drafted_by if self._round else 0),
+        )
+        self._pipelined |= run_ahead
         yield
-        if self._target.compilations == compilations:
+        if self._target.compilations == compilations and not self._pipelined:
             size = self._target.size([len(window.tokens) + len(window.runner_ups) for window in windows])
             (self._costs.record_prefill if self._beside else self._costs.record_step)(size, self._clock() - began)
 
@@ -98,10 +114,13 @@ class Pacer:
         now, self._round = self._round, None
         for at, source, draft in now.proposals if now else ():
             row = self._rows[at]
+            draft.settle()
             source.record(row).learn(draft, committed[at], source.rows[row])
         if self._beside:
             return
         seconds = self._clock() - self._began
+        if self._pipelined:
+            seconds = _PIPELINED * self._plain(len(committed)) * self._costs.unit
         for bidder in self._bidders if now else ():
             bidder.close_round(seconds)
         if self._costs.unit:
@@ -133,14 +152,15 @@ class Pacer:
         uncached = [row.uncached for row in rows]
 
         def verify(lengths: Sequence[int]) -> float:
-            return rate * self._costs.step(self._target.size([a + b for a, b in zip(uncached, lengths, strict=True)]))
+            price = rate * self._costs.step(self._target.size([a + b for a, b in zip(uncached, lengths, strict=True)]))
+            return _PIPELINED * price if self._target.queue and not any(lengths) else price
 
         weights = [1.0] * count
         if closed and count > 1:
             weights = weigh_by_lag([row.remaining for row in rows], list(map(bool, limits)), self._alone(count), plain)
         # Runner-ups are verified only at batch size 1, and never at a fixed length.
         runner_ups = count == 1 and self._target.traits.runner_ups and not rows[0].fixed_length
-        return Round(rows, limits, weights, Payoff(verify), rate, plain, runner_ups)
+        return Round(rows, limits, weights, Payoff(verify), rate, plain, runner_ups, self._pipelined)
 
     def _ask_bidders(self, now: Round) -> None:
         bids = {bidder: bid for bidder in self._bidders if (bid := bidder.bid(now))}

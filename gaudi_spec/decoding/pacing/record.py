@@ -54,6 +54,8 @@ class Record:
 
     def survival(self, draft: Draft) -> list[float]:
         """For each token, the chance that it and all before it are accepted."""
+        if draft.unread:
+            return [self.acceptance**depth for depth in range(1, len(draft.tokens) + 1)]
         chances, alive = [], 1.0
         for evidence in draft.evidence:
             alive *= self._drafts.chance(evidence)

@@ -28,10 +28,14 @@ def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -
 
 
 class HostSampler:
+    under_way = False
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def verify(self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
+    def verify(
+        self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft], run_ahead: bool
+    ) -> list[Iterator[Choice]]:
         return choose(self._runner.step(windows), rows, drafts)
 
     def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> "HostChain":

@@ -1,4 +1,4 @@
-"""The protocol of the two samplers. Each steps its runner itself, so that a device may choose inside its graphs."""
+"""The protocol of the two samplers. Each steps its runner itself, so that a device need not wait for the host."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -23,14 +23,22 @@ class Chain(Protocol):
     def latest(self) -> list[int]:
         """Each row's last draft, for the next windows. A chain that keeps them on its device gives placeholders."""
 
-    def drafts(self) -> list[Draft]: ...
+    def drafts(self) -> list[Draft]:
+        """Those of a chain on a device may be `unread`."""
 
 
 class Sampler(Protocol):
-    def verify(self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
+    @property
+    def under_way(self) -> bool:
+        """Whether the next round's step has been launched already, without drafts."""
+
+    def verify(
+        self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft], run_ahead: bool
+    ) -> list[Iterator[Choice]]:
         """Step the target. `rows` and `drafts` belong to the windows that want logits, in their order.
 
         Returns, for each row, the target's token at each position. Commit each before asking for the next.
+        With `run_ahead`, this round and the next are plain, so a device may go on without waiting for the host.
         """
 
     def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> Chain:
@@ -38,4 +46,4 @@ class Sampler(Protocol):
 
 
 def sampler_for(runner: Runner) -> Sampler:
-    return DeviceSampler(runner) if runner.traits.device_logits else HostSampler(runner)
+    return DeviceSampler(runner) if runner.queue else HostSampler(runner)

@@ -69,9 +69,9 @@ class NativeRunner(Runner):
         with pool_lock:
             super().reserve(rows, capacity)
 
-    def step(self, windows: Sequence[Window], feed: torch.Tensor | None = None) -> torch.Tensor:
+    def step(self, windows: Sequence[Window]) -> torch.Tensor:
         with pool_lock:  # from the checks on, so that no other thread replaces the cache that they were made for
-            return super().step(windows, feed)
+            return super().step(windows)
 
     def reusable(self, row: int, length: int) -> int:
         with pool_lock:
@@ -98,7 +98,7 @@ class NativeRunner(Runner):
         self._rows = Rows(self._caches, rows, capacity)
         self._program = Program(self._plan, self._packed.data, self._rows.memory, capacity, self._threads, self.grain)
 
-    def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
+    def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         if self._model.names.positions and (end := max(window.end for window in windows)) > self.max_context:
             raise ValueError(f"slot {end - 1} is past the model's {self.max_context} positions")
         assert self._program  # or there would be no rows

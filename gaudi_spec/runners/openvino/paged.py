@@ -56,7 +56,7 @@ class PagedRunner(Runner):
                 tensor.data.fill(0)  # a whole block is multiplied, and a stray NaN would survive the mask
             self._request.set_tensor(port.any_name, tensor)
 
-    def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
+    def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         slots = [range(window.start, window.start + len(window.tokens)) for window in windows]
         bounds = [0, *accumulate(map(len, slots))]
         firsts = [window.row * self._blocks(self.capacity) for window in windows]  # a row owns consecutive blocks

@@ -42,7 +42,7 @@ class StatefulRunner(Runner):
         self._requests = [self._compiled.create_infer_request() for _ in range(rows)]
         self._lengths = [0] * rows
 
-    def _step(self, windows: Sequence[Window], feed: torch.Tensor | None) -> torch.Tensor:
+    def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([self._read(window) for window in windows], dtype=np.float32))
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:

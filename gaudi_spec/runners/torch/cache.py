@@ -70,11 +70,11 @@ class Buffer:
             stored = stored[:, :, : cursor.span]
         return stored if batch == cursor.row_count else stored.index_select(0, cursor.rows)
 
-    def copy_row(self, source: Tensor, row: Tensor, length: int | None) -> None:
-        stored = self.lines.view(self.cursor.row_count, self.heads, self.cursor.slot_count, -1)
-        if length is not None:
-            stored = stored[:, :, :length]
-        stored.index_copy_(0, row, stored.index_select(0, source))
+    def copy_row(self, source: Tensor, row: Tensor, length: int) -> None:
+        lanes = torch.arange(self.heads, device=row.device)[:, None] * self.cursor.slot_count
+        first = (lanes + torch.arange(length, device=row.device)).reshape(-1)  # the lines of row 0
+        stride = self.heads * self.cursor.slot_count
+        self.lines.index_copy_(0, first + row * stride, self.lines.index_select(0, first + source * stride))
 
     def _zero(self, like: Tensor) -> None:
         # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
@@ -109,8 +109,8 @@ class SlotCache(Cache):
             if self.recurrence:
                 self.recurrence.allocate(size[0])
 
-    def copy_row(self, source: Tensor, row: Tensor, length: int | None) -> None:
-        """The rows are tensors, [1], and None stands for all slots, so that an HPU compiles one recipe for any copy."""
+    def copy_row(self, source: Tensor, row: Tensor, length: int) -> None:
+        """The rows are tensors, [1], so that one graph serves any two."""
         for pair in self.buffers.values():
             for buffer in pair:
                 buffer.copy_row(source, row, length)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gaudi_spec.runners import tape as tapes
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.families import adapt_attention
 from gaudi_spec.runners.torch.runner import TorchRunner
@@ -61,8 +63,8 @@ def self_check(runner: TorchRunner) -> Verdict:
     expected = _uncached(runner, texts)
     errors = []
 
-    def read(windows: list[Window], feed: Tensor | None = None) -> Tensor:
-        got = runner.step(windows, feed).cpu()[: sum(window.wanted for window in windows)]
+    def read(windows: list[Window], got: Tensor | None = None) -> Tensor:
+        got = runner.step(windows) if got is None else got
         ends = [(window, window.start + len(window.tokens)) for window in windows]
         errors.append(distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
         return got
@@ -79,9 +81,10 @@ def self_check(runner: TorchRunner) -> Verdict:
         verified.append(read([window._replace(checkpoint=recurrent) for window in windows]))
     singles = [Window(row, start + _WIDTH, [texts[row][start + _WIDTH]], 1) for row, start in enumerate(prompts)]
     runner.step([window._replace(tokens=noise(1), drafts=1) for window in singles])
-    if runner.traits.device_logits:
-        feed = torch.tensor([window.tokens[0] for window in singles]).to(runner.device)
-        read([window._replace(tokens=[0]) for window in singles], feed)
+    if runner.queue:  # with the tokens taken from the card, as drafts are
+        hidden, drafted = behind_placeholders(runner.queue, singles)
+        (step,) = runner.plan(hidden)
+        read(singles, runner.launch(step, runner.queue.upload([step.inputs]), drafted)[0].cpu()[: len(singles)])
     else:
         read(singles)
     if recurrent:  # each row goes on from the first one's checkpoint
@@ -92,6 +95,14 @@ def self_check(runner: TorchRunner) -> Verdict:
         read([singles[0], singles[0]._replace(row=1)])
     runner.release()
     return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
+
+
+def behind_placeholders(queue: Queue, windows: list[Window]) -> tuple[list[Window], Tensor]:
+    """The windows with a placeholder for their first token, and a tape whose record has those tokens."""
+    drafted = tapes.write(queue.rows, [])
+    drafted[: len(windows)] = [window.tokens[0] for window in windows]
+    hidden = [one._replace(tokens=[tapes.placeholder(cell), *one.tokens[1:]]) for cell, one in enumerate(windows)]
+    return hidden, queue.send(drafted)
 
 
 def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:

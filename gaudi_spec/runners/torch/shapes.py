@@ -1,16 +1,24 @@
-"""The small set of shapes that steps are padded to."""
+"""The bounded set of shapes that steps are padded to, and how a step's windows are shared out among passes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.base import MAX_DRAFTS, Window, power_of_two
 
 SPARE = 64  # slots after each row's capacity that take the padding; also the gap between prompt widths
 CHUNK = 256
-NARROW = MAX_DRAFTS + 1  # wider windows are read one row at a time
+NARROW = MAX_DRAFTS + 1  # the widest window that decodes
+LEAST_SPAN = 256
+_WIDTHS = (1, 2, 4, 8, NARROW)
+_PREFILL_LANES = (4, 16)
+_FEW_PROMPTS = 2  # so few are prefilled one by one
+# A card computes this many positions in the time of one, so narrower shapes would only add graphs. The target's
+# limit is lower, since each of its positions has logits.
+_FREE_POSITIONS = {"target": 8, "assistant": 64}
 
 
 class Shape(NamedTuple):
@@ -36,31 +44,107 @@ class Shapes:
     capacity: int
     drafting: bool = False  # an assistant wants one position's logits a row
 
+    def passes(self, windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
+        """Wide windows go first, so that the others are not padded to them."""
+        narrow = [window for window in windows if len(window.tokens) <= NARROW]
+        if len(narrow) < len(windows):
+            wide = [window for window in windows if len(window.tokens) > NARROW]
+            for window in [window for window in wide if window.wanted > 1]:
+                head, tail = _split(window, len(window.tokens) - window.wanted)
+                wide.remove(window)
+                narrow.append(tail)
+                yield [head]
+            yield from self._prefill(wide, narrow)
+        if narrow:
+            yield narrow
+
     def fit(self, count: int, width: int, wanted: int, end: int) -> Shape:
         """For `count` windows up to `width` wide, which want `wanted` logits in all and stop before slot `end`."""
-        return Shape(count, width if width <= NARROW else round_up(width, 8), max(wanted, 1), round_up(end, 32))
+        return Shape(count, width if width <= NARROW else round_up(width, 8), max(wanted, 1), self.span(end))
+
+    def span(self, end: int) -> int:
+        return round_up(end, 32)
 
     def to_warm_up(self) -> list[Shape]:
         return []
 
+    def _prefill(self, wide: list[Window], narrow: list[Window]) -> Iterator[Sequence[Window]]:
+        """The passes of the wide windows. Their narrow remainders may be added to `narrow`."""
+        return ([window] for window in wide)
+
 
 class FixedShapes(Shapes):
-    """For a device that compiles or captures each shape: five widths for all rows, up to four for one prompt."""
+    """For a CPU that compiles each shape: five widths for all rows, up to four for one prompt."""
 
     def fit(self, count: int, width: int, wanted: int, end: int) -> Shape:
-        for shape in self._cheapest_first:
-            if shape.batch >= count and shape.width >= width and shape.picks >= wanted:
-                return shape
-        return Shape(self.rows, NARROW, self.rows * NARROW, slots_for(self.capacity))  # an assistant asked to verify
+        for batch, columns, picks in self._forms:
+            if batch >= count and columns >= width and picks >= wanted:
+                return Shape(batch, columns, picks, self.span(end))
+        return Shape(self.rows, NARROW, self.rows * NARROW, self.span(end))  # an assistant asked to verify
 
-    @cached_property
-    def _cheapest_first(self) -> list[Shape]:
-        return sorted(self.to_warm_up(), key=lambda shape: shape.batch * shape.width)
+    def span(self, end: int) -> int:
+        return next(span for span in self.spans if span >= end)
 
     def to_warm_up(self) -> list[Shape]:
-        rows, span = self.rows, slots_for(self.capacity)
-        prompts = range(SPARE, min(round_up(self.capacity, SPARE), CHUNK) + 1, SPARE)
-        # Prompts give `rows` logits, as single tokens do, so that the sampler meets no further shape.
-        return [Shape(rows, width, rows if self.drafting else rows * width, span) for width in (1, 2, 4, 8, NARROW)] + [
-            Shape(1, width, rows, span) for width in prompts
-        ]
+        return [Shape(*form, span) for span in self.spans for form in self._forms]
+
+    @cached_property
+    def spans(self) -> list[int]:
+        return [slots_for(self.capacity)]
+
+    @cached_property
+    def _forms(self) -> list[tuple[int, int, int]]:
+        """(batch, width, picks), the cheapest first."""
+        prompts = [(1, width, 1) for width in range(SPARE, min(round_up(self.capacity, SPARE), CHUNK) + 1, SPARE)]
+        return self._batched_forms() + prompts
+
+    def _batched_forms(self) -> list[tuple[int, int, int]]:
+        return [(self.rows, width, self.rows * (1 if self.drafting else width)) for width in _WIDTHS]
+
+
+class CardShapes(FixedShapes):
+    """For a card. Rows and span are rounded up to a power of two, so a step reads little cache in vain."""
+
+    @cached_property
+    def spans(self) -> list[int]:
+        most = round_up(self.capacity, SPARE)
+        return sorted({min(LEAST_SPAN << doublings, most) for doublings in range(most.bit_length())})
+
+    @cached_property
+    def _forms(self) -> list[tuple[int, int, int]]:
+        return sorted(super()._forms, key=lambda form: (form[1] > NARROW, form))
+
+    def _batched_forms(self) -> list[tuple[int, int, int]]:
+        """Picks are a power of two, so that the sampler meets few shapes."""
+        free, forms = _FREE_POSITIONS["assistant" if self.drafting else "target"], []
+        usual = 2 if self.drafting else 1  # an assistant reads its last draft with the target's own token
+        for batch in {min(1 << doublings, self.rows) for doublings in range(self.rows.bit_length() + 1)}:
+            widths = [width for width in _WIDTHS if width in (usual, NARROW) or 2 * batch * width > free]
+            forms += [(batch, width, power_of_two(batch * (1 if self.drafting else width))) for width in widths]
+        return forms + [(lanes, SPARE, power_of_two(lanes)) for lanes in self._prefill_lanes]
+
+    @cached_property
+    def _prefill_lanes(self) -> list[int]:
+        return sorted({min(lanes, self.rows) for lanes in _PREFILL_LANES}) if self.rows > _FEW_PROMPTS else []
+
+    def _prefill(self, wide: list[Window], narrow: list[Window]) -> Iterator[Sequence[Window]]:
+        """Several prompts are read side by side, in slices so narrow that an idle lane fits into the spare slots."""
+        while len(wide) > _FEW_PROMPTS:
+            wide.sort(key=lambda window: -len(window.tokens))
+            lanes = max(
+                lanes for lanes in self._prefill_lanes if lanes == self._prefill_lanes[0] or 0.8 * lanes <= len(wide)
+            )
+            heads, wide = wide[:lanes], wide[lanes:]
+            for at, window in enumerate(heads):
+                if len(window.tokens) > SPARE:
+                    heads[at], tail = _split(window, SPARE)
+                    (wide if len(tail.tokens) > NARROW else narrow).append(tail)
+            yield heads
+        yield from super()._prefill(wide, narrow)
+
+
+def _split(window: Window, count: int) -> tuple[Window, Window]:
+    """The first part wants no logits."""
+    head, tail = window.tokens[:count], window.tokens[count:]
+    first = Window(window.row, window.start, head, 0, window.long, drafts=max(window.drafts - len(tail), 0))
+    return first, window._replace(start=first.end, tokens=tail)

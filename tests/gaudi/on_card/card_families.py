@@ -10,7 +10,7 @@ from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.slots import check_against
 from tests.support.tiny import DISTILGPT2, GPT2, SMOL_135M, SMOL_360M, greedy_reference
 
-pytestmark = pytest.mark.gaudi_env
+pytestmark = [pytest.mark.gaudi_env, pytest.mark.usefixtures("no_warm_up")]
 OPTIMIZED = ["llama", "llama-3", "mistral", "qwen2", "qwen3", "falcon", "falcon-40b", "gemma2", "gemma3"]
 UNPATCHED = ["gpt2", "opt", "gpt_neox", "mixtral", "qwen3_moe", "llama-linear", "qwen2-sliding", "phi3-longrope"]
 
@@ -45,8 +45,6 @@ def test_flash_attention_gives_the_same_logits(checkpoint, name, caplog):
 @pytest.mark.parametrize(("target", "assistant"), [(SMOL_360M, SMOL_135M), (GPT2, DISTILGPT2)])
 def test_real_pairs_give_transformers_greedy_tokens(target, assistant):
     engine = load(target, assistant)
-    for runner in (engine.target, engine.assistant):
-        runner.warm_up = lambda: None  # all the shapes would take minutes at this size; other tests cover warm-up
     ids = engine.prompts.encode("Alan Turing theorized that computers would one day become")
     answer = engine.generate(ids, max_new_tokens=16, ignore_eos=True, num_assistant_tokens=3)
     assert 0 < answer.accepted < answer.drafted

@@ -1,4 +1,4 @@
-"""Graphs, read-backs and the stand-in's own strictness."""
+"""The set of graphs, and what they read."""
 
 import random
 
@@ -8,11 +8,11 @@ from habana_frameworks import card
 from habana_frameworks.torch import hpu
 
 import gaudi_spec
-from gaudi_spec.decoding.sampling import device_sampler
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.runners.base import Window
-from tests.gaudi.on_card.models import PROMPTS, load
+from gaudi_spec.runners.torch.shapes import LEAST_SPAN
+from tests.gaudi.on_card.models import PROMPTS, load, save_family
 from tests.support.tiny import VOCAB_SIZE, greedy_reference
 
 pytestmark = pytest.mark.gaudi_env
@@ -23,13 +23,20 @@ def pair(checkpoint):
     engine = load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0])
     before = card.counts["graphs"]
     engine.reserve(3, 256)
-    assert card.counts["graphs"] - before == 2 * 9
+    assert card.counts["graphs"] - before == (17 + 7 * 7) + (11 + 3 * 4) + 2  # steps and choices of each; copies
     return engine
 
 
 @pytest.fixture(scope="module")
 def on_host(checkpoint):
     return gaudi_spec.load(checkpoint("llama")[0], device="cpu", runner="torch")
+
+
+@pytest.fixture(scope="module")
+def long_cache(tmp_path_factory):
+    runner = load(save_family(tmp_path_factory.mktemp("long"), "llama", 0, max_position_embeddings=8192)[0]).target
+    runner.reserve(8, 8192)
+    return runner
 
 
 def test_twenty_prompts_in_refilled_rows_need_no_new_graph_at_any_draft_length(pair, on_host):
@@ -51,48 +58,64 @@ def test_twenty_prompts_in_refilled_rows_need_no_new_graph_at_any_draft_length(p
 @pytest.mark.parametrize(
     "changes",
     [
-        {},
-        {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "top_k": 50},
-        {"do_sample": True, "acceptance": "rejection"},
-        {"repetition_penalty": 1.5, "bad_words_ids": ((4, 5), (9,)), "logprobs": 3},
+        {"do_sample": True, "temperature": 0.8},
+        {"do_sample": True, "top_p": 0.9, "top_k": 50},
+        {"do_sample": True, "top_p": 0.9, "top_k": 2000},
+        {"repetition_penalty": 1.5, "bad_words_ids": ((4, 5), (9,)), "frequency_penalty": 0.5, "logprobs": 3},
     ],
-    ids=["greedy", "coupled", "rejection", "penalties"],
+    ids=["temperature", "top-k", "deep top-k", "penalties"],
 )
-def test_a_round_reads_back_twice_and_compiles_nothing_new(pair, on_host, changes):
-    def decode(engine, seed):
-        settings = Settings(max_new_tokens=40, ignore_eos=True, num_assistant_tokens=3, seed=seed, **changes)
-        requests = [engine.prompts.request([seed, *prompt], settings) for prompt in PROMPTS]
-        with engine.session(3, 256) as loop:
-            for request in requests:
-                loop.submit(request)
-            tokens = [token for _ in range(6) for token in loop.advance()]  # three prompts, then three rounds
-            before, recipes = card.counts.copy(), len(card.recipes)
-            tokens += [token for _ in range(5) for token in loop.advance()]
-        return tokens, card.counts - before, len(card.recipes) - recipes
-
-    tokens, spent, new_recipes = decode(pair, 5)
-    assert (spent["read_backs"], spent["graphs"], new_recipes) == (2 * 5, 0, 0)
-    assert spent["bytes_down"] / 5 < 4 * VOCAB_SIZE * 2  # less than two of the twelve positions' logits
-    if "acceptance" not in changes:
-        for token in {token.request: token for token in tokens}.values():
-            alone = on_host.generate(list(token.request.prompt_ids), token.request.settings)
-            assert token.completion.token_ids == alone.token_ids[: len(token.completion.token_ids)]
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_warm_up_leaves_the_sampler_nothing_to_compile(pair, on_host, changes, drafts):
+    settings = Settings(max_new_tokens=12, ignore_eos=True, num_assistant_tokens=drafts, seed=5, **changes)
+    before, recipes = card.counts.copy(), len(card.recipes)
+    answers = pair.generate(PROMPTS, settings, batch_size=3)
+    spent = card.counts - before
+    assert (spent["graphs"], spent["operations"], spent["blocking_uploads"], len(card.recipes)) == (0, 0, 0, recipes)
+    for ours, theirs in zip(answers, on_host.generate(PROMPTS, settings), strict=True):
+        assert (ours.token_ids, ours.logprobs) == (theirs.token_ids, pytest.approx(theirs.logprobs, abs=1e-4))
 
 
-def test_noise_drawn_on_the_host_gives_the_same_text(pair, monkeypatch):
-    settings = Settings(max_new_tokens=8, do_sample=True, seed=3, num_assistant_tokens=2, ignore_eos=True)
-    on_card = pair.generate(PROMPTS[0], settings).token_ids
-    monkeypatch.setattr(device_sampler, "HOST_NOISE", {"hpu"})
-    assert pair.generate(PROMPTS[0], settings).token_ids == on_card
+def test_the_rejection_rule_keeps_its_distributions_on_the_card(pair):
+    settings = Settings(80, do_sample=True, ignore_eos=True, acceptance="rejection", num_assistant_tokens=3, seed=0)
+    before = card.counts.copy()
+    answer = pair.generate(PROMPTS[0], settings)
+    assert 0 < answer.accepted < answer.drafted
+    assert (card.counts - before)["bytes_down"] / answer.rounds < 2 * 4 * VOCAB_SIZE  # of seven distributions
+
+
+def test_prompts_are_prefilled_together_and_a_shared_prefix_is_copied_in_a_graph(pair, on_host):
+    def prefill(prompts):
+        pair.reset()
+        before = card.counts.copy()
+        answers = pair.generate(prompts, batch_size=3, max_new_tokens=1)
+        spent = card.counts - before
+        assert [one.token_ids for one in answers] == [
+            on_host.generate(ids, max_new_tokens=1).token_ids for ids in prompts
+        ]
+        assert (spent["graphs"], spent["operations"]) == (0, 0)
+        return spent["uploads"], sum(one.cached_tokens for one in answers)
+
+    assert prefill([list(range(first, first + length)) for first, length in ((1, 64), (2, 17), (3, 40))]) == (1, 0)
+    assert prefill([list(range(first, first + length)) for first, length in ((1, 200), (2, 70), (3, 130))])[0] < 5
+    assert prefill([[*range(1, 100), last] for last in range(3)])[1] == 2 * 99
+
+
+@pytest.mark.parametrize(("rows", "length"), [(1, 3), (1, 256), (2, 600), (4, 300), (8, 1025)])
+def test_a_step_reads_at_most_twice_the_slots_that_its_rows_hold(long_cache, rows, length):
+    before = card.counts["cache_bytes"]
+    long_cache.step([Window(7 - row, length, [5], 1) for row in range(rows)])
+    held = rows * (length + 1) * long_cache.module.cache.slot_bytes
+    assert held <= card.counts["cache_bytes"] - before <= max(2 * held, LEAST_SPAN * held / (length + 1))
 
 
 def test_logits_kept_across_a_replay_are_not_overwritten(pair):
     kept = pair.target.step([Window(0, 0, [5], 1)])
-    before = kept.cpu()
+    before = kept.clone()
     later = pair.target.step([Window(0, 0, [6], 1)])
     pair.reset()
-    assert torch.equal(kept.cpu(), before)
-    assert not torch.equal(later.cpu(), before)
+    assert torch.equal(kept, before)
+    assert not torch.equal(later, before)
 
 
 def test_an_assistant_of_another_family_drafts_and_prompts_can_stay_out_of_graphs(checkpoint):
@@ -100,7 +123,7 @@ def test_an_assistant_of_another_family_drafts_and_prompts_can_stay_out_of_graph
     engine = load(folder, checkpoint("gpt2")[0], limit_hpu_graphs=True)
     before = card.counts["graphs"]
     answer = engine.generate(PROMPTS[0], max_new_tokens=10, ignore_eos=True, num_assistant_tokens=2)
-    assert card.counts["graphs"] - before == 2 * 5
+    assert card.counts["graphs"] - before == (3 + 3 * 7) + (2 + 4)
     assert answer.drafted
     assert answer.token_ids == greedy_reference(reference, PROMPTS[0], 10)
 

@@ -11,8 +11,8 @@ from habana_frameworks.graph import Graph
 
 import gaudi_spec
 from gaudi_spec.decoding import noise
-from gaudi_spec.decoding.sampling import device_sampler
-from gaudi_spec.gaudi import optimized_step, sampler_check
+from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.gaudi import optimized_step
 from gaudi_spec.gaudi.backend import GaudiBackend
 from gaudi_spec.gaudi.classes import adapt_transformers
 from gaudi_spec.gaudi_options import GaudiOptions
@@ -74,7 +74,7 @@ def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeyp
     replay = Graph.replay
 
     def faulty(graph, inputs):
-        if graph.inputs[1].shape[1] != 2:  # a width that the self-check does not use
+        if len(graph.inputs) < 3 or len(graph.inputs[2]) != 16:  # a step that the self-check does not take
             return replay(graph, inputs)
         if fault == "error":
             raise card.DeviceError("The planted fault.")
@@ -115,31 +115,24 @@ def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(chec
     assert set(alive_at_capture) == {False}
 
 
-@pytest.fixture
-def unchecked_sampler(monkeypatch):
-    monkeypatch.setattr(device_sampler, "HOST_NOISE", set())
-    sampler_check.sampler_problem.cache_clear()
-    yield
-    sampler_check.sampler_problem.cache_clear()
-
-
-def test_integers_that_do_not_wrap_move_only_the_noise_to_the_host(checkpoint, unchecked_sampler, monkeypatch, caplog):
+def test_integers_that_do_not_wrap_move_only_sampled_rounds_to_the_host(checkpoint, monkeypatch, caplog):
     mix = noise._mix
     monkeypatch.setattr(noise, "_mix", lambda word: mix(word.clamp(min=0) if torch.is_tensor(word) else word))
-    engine = load(checkpoint("llama")[0])
-    assert "sampling noise" in caplog.text
-    assert engine.target.traits.device_logits
-    settings = {"max_new_tokens": 6, "do_sample": True, "seed": 1}
+    engine = load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0])
+    settings = {"max_new_tokens": 6, "do_sample": True, "seed": 1, "num_assistant_tokens": 2}
     on_host = gaudi_spec.load(checkpoint("llama")[0], device="cpu", runner="torch")
     assert engine.generate(PROMPTS[0], **settings).token_ids == on_host.generate(PROMPTS[0], **settings).token_ids
+    assert "SELF-CHECK FAILED for sampling on the device" in caplog.text
+    assert (engine.target.queue.chooses, engine.target.queue.samples) == (True, False)
 
 
-def test_a_wrong_sampler_sends_logits_to_the_host(checkpoint, unchecked_sampler, monkeypatch):
-    monkeypatch.setattr(device_sampler._Penalties, "apply", lambda self, logits: logits)
+def test_a_wrong_sampler_sends_logits_to_the_host(checkpoint, monkeypatch):
+    monkeypatch.setattr(graphs, "penalize", lambda logits, *_: logits + 0)
     folder, reference = checkpoint("llama")
-    engine = load(folder)
-    assert not engine.target.traits.device_logits
-    assert decodes_rightly(engine, reference)
+    engine = load(folder, folder)
+    answer = engine.generate(PROMPTS[0], max_new_tokens=24, ignore_eos=True, num_assistant_tokens=2)
+    assert (answer.token_ids, answer.accepted) == (greedy_reference(reference, PROMPTS[0], 24), answer.drafted)
+    assert (engine.target.queue.chooses, engine.assistant.queue.chooses) == (False, True)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -37,10 +37,9 @@ def test_transformers_classes_decode_in_graphs_and_the_log_says_why(checkpoint, 
     assert log.text.count("transformers' own classes, since optimum-habana is not installed") == 1
 
 
-def test_on_upstreams_torch_hpu_graphs_become_torch_compile(upstream_torch, tmp_path, log):
+def test_on_upstreams_torch_hpu_graphs_become_torch_compile(upstream_torch, no_warm_up, tmp_path, log):
     folder, reference = save_family(tmp_path, "llama", 0, num_hidden_layers=1)
     engine = load(folder, use_hpu_graphs=True)
-    engine.target.warm_up = lambda: None  # dynamo takes a second or two for each shape
     answer = engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True, num_assistant_tokens=0)
     assert answer.token_ids == greedy_reference(reference, PROMPTS[0], 4)
     assert engine.target.description == "float32, torch.compile, transformers' class"

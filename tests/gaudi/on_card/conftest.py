@@ -23,6 +23,14 @@ def upstream_torch(monkeypatch):
     monkeypatch.setattr(habana_frameworks, "lazy", False)
 
 
+@pytest.fixture
+def no_warm_up(monkeypatch):
+    """Graphs are captured as they are met, which takes a fraction of the time."""
+    from tests.gaudi.on_card.models import skip_warm_up
+
+    skip_warm_up(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny model of a family, and that model in transformers' own class."""

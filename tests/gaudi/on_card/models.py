@@ -8,6 +8,7 @@ import transformers
 import gaudi_spec
 from gaudi_spec.gaudi.classes import unpatched_class
 from gaudi_spec.gaudi_options import GaudiOptions
+from gaudi_spec.runners.torch.shapes import CardShapes
 from tests.support.slots import FAMILIES
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
@@ -26,3 +27,7 @@ def save_family(folder, name, noise, **changes):
 def load(target, assistant=None, *, bf16=False, runner="torch", torch_compile=False, **gaudi):
     options = GaudiOptions(**{"use_hpu_graphs": not torch_compile, **gaudi})
     return gaudi_spec.load(target, assistant, runner=runner, bf16=bf16, torch_compile=torch_compile, gaudi=options)
+
+
+def skip_warm_up(monkeypatch):
+    monkeypatch.setattr(CardShapes, "to_warm_up", lambda self: [])

@@ -15,7 +15,7 @@ from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.cache import Cursor
 from gaudi_spec.runners.torch.self_check import self_check
-from gaudi_spec.runners.torch.shapes import FixedShapes
+from gaudi_spec.runners.torch.shapes import SPARE, CardShapes, FixedShapes
 from tests.support.slots import check_against, family_model, fixed_runner
 from tests.support.tiny import GPT2, SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
 
@@ -30,15 +30,40 @@ def decode(folder, assistant=None, prompt=PROMPT, count=12, **options):
 
 
 @pytest.mark.parametrize("assistant", [False, True])
-def test_warm_up_meets_every_shape_that_decoding_needs(assistant):
-    runner = fixed_runner(tiny_model(max_position_embeddings=400), assistant=assistant)
-    runner.reserve(3, 400)
-    runner.warm_up()
-    assert runner.compilations == 9
-    for width in (1, 2, 3, 5, 9, 16, 17, 64, 65, 130, 193, 256):
-        runner.step([Window(1, 400 - width, [1] * width, 1)])
-        runner.step([Window(row, 0, [1] * width, 1 if assistant else min(width, 16)) for row in (2, 0)])
-    assert runner.compilations == 9
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("kind", [FixedShapes, CardShapes])
+def test_warm_up_meets_every_shape_that_decoding_needs(kind, rows, assistant):
+    shapes, draw = kind(rows, 1100, assistant), random.Random(0)
+    known = set(shapes.to_warm_up())
+    for _ in range(300):
+        widths = [draw.randint(1, draw.choice([2, 16, 70, 256])) for _ in range(draw.randint(1, rows))]
+        windows = [
+            Window(
+                row,
+                draw.randint(0, 1100 - width),
+                list(range(width)),
+                1 if assistant else min(width, draw.choice([1, 16])),
+            )
+            for row, width in enumerate(widths)
+        ]
+        read = {window.row: [] for window in windows}
+        for part in shapes.passes(windows):
+            width, wanted = max(len(one.tokens) for one in part), sum(one.wanted for one in part)
+            shape = shapes.fit(len(part), width, wanted, max(one.end for one in part))
+            assert shape in known
+            assert (
+                shape.width - min(len(one.tokens) for one in part) <= SPARE >= shape.width * (shape.batch > len(part))
+            )
+            for one in part:
+                read[one.row] += one.tokens
+        assert list(read.values()) == [window.tokens for window in windows]
+
+
+@pytest.mark.parametrize(
+    ("rows", "capacity", "counts"), [(1, 256, (7, 6)), (8, 4096, (115, 75)), (32, 8192, (198, 138))]
+)
+def test_the_number_of_a_cards_step_graphs_is_as_documented(rows, capacity, counts):
+    assert tuple(len(CardShapes(rows, capacity, assistant).to_warm_up()) for assistant in (False, True)) == counts
 
 
 def test_a_short_cache_gets_no_wide_prompt_shapes():
@@ -149,8 +174,9 @@ def test_torch_compile_takes_the_step_as_one_graph_for_each_shape(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda step, **keywords: compile_(step, backend=backend, **keywords))
     runner = TorchBackend().from_model(tiny_model(num_hidden_layers=1), replace(OPTIONS, torch_compile=True), "none")
+    before = runner.compilations
     assert self_check(runner).passed
-    assert len(graphs) == runner.compilations == 3
+    assert len(graphs) == runner.compilations - before == 3
 
 
 @pytest.mark.parametrize("shift", [-1, 1])

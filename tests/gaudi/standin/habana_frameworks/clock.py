@@ -33,9 +33,12 @@ class Clock:
         if not self._depth:
             self._resumed = time.thread_time()
 
-    def now(self):
+    def python_so_far(self):
         with self:
-            return self.python + self.waited
+            return self.python
+
+    def now(self):
+        return self.python_so_far() + self.waited
 
     def spend(self, seconds):
         self.waited += seconds

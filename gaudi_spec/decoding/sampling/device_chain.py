@@ -1,0 +1,126 @@
+"""An assistant's drafts that feed themselves on the device, and stay there for the target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.decoding.sampling.graphs import Mode
+from gaudi_spec.decoding.sampling.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
+from gaudi_spec.runners.base import Pass, Runner, Window
+from gaudi_spec.runners.queue import Queue
+from gaudi_spec.runners.tape import placeholder
+
+
+@dataclass(frozen=True)
+class Line:
+    """A draft's distribution, as a line of a table that stays on the device."""
+
+    table: Tensor  # [MAX_DRAFTS * rows, V]
+    index: int
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self.table.cpu().numpy()[self.index]
+
+
+class UnreadRecord:
+    """A chain's record. It comes to the host with the target's tokens, unless it is needed sooner."""
+
+    def __init__(self, queue: Queue, result: Tensor, tape: Tensor, positions: int) -> None:
+        self.tape = tape
+        self.cells: list[float] | None = None
+        self._queue, self._result, self._positions = queue, result, positions
+
+    def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
+        if self.cells is None:
+            self.cells = self._queue.fetch(self._result)().tolist()
+        cells, offset = self.cells, self._positions - 1
+        return [int(cells[-1 - token]) for token in placeholders], [cells[offset - token] for token in placeholders]
+
+
+class DeviceChain:
+    """Steps are only noted until the drafts are asked for. Then all their inputs go up together."""
+
+    def __init__(
+        self, runner: Runner, queue: Queue, rows: Sequence[Row], vocab_size: int | None, drawn_from: Tensor | None
+    ) -> None:
+        self._runner, self._queue, self._rows, self._drawn_from = runner, queue, rows, drawn_from
+        self._size = min(vocab_size or runner.vocab_size, runner.vocab_size)
+        self._same_ids = vocab_size is not None
+        self._mode = mode_for(rows, exact=False) if self._same_ids else Mode.GREEDY
+        self._penalized = self._same_ids and any(row.penalties.active for row in rows)
+        self._constrained = self._penalized and any(row.penalties.constraint for row in rows)
+        self._penalties: tuple[Tensor, Tensor] | None = None
+        self._noted: list[Pass] = []
+        self._depth = self._positions = 0  # of the steps that have been launched
+        self._record: UnreadRecord | None = None
+
+    def extend(self, windows: Sequence[Window]) -> int:
+        if self._constrained and self._noted:  # the next mask cannot do without the drafts so far
+            self._launch()
+        (step,) = self._runner.plan(windows)
+        self._noted.append(step)
+        return 1
+
+    def latest(self) -> list[int]:
+        return [placeholder(lane) for lane in range(len(self._rows))]
+
+    def drafts(self) -> list[Draft]:
+        if self._noted:
+            self._launch()
+        drafts = self._launched()
+        for row, draft in zip(self._rows, drafts, strict=True):
+            if not self._same_ids or row.penalties.constraint:  # the host must translate it, or hold it to the grammar
+                draft.settle()
+        return drafts
+
+    def _launch(self) -> None:
+        queue, noted, self._noted = self._queue, self._noted, []
+        parts = [part for depth, step in enumerate(noted, self._depth) for part in self._inputs(step, depth)]
+        drafted = self._record.tape if self._record else None
+        before = self._launched() if self._constrained else [Draft()] * len(self._rows)
+        for draft in before:
+            draft.settle()
+        tape = queue.upload(parts)
+        for step in noted:
+            scores, tape = self._runner.launch(step, tape, drafted)
+            if self._penalized:  # for all but a grammar, the committed text is enough to guess by
+                if self._constrained or not self._penalties:
+                    positions = [Position(at, row, before[at].tokens) for at, row in enumerate(self._rows)]
+                    self._penalties = upload_penalties(queue, scores, positions)
+                scores = queue.run(graphs.penalize, scores, *self._penalties)
+            result, tape = queue.run(graphs.draft, scores, tape, self._mode, self._drawn_from, self._size)
+            drafted = None
+        self._depth, self._positions = self._depth + len(noted), step.positions
+        self._record = UnreadRecord(queue, result, tape, step.positions)
+
+    def _inputs(self, step: Pass, depth: int) -> list[np.ndarray]:
+        if self._mode is Mode.GREEDY:
+            return [step.inputs]
+        rows, count = self._rows, step.positions
+        if not depth:
+            runs = [range(lane, lane + 1) for lane in range(len(rows))]
+            self._settings = settings_fields(count, rows, runs, self._drawn_from is not None)
+        fields = self._settings.copy()
+        set_keys(fields, slice(len(rows)), [row.draft_key(depth) for row in rows])
+        if self._drawn_from is not None:
+            fields[:, graphs.FIELDS] = range(depth * count, (depth + 1) * count)
+        return [step.inputs, fields]
+
+    def _launched(self) -> list[Draft]:
+        """Each step has put its tokens and its confidences before those of the earlier ones."""
+        depth, count, table = self._depth, self._positions, self._drawn_from
+        tokens = [placeholder(2 * count * age) for age in reversed(range(depth))]
+        drafts = [
+            Draft("assistant", [token - lane for token in tokens], [0.0] * depth, unread=self._record)
+            for lane in range(len(self._rows))
+        ]
+        for lane, row in enumerate(self._rows):
+            if table is not None and row.uses_rejection:
+                drafts[lane].drawn_from = [Line(table, step * count + lane) for step in range(depth)]
+        return drafts

@@ -1,0 +1,79 @@
+"""A step whose inputs are on a tape: how the host packs them, and the module that unpacks them on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gaudi_spec.runners import tape as tapes
+from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.shapes import Shape
+from gaudi_spec.runners.torch.step import Step
+
+
+def pack(windows: Sequence[Window], shape: Shape) -> np.ndarray:
+    """Each window takes a lane, in the order of the rows. The other lanes are padding, in rows that have no window."""
+    batch, width = shape.batch, shape.width
+    rows = [window.row for window in windows]
+    if len(rows) < batch:
+        rows += sorted(set(range(batch)).difference(rows))[: batch - len(rows)]
+    rows.sort()
+    lanes = dict(zip(rows, range(batch), strict=True))
+    starts, lengths, is_long, tokens = [0] * batch, [0] * batch, [0] * batch, [0] * (batch * width)
+    picks: list[int] = []
+    for row, start, ids, wanted, long, *_ in windows:
+        lane = lanes[row]
+        starts[lane], lengths[lane], is_long[lane] = start, len(ids), long
+        end = lane * width + len(ids)
+        tokens[lane * width : end] = ids
+        picks += range(end - wanted, end)
+    picks += [0] * (shape.picks - len(picks))
+    return np.array(rows + starts + lengths + is_long + picks + tokens, np.float32)
+
+
+class TapedStep(nn.Module):
+    """What a device captures or compiles."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step = step
+        # DeepSpeed leaves its process group on the layers that it has split.
+        self._ranks = next(filter(None, (getattr(module, "mp_group", None) for module in step.modules())), None)
+        self._leads = self._ranks is None or torch.distributed.get_rank() == 0
+
+    def forward(self, shape: Shape, tape: Tensor, drafted: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """The logits. On a card they go to `out`, which all shapes share, and the rest of the tape is returned.
+
+        There, placeholders stand for cells of this tape's record, or of `drafted`'s if that is blank.
+        """
+        batch, width, picks, span = shape
+        count = 4 * batch + picks + batch * width
+        inputs = tapes.read(tape, count)
+        rows, starts, lengths, is_long, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
+        tokens = inputs[4 * batch + picks :]
+        if drafted is not None:
+            record = tapes.merged_record(tape, drafted)
+            tokens = self._leaders(tapes.resolve(tokens, record))
+        columns = torch.arange(width, device=tape.device)
+        padding = self.step.cache.cursor.slot_count - width  # the row's last slots, which are spare
+        slots = torch.where(columns < lengths[:, None], starts[:, None], padding) + columns
+        logits = self.step(tokens.long(), slots, rows, wanted, is_long if self.step.ropes else None, span)
+        if out is None:
+            return logits
+        out.copy_(logits)
+        return tapes.advance(tape, count, record)
+
+    def copy_slots(self, length: int, rows: Tensor) -> Tensor:
+        """From the first of the two rows to the second."""
+        self.step.cache.copy_row(rows[:1], rows[1:], length)
+        return rows + 0  # a graph needs a result
+
+    def _leaders(self, tokens: Tensor) -> Tensor:
+        """Only rank 0 drafts and chooses. A sum is the one collective that sharded models already need in a graph."""
+        if self._ranks is not None:
+            tokens = tokens * float(self._leads)
+            torch.distributed.all_reduce(tokens, group=self._ranks)
+        return tokens

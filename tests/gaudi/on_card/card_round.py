@@ -1,0 +1,93 @@
+"""What a steady round asks of the card, in HPU graphs and with torch.compile."""
+
+import habana_frameworks
+import pytest
+from habana_frameworks import card, meter
+from habana_frameworks.clock import clock
+
+import gaudi_spec
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.gaudi.classes import adapt_transformers
+from tests.gaudi import pricing
+from tests.gaudi.on_card.models import PROMPTS, load, save_family, skip_warm_up
+from tests.support.tiny import greedy_reference
+
+ROUNDS = 4
+DECODING = {"greedy": {}, "top-p": {"do_sample": True, "top_p": 0.9, "seed": 5}}
+
+
+@pytest.fixture(scope="module", params=[pytest.param("graphs", marks=pytest.mark.both_envs), "compiled"])
+def models(request, checkpoint, tmp_path_factory):
+    """An engine on the card, the same target on a CPU, and transformers' own. Tracing is slow, so layers are few."""
+    compiled = request.param == "compiled"
+    (folder, reference), (assistant, _) = (
+        save_family(tmp_path_factory.mktemp("round"), "qwen2", noise, num_hidden_layers=1 if compiled else 3)
+        for noise in (0, 0.03)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        skip_warm_up(patch)
+        patch.setenv("PT_HPU_LAZY_MODE", str(int(not compiled)))
+        patch.setattr(habana_frameworks, "lazy", not compiled)
+        engine = load(folder, assistant, torch_compile=compiled)
+        assert "no graphs" not in engine.target.description + engine.assistant.description
+        yield engine, gaudi_spec.load(folder, device="cpu", runner="torch"), reference
+
+
+def steady_rounds(engine, settings):
+    """The answers so far, and the counts of each round. The first rounds capture graphs, and time the assistant."""
+    engine = gaudi_spec.Engine(engine.target, engine.prompts, engine.assistant)
+    with engine.session(2, 256) as loop:
+        for prompt in PROMPTS[:2]:
+            loop.submit(engine.prompts.request(prompt, settings))
+        tokens, spent = [token for _ in range(6) for token in loop.advance()], []
+        for _ in range(ROUNDS):
+            before = card.counts.copy()
+            tokens += loop.advance()
+            spent.append(card.counts - before)
+    answers = {token.request.prompt_ids: token.completion.token_ids for token in tokens}
+    return [answers[tuple(prompt)] for prompt in PROMPTS[:2]], spent
+
+
+@pytest.mark.parametrize("decoding", DECODING)
+@pytest.mark.parametrize("drafts", [0, 2, 15])
+def test_a_round_has_two_uploads_one_read_back_and_two_launches_for_each_draft(models, decoding, drafts):
+    engine, on_host, reference = models
+    settings = Settings(200, ignore_eos=True, num_assistant_tokens=drafts, prompt_lookup=False, **DECODING[decoding])
+    answers, spent = steady_rounds(engine, settings)
+    # The target's step and its choice. optimum-habana's qwen marks the start, and each layer twice.
+    targets = 2 + (7 if "optimum" in engine.target.description else 0)
+    for counts in spent:
+        assert (counts["uploads"], counts["blocking_uploads"], counts["read_backs"]) == (1 + bool(drafts), 0, 1)
+        assert (counts["operations"], counts["sorted"], counts["graphs"]) == (0, 0, 0)
+        assert 2 + 2 * drafts <= counts["launches"] <= targets + 2 * drafts
+    for prompt, answer in zip(PROMPTS, answers, strict=False):
+        assert answer == on_host.generate(prompt, settings, max_new_tokens=len(answer)).token_ids
+        assert not settings.greedy or answer == greedy_reference(reference, prompt, len(answer))
+
+
+def test_in_plain_rounds_the_card_has_the_next_step_while_the_host_commits(models, monkeypatch):
+    engine = models[0]
+    monkeypatch.setattr(meter, "launch", lambda recipe: clock.queue(1))
+    tokens = engine.stream(PROMPTS[0], max_new_tokens=8, ignore_eos=True, num_assistant_tokens=0)
+    assert [clock.card_free > clock.now() for _ in tokens] == [False, *[True] * 6, False]
+
+
+def test_the_pacer_is_told_of_every_graph_that_is_made_in_an_answer(models):
+    engine = models[0]
+    with engine.session(2, 256) as loop:
+        loop.submit(
+            engine.prompts.request(PROMPTS[0], Settings(4, ignore_eos=True, num_assistant_tokens=0, logprobs=1))
+        )
+        steps = []
+        while loop.busy:
+            graphs, known = card.counts["graphs"], engine.target.compilations
+            loop.advance()
+            steps.append((card.counts["graphs"] > graphs, engine.target.compilations > known))
+    assert set(steps) == {(True, True), (False, False)}
+
+
+@pytest.mark.gaudi_env
+def test_the_simulated_clock_gives_optimum_habana_its_published_speed(tmp_path):
+    adapt_transformers()
+    with pricing.Pricing(pricing.FITS["two-term"]).applied():
+        assert pricing.upstream_speed(tmp_path, "Mistral-7B", 1, 7, 100) == pytest.approx(135, rel=0.05)
