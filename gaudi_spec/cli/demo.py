@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         with hosting.loaded(args) as engine:
             from gaudi_spec.web.demo.page import build_demo
 
-            assistant = Path(args.assistant_model).name if engine.assistant else None
+            assistant = Path(args.assistant_model).name if args.assistant_model else None
             names = (Path(args.model_name_or_path).name, assistant)
             demo = build_demo(engine, names, args.max_context or _CONTEXT, listener)
             demo.run(f"The page is at {url_of(listener)}. Ctrl-C stops it.")

@@ -1,4 +1,4 @@
-"""What `serve`, `demo` and `bench` share: a model that stays loaded, on a runner that can draft."""
+"""What `serve`, `demo` and `bench` share: a model that stays loaded."""
 
 from __future__ import annotations
 
@@ -17,11 +17,10 @@ from gaudi_spec.jobs import notes
 from gaudi_spec.loading import prepare as loading
 
 if TYPE_CHECKING:
+    from gaudi_spec.engine.base import BaseEngine
     from gaudi_spec.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
-
-_STOCK = "It decodes only whole batches without drafts. Choose another runner or model, or use `gaudi-spec generate`."
 
 
 def add_address_arguments(group: argparse._ArgumentGroup, port: int) -> None:
@@ -38,13 +37,18 @@ def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
+    """For a race, which needs a runner that drafts."""
+    return _prepare(args, assistant).drafting("It decodes without drafts. Choose another runner or model.")
+
+
+def _prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
     upstream.note_unnecessary(args)
     options = flags.load_options(args)
     prepared = loading.prepare(args.model_name_or_path, assistant, options)
     require(
         not measuring(options.gaudi), "QUANT_CONFIG asks for FP8 measurements. Take them with `gaudi-spec generate`."
     )
-    return prepared.drafting(_STOCK)
+    return prepared
 
 
 def load(prepared: loading.Prepared) -> Engine:
@@ -52,19 +56,19 @@ def load(prepared: loading.Prepared) -> Engine:
 
 
 @contextmanager
-def loaded(args: argparse.Namespace) -> Iterator[Engine]:
+def loaded(args: argparse.Namespace) -> Iterator[BaseEngine]:
     """On rank 0, or without a launcher."""
-    prepared = prepare(args, args.assistant_model)
+    prepared = _prepare(args, args.assistant_model)
     options = prepared.options
     for message in notes.unneeded_options(options, args.assistant_model, options.device, prepared.runner):
         logger.info("%s", message)
-    with load(prepared) as engine:  # closing it also ends the other ranks
+    with prepared.load() as engine:  # closing it also ends the other ranks
         yield engine
 
 
 def follow(args: argparse.Namespace) -> int:
     """On the other ranks: execute rank 0's steps until it is done."""
-    engine = prepare(args, args.assistant_model).load_follower()
+    engine = _prepare(args, args.assistant_model).load_follower()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs the others while it drains
     engine.follow()
     return 0

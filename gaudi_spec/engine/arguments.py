@@ -30,6 +30,7 @@ _OURS = {
     "n": "a list that repeats the prompt",
     "num_beams": "gaudi_spec.adapt(model), whose generate has beam search",
 }
+_MEDIA = ("pixel_values", "input_features", "image_grid", "video_grid", "image_sizes")  # a processor's outputs
 _CHAT_FIELDS = {field.name for field in fields(ChatOptions)}
 
 
@@ -54,6 +55,7 @@ def merge_settings(settings: Settings | None, changes: Mapping[str, Any]) -> Set
         settings is None or isinstance(settings, Settings),
         f"settings must be a gaudi_spec.Settings, not {type(settings).__name__}. Or pass its fields as keywords.",
     )
+    refuse_media(changes)
     require_fields(changes, Settings, "a setting", _OURS)
     if changes.get("num_assistant_tokens") == "auto":  # the flag's word for it
         changes = {**changes, "num_assistant_tokens": None}
@@ -88,6 +90,15 @@ def make_requests(
     return number_samples(requests)
 
 
+def refuse_media(names: Iterable[Any]) -> None:
+    media = sorted(name for name in map(str, names) if name.startswith(_MEDIA))
+    require(
+        not media,
+        f"This model reads only text, so leave out {', '.join(media)}. For images or sound, load the whole wrapper "
+        "with transformers' AutoModelForImageTextToText.",
+    )
+
+
 def check_batch_size(size: Any) -> int:
     require(isinstance(size, Integral) and int(size) > 0, f"batch_size must be a whole number from 1, not {size!r}.")
     return int(size)
@@ -96,6 +107,7 @@ def check_batch_size(size: Any) -> int:
 def _as_list(value: Any) -> Any:
     """Tensors, arrays, columns of tables, generators and what a tokenizer returns."""
     if isinstance(value, Mapping) and "input_ids" in value:
+        refuse_media(value)
         return _unpadded(_as_list(value["input_ids"]), _as_list(value.get("attention_mask")))
     is_table = hasattr(value, "columns") or hasattr(value, "column_names")
     require(not is_table, f"This {type(value).__name__} is a whole table. Pass the column that holds the prompts.")

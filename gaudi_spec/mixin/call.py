@@ -14,6 +14,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from gaudi_spec.decoding.request import Token
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.arguments import refuse_media
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.mixin import config as fields
 from gaudi_spec.mixin.batch import Batch
@@ -21,7 +22,6 @@ from gaudi_spec.mixin.processors import RowProcessor, check_row_wise
 
 SETTINGS_ARGUMENTS = ("seed", "acceptance", "prompt_lookup")
 OWN_ARGUMENTS = ("settings", "batch_size", "on_token", *SETTINGS_ARGUMENTS)  # no parent knows these
-_MEDIA = ("pixel_values", "input_features", "image_grid", "video_grid", "image_sizes")
 
 
 @dataclass(frozen=True)
@@ -113,12 +113,7 @@ def _read_media(model: Any, arguments: dict[str, Any]) -> None:
     config = getattr(model, "config", None)
     if config is None or config.get_text_config() is config:
         forward = inspect.signature(model.forward).parameters if config else {}
-        media = sorted(name for name in arguments if name.startswith(_MEDIA) and name not in forward)
-        require(
-            not media,
-            f"This model reads only text, so leave out {', '.join(media)}. For images or sound, load the whole "
-            "wrapper with transformers' AutoModelForImageTextToText.",
-        )
+        refuse_media(arguments.keys() - forward)
         return
     for name in ("token_type_ids", "mm_token_type_ids"):
         if name in arguments and not torch.as_tensor(arguments[name]).any():

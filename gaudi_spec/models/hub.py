@@ -32,7 +32,7 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
                 revision=revision,
                 token=token,
                 allow_patterns=_SMALL_FILES,
-                ignore_patterns=["*/*"],
+                ignore_patterns=["[!a]*/*"],  # the subfolders, but for additional_chat_templates
                 # huggingface_hub 2.8 never closes these bars, so every later line of the log would redraw them.
                 tqdm_class=HiddenBar,  # type: ignore[arg-type]
             )

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -176,17 +177,6 @@ def test_model_whose_state_cannot_be_rolled_back_goes_to_the_parent(assistant, c
     assert torch.equal(gaudi_spec.adapt(model, assistant).generate(torch.tensor([PROMPT]), max_new_tokens=3), expected)
 
 
-class Collecting:
-    def __init__(self):
-        self.values = []
-
-    def put(self, value):
-        self.values.append(value.tolist())
-
-    def end(self):
-        self.values.append("end")
-
-
 @pytest.mark.parametrize("target", ["bloom", "llama"])
 def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog):
     model, helper, passes = tiny_model(target), tiny_model("bloom"), []
@@ -197,10 +187,10 @@ def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog):
 
 
 def test_a_call_that_the_parent_cannot_draft_for_is_decoded_and_streamed_once(caplog):
-    model, ids, streams = tiny_model("bloom"), torch.tensor([PROMPT, PROMPT[::-1]]), [Collecting(), Collecting()]
+    model, ids, streams = tiny_model("bloom"), torch.tensor([PROMPT, PROMPT[::-1]]), [mock.Mock(), mock.Mock()]
     expected = model.generate(ids, max_new_tokens=3, streamer=streams[0])
     output = gaudi_spec.adapt(model, tiny_model("bloom")).generate(ids, max_new_tokens=3, streamer=streams[1])
-    assert torch.equal(output, expected) and streams[0].values == streams[1].values
+    assert torch.equal(output, expected) and str(streams[0].mock_calls) == str(streams[1].mock_calls)
     assert "without drafts" in caplog.text
 
 

@@ -77,3 +77,10 @@ def test_an_image_goes_to_the_wrapper_and_is_refused_by_a_text_model():
     text_only = gaudi_spec.adapt(transformers.LlamaForCausalLM(model.config.text_config))
     with pytest.raises(InputError, match=r"reads only text.*pixel_values"):
         text_only.generate(**inputs, max_new_tokens=3)
+
+
+def test_an_engine_refuses_an_image_as_a_keyword_and_in_a_processors_output(tiny_target):
+    engine, image = gaudi_spec.load(tiny_target), {"pixel_values": torch.zeros(1, 3, 8, 8)}
+    for prompt, keywords in ((PROMPT, image), ({"input_ids": [PROMPT], **image}, {})):
+        with pytest.raises(InputError, match="reads only text"):
+            engine.generate(prompt, **keywords)

@@ -207,8 +207,3 @@ def test_an_empty_key_does_not_leave_the_server_open(monkeypatch, capsys):
     monkeypatch.setenv("GAUDI_SPEC_API_KEY", " ")
     assert main(["serve", "--model", "./absent", "--port", "0"]) == 2
     assert "GAUDI_SPEC_API_KEY is empty" in capsys.readouterr().err
-
-
-def test_the_stock_runner_is_refused(tiny_target, capsys):
-    assert main(["serve", "--model", tiny_target, "--runner", "stock", "--port", "0"]) == 2
-    assert "only whole batches" in capsys.readouterr().err

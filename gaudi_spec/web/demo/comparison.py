@@ -13,7 +13,7 @@ from gaudi_spec.bench.timing import Run, Stopwatch
 from gaudi_spec.decoding.request import Request, Token
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine.engine import Engine
+    from gaudi_spec.engine.base import BaseEngine
 
 _NAP_SECONDS = 0.5  # on some systems a signal does not end a wait
 
@@ -51,7 +51,7 @@ class Comparison:
 class Worker:
     """Runs comparisons in turn. The page only watches, so a slow browser does not change their times."""
 
-    def __init__(self, engine: Engine, capacity: int) -> None:
+    def __init__(self, engine: BaseEngine, capacity: int) -> None:
         self._engine = engine
         self._capacity = capacity
         self._queue: deque[Comparison] = deque()  # the first is running

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import gradio as gr
 from fastapi import FastAPI
 
+from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.demo import views
@@ -19,7 +20,7 @@ from gaudi_spec.web.demo.comparison import Worker
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine.engine import Engine
+    from gaudi_spec.engine.base import BaseEngine
 
 # On a phone, the controls fill the screen.
 _SHOW_VERDICT = "() => document.getElementById('verdict').scrollIntoView({block: 'nearest'})"
@@ -37,13 +38,13 @@ _EXAMPLES = {
 }
 
 
-def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, listener: socket.socket) -> Service:
+def build_demo(engine: BaseEngine, names: tuple[str, str | None], max_context: int, listener: socket.socket) -> Service:
     """`names` are the target's and the assistant's, for the heading."""
     prompts = replace(engine.prompts, max_context=min(engine.prompts.max_context, max_context))
     worker = Worker(engine, prompts.max_context)
-    models = [("Target", names[0], engine.target.description)]
-    if engine.assistant:
-        models.append(("Assistant", names[1] or "", engine.assistant.description))
+    descriptions = zip(engine.descriptions.items(), names, strict=False)
+    models = [(role, name or "", description) for (role, description), name in descriptions]
+    model_context = (engine.target if isinstance(engine, Engine) else engine.prompts).max_context
     # The fonts are the system's or come with Gradio: the page loads nothing from another host.
     theme = gr.themes.Default(
         primary_hue="blue",
@@ -54,7 +55,7 @@ def build_demo(engine: Engine, names: tuple[str, str | None], max_context: int, 
     os.environ.setdefault("GRADIO_RUN_HISTORY", "False")  # newer releases would keep every prompt in the browser
     app = gr.mount_gradio_app(
         FastAPI(openapi_url=None),
-        _page(Actions(prompts, worker, engine.target.max_context), prompts, models),
+        _page(Actions(prompts, worker, model_context), prompts, models),
         path="",
         theme=theme,
         css=views.STYLE,

@@ -37,7 +37,7 @@ from gaudi_spec.web.server.spelling import token_bytes
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
-    from gaudi_spec.engine.engine import Engine
+    from gaudi_spec.engine.base import BaseEngine
 
 _Body = TypeVar("_Body", bound=Body)
 _Generation = TypeVar("_Generation", bound=Generation)
@@ -45,7 +45,7 @@ _Result = TypeVar("_Result")
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def build_server(engine: Engine, options: ServerOptions, listener: socket.socket) -> Service:
+def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.socket) -> Service:
     """Reserves the cache and warms up, so the service answers at once when it is run."""
     prompts = replace(engine.prompts, max_context=min(engine.prompts.max_context, options.max_context))
     prompts.encode("a")  # a tokenizer drops its saved truncation at the first call, which threads must not race for

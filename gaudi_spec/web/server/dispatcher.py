@@ -17,8 +17,7 @@ from gaudi_spec.web.server.errors import ApiError, shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 
 if TYPE_CHECKING:
-    from gaudi_spec.decoding.loop import Loop
-    from gaudi_spec.engine.engine import Engine
+    from gaudi_spec.engine.base import BaseEngine, Session
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Order:
 class Dispatcher:
     """`run` is the one thread that touches the engine. Any thread may call the other methods."""
 
-    def __init__(self, engine: Engine, rows: int, capacity: int, max_queue: int) -> None:
+    def __init__(self, engine: BaseEngine, rows: int, capacity: int, max_queue: int) -> None:
         self.metrics = Metrics()
         self.most_sequences = rows + max_queue
         self._engine, self._rows, self._capacity = engine, rows, capacity
@@ -101,7 +100,7 @@ class Dispatcher:
             for order in {*self._orders.values(), *self._mail(wait=False)}:
                 self._fail(order, shutting_down())
 
-    def _decode(self, loop: Loop) -> None:
+    def _decode(self, loop: Session) -> None:
         while not self._stopping:
             for order in self._mail(wait=not loop.busy):
                 if order.cancelled:

@@ -101,9 +101,10 @@ def test_a_4_bit_loader_configures_the_target_alone(checkpoint, monkeypatch, fla
 
     version, read, configs = importlib.metadata.version, weights._from_pretrained, []
 
-    def spy(model_class, source, keywords):
+    def spy(model_class, source, options, keywords):
         configs.append(keywords.pop("quantization_config", None))
-        return read(model_class, source, {name: value for name, value in keywords.items() if name != "device_map"})
+        keywords.pop("device_map", None)
+        return read(model_class, source, options, keywords)
 
     folder = checkpoint("llama")[0]
     with pytest.raises(GaudiSpecError, match=r"(?i)gptq|awq|bitsandbytes"):  # its package is missing here

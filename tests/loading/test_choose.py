@@ -1,0 +1,41 @@
+"""The order of the runners, and what happens when one refuses only once it has the weights."""
+
+import logging
+
+import pytest
+
+from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.native.backend import NativeBackend
+from gaudi_spec.runners.torch.backend import TorchBackend
+
+
+@pytest.fixture
+def refusing(monkeypatch):
+    def refuse(backend, *_, **__):
+        raise UnsupportedError(f"{type(backend).__name__} has looked at the weights.")
+
+    return lambda *backends: [monkeypatch.setattr(backend, "load", refuse) for backend in backends]
+
+
+@pytest.mark.parametrize(("backends", "runner"), [([NativeBackend], "torch"), ([NativeBackend, TorchBackend], "stock")])
+def test_the_next_candidate_takes_over_and_the_log_has_every_reason(tiny_target, refusing, caplog, backends, runner):
+    refusing(*backends)
+    with caplog.at_level(logging.INFO):
+        assert prepare(tiny_target, None, LoadOptions(device="cpu")).load().runner_name == runner
+    assert all(f"{backend.__name__} has looked" in caplog.text for backend in backends)
+
+
+def test_a_runner_that_was_asked_for_binds_the_target_but_not_the_assistant(tiny_target, tiny_assistant, refusing):
+    refusing(TorchBackend)
+    prepared = prepare(tiny_target, tiny_assistant, LoadOptions(device="cpu", runner="torch"))
+    with pytest.raises(UnsupportedError, match="Try --runner auto"):
+        prepared.load()
+    assert prepared.assistant.fetch().load().name == "native"
+
+
+def test_a_job_that_needs_drafts_does_not_fall_back_on_the_stock_engine(tiny_target, refusing):
+    refusing(NativeBackend, TorchBackend)
+    with pytest.raises(UnsupportedError, match="Drop --compare"):
+        prepare(tiny_target, None, LoadOptions(device="cpu")).drafting("Drop --compare.").load()
