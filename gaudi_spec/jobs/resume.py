@@ -9,15 +9,17 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.host.files import user_path, write_text
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
+
+if TYPE_CHECKING:
+    from gaudi_spec.models.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
