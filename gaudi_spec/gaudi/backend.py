@@ -19,7 +19,7 @@ from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
-from gaudi_spec.models.checkpoint import Checkpoint
+from gaudi_spec.models.checkpoint import Checkpoint, load_tokenizer
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.backend import TorchBackend
@@ -46,6 +46,8 @@ class GaudiBackend(TorchBackend):
             runner = paths.build(HpuLauncher)
             runner.on_close = partial(finish_measuring, paths.model)
             return runner
+        if options.gaudi.uses_neural_compressor and not assistant:
+            paths.tokenizer = load_tokenizer(checkpoint, options)
         # A shard's layers are tied to their class's way of reducing, so a sharded model is read again.
         return paths.first_passing(partial(read, optimized=False) if self.group else None)
 
@@ -64,6 +66,7 @@ class _Paths:
 
     def __init__(self, name: str, model: Any, options: LoadOptions, assistant: bool, group: Group | None) -> None:
         self.model = model
+        self.tokenizer: Any = None  # for a self-check on real text
         self._name, self._options, self._assistant, self._group = name, options, assistant, group
 
     def first_passing(self, read_again: Callable[[], Any] | None) -> TorchRunner:
@@ -111,7 +114,7 @@ class _Paths:
         def check() -> str | None:
             nonlocal runner
             runner = self.build(launcher)
-            runner.verdict = self_check(runner)
+            runner.verdict = self_check(runner, self.tokenizer)
             return None if runner.verdict.passed else f"{runner.verdict}."
 
         if not (problem := find_problem(check, self._group)):

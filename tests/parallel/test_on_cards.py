@@ -71,9 +71,9 @@ def fail_the_next_checks():
     graph_runner.distances = lambda got, expected: got.new_ones(1)
     check = backend.self_check
 
-    def once(runner):
+    def once(*arguments):
         backend.self_check = check
-        return check(runner)._replace(error=9.0)
+        return check(*arguments)._replace(error=9.0)
 
     backend.self_check = once
 

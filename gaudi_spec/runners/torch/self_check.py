@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,9 +19,17 @@ from gaudi_spec.runners.torch.twin import twin
 # The distance between two positions' logits, as a share of their spread. On SmolLM2, rounding to bfloat16
 # gives under 0.03, and a slot that is off by one 0.2 to 0.66.
 TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.12, "float8": 0.35}
+# On SmolLM2-135M and `_TEXTS`, float8 that rounds independently in each pass gives 0.1, and that slot 0.36.
+_FLOAT8_ON_TEXT = 0.2
 _PROMPTS = (19, 17)  # uneven, and wider than a verified window
 _RECURRENT_PROMPTS = (47, 41)  # so that most of each has been folded into the state
 _WIDTH = 4
+_TEXTS = (
+    "The river rises in the hills north of the town, and flows south for ninety miles before it reaches the sea. In "
+    "spring, when the snow melts, it often floods the low fields, so the farmers build their houses on higher ground.",
+    "To make bread, mix flour, water, salt and yeast, and knead the dough until it is smooth. Leave it in a warm place "
+    "for two hours, then shape it into a loaf and bake it in a hot oven until the crust is brown.",
+)
 
 
 class Verdict(NamedTuple):
@@ -46,11 +54,11 @@ class Verdict(NamedTuple):
 
 
 @torch.no_grad()
-def self_check(runner: TorchRunner) -> Verdict:
+def self_check(runner: TorchRunner, tokenizer: Any = None) -> Verdict:
     """Read two prompts, verify windows after rollbacks, then take a single token. Leaves the runner no cache.
 
     Each shape runs on different tokens, so a graph that replays stale inputs fails. The tokens are the same on
-    every rank.
+    every rank. With a tokenizer they are real text, which FP8 needs: its scales were measured on such.
     """
     draw = random.Random(0)
 
@@ -59,7 +67,8 @@ def self_check(runner: TorchRunner) -> Verdict:
 
     recurrent = runner.traits.checkpoints
     prompts = _RECURRENT_PROMPTS if recurrent else _PROMPTS
-    texts = [noise(max(prompts) + _WIDTH + 1) for _ in prompts]
+    needed = max(prompts) + _WIDTH + 1
+    texts = [[*tokenizer.encode(text), *noise(needed)][:needed] if tokenizer else noise(needed) for text in _TEXTS]
     expected = _uncached(runner, texts)
     errors = []
 
@@ -94,7 +103,8 @@ def self_check(runner: TorchRunner) -> Verdict:
         expected[1] = expected[0]
         read([singles[0], singles[0]._replace(row=1)])
     runner.release()
-    return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
+    tolerance = _FLOAT8_ON_TEXT if tokenizer and runner.precision == "float8" else TOLERANCES[runner.precision]
+    return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), tolerance)
 
 
 def behind_placeholders(queue: Queue, windows: list[Window]) -> tuple[list[Window], Tensor]:

@@ -12,6 +12,7 @@ from habana_frameworks.torch.hpu import metrics
 import gaudi_spec
 from gaudi_spec.cli import main
 from gaudi_spec.gaudi import placing
+from gaudi_spec.runners.torch import self_check
 from tests.gaudi.on_card.models import PROMPTS, load, save_family
 from tests.gaudi.rig import ROOT
 from tests.support.tiny import greedy_reference, tiny_tokenizer
@@ -76,7 +77,7 @@ def test_transformers_generate_searches_beams_on_the_card(checkpoint, generate):
     )
 
 
-def test_fp8_is_measured_and_then_decodes_with_drafts(checkpoint, generate, tmp_path, monkeypatch):
+def test_fp8_is_measured_checked_on_real_text_and_decodes_with_drafts(checkpoint, generate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder, configs = checkpoint("llama")[0], ROOT / "quantization_config"
     monkeypatch.setenv("QUANT_CONFIG", str(configs / "maxabs_measure.json"))
@@ -84,8 +85,11 @@ def test_fp8_is_measured_and_then_decodes_with_drafts(checkpoint, generate, tmp_
     measured = json.loads(Path("hqt_output/measure_hooks_maxabs.json").read_text())["Nodes"]
     assert "model.layers.1.mlp.down_proj" in measured
 
+    read, uncached = [], self_check._uncached
+    monkeypatch.setattr(self_check, "_uncached", lambda runner, texts: read.extend(texts) or uncached(runner, texts))
     engine = load(folder, folder, bf16=True, quant_config=str(configs / "maxabs_quant.json"))
     assert engine.target.description == "float8, HPU graphs, transformers' class"
+    assert engine.tokenizer.decode(read[0]).startswith("The river") and engine.target.verdict.tolerance == 0.2
     plain, drafted = (engine.generate(PROMPTS[0], max_new_tokens=8, num_assistant_tokens=count) for count in (0, 3))
     assert plain.token_ids == drafted.token_ids and drafted.accepted
 
