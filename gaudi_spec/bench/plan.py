@@ -17,7 +17,7 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.loading.assistants import PreparedAssistant
+from gaudi_spec.loading.assistants import AnyAssistant
 
 _WARM_UP_TOKENS = 4
 
@@ -68,7 +68,7 @@ def make_batches(
     ]
 
 
-def load_benchmark(base: Engine, assistants: Mapping[str, PreparedAssistant], batches: Sequence[Batch]) -> Benchmark:
+def load_benchmark(base: Engine, assistants: Mapping[str, AnyAssistant], batches: Sequence[Batch]) -> Benchmark:
     """Plain decoding, each assistant, and lookup alone if it is asked for or nothing else drafts."""
     first, rows = batches[0].requests[0], len(batches[0].requests)
     benchmark = Benchmark([base], [])
@@ -83,7 +83,7 @@ def load_benchmark(base: Engine, assistants: Mapping[str, PreparedAssistant], ba
     if first.settings.prompt_lookup or not assistants:
         enter("lookup alone", Engine(base.target, base.prompts), prompt_lookup=True)
     for name, assistant in assistants.items():
-        if runner := assistant.fetch().load():
+        if runner := assistant.fetch().load(base.target):
             enter(f"with {name}", Engine(base.target, base.prompts, runner, assistant.tokenizer))
 
     longest = max(len(one.prompt_ids) + one.settings.max_new_tokens for batch in batches for one in batch.requests)

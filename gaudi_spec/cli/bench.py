@@ -82,7 +82,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
     recorded = asdict(settings) | options.record() | {"use_chat_template": chat, "assistants": assistants}
     for name in ("model_name_or_path", "prompt_file", "column_name", "per_category", "batch_size", "repeats"):
         recorded[name] = getattr(args, name)
-    found = {name: prepare_assistant(name, prepared.target, prepared.options) for name in assistants}
+    found = {name: prepare_assistant(name, prepared.target, prepared.choice) for name in assistants}
     helpers = {name: helper for name, helper in found.items() if helper}
 
     results, facts = [], None

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     engine, precision = _load(prepared, args.quantize)
     with engine:
         engine.reserve(1, context)  # at once, since a cache that grows is emptied
-        helper = prepared.assistant.checkpoint.name if prepared.assistant and getattr(engine, "assistant", None) else ""
+        helper = prepared.assistant.name if prepared.assistant and getattr(engine, "assistant", None) else ""
         lookup = "" if settings.prompt_lookup is False else "lookup"
         sources = " and ".join(filter(None, (helper, lookup))) if drafts and engine.runner_name != "stock" else ""
         logger.info(

@@ -13,7 +13,8 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.backends import find_backend
 from gaudi_spec.loading.choose import Choice
-from gaudi_spec.loading.siblings import find_sibling
+from gaudi_spec.loading.siblings import find_drafter, find_sibling
+from gaudi_spec.loading.trained import PreparedDrafter, prepare_drafter, prepare_mtp, why_no_mtp
 from gaudi_spec.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -29,12 +30,17 @@ class PreparedAssistant:
     choice: Choice
     tokenizer: Any  # None if it is the target's
 
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
     def fetch(self) -> PreparedAssistant:
         from gaudi_spec.models.checkpoint import fetch_weights
 
         return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
 
-    def load(self) -> Runner | None:
+    def load(self, target: Runner) -> Runner | None:
+        """It has a runner of its own, whatever the target's is."""
         try:
             return self.choice.first(lambda chosen: chosen.load(self.checkpoint))
         except UnsupportedError as error:
@@ -42,7 +48,10 @@ class PreparedAssistant:
             return None
 
 
-def assistant_for(choice: Choice, name: str, target: Checkpoint) -> PreparedAssistant | None:
+AnyAssistant = PreparedAssistant | PreparedDrafter
+
+
+def assistant_for(choice: Choice, name: str, target: Checkpoint) -> AnyAssistant | None:
     options = choice.options
     _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
     require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
@@ -51,7 +60,7 @@ def assistant_for(choice: Choice, name: str, target: Checkpoint) -> PreparedAssi
     elif choice.runner == "stock":
         _log.warning("The assistant is not used: the stock runner decodes without drafts.")
     elif launch.is_leader():
-        return prepare_assistant(name, target, options)
+        return prepare_assistant(name, target, choice)
     return None
 
 
@@ -62,25 +71,35 @@ def _check_ranks_assistant(name: str | None) -> None:
     )
 
 
-def prepare_assistant(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant | None:
-    """None if the name is "auto" and none is found, which leaves lookup."""
+def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssistant | None:
+    """`choice` is the target's. None if the name is "auto" and none is found, which leaves lookup."""
     if name != "auto" or user_path(name).is_dir():
-        return _prepare_named(name, target, options)
-    sibling = find_sibling(target.name)
-    if sibling is None:
-        _log.info("No assistant is known for %s, so drafts come from lookup.", target.name)
-        return None
-    _log.info("The assistant is %s, a small sibling of the target.", sibling)
-    try:
-        return _prepare_named(sibling, target, options).fetch()  # now, while there is something to fall back on
-    except GaudiSpecError as error:
-        _log.warning("Drafts come from lookup, as that assistant cannot be used: %s", error)
-        return None
+        return _prepare_named(name, target, choice)
+    known = {
+        None if why_no_mtp(target) else "mtp": "the target's own layer",
+        find_drafter(target.name): "a drafter that was trained for the target",
+        find_sibling(target.name): "a small sibling of the target",
+    }
+    for found, what in known.items():
+        try:
+            if found:  # it is fetched now, while there is something to fall back on
+                prepared = (
+                    prepare_mtp(target, choice) if found == "mtp" else _prepare_named(found, target, choice).fetch()
+                )
+                _log.info("The assistant is %s, %s.", found, what)
+                return replace(prepared, optional=True) if isinstance(prepared, PreparedDrafter) else prepared
+        except GaudiSpecError as error:
+            _log.warning("Passing over %s, %s: %s", found, what, error)
+    _log.info("No assistant is known for %s that can be used, so drafts come from lookup.", target.name)
+    return None
 
 
-def _prepare_named(name: str, target: Checkpoint, options: LoadOptions) -> PreparedAssistant:
-    from gaudi_spec.models.checkpoint import load_tokenizer, open_checkpoint, share_a_tokenizer
+def _prepare_named(name: str, target: Checkpoint, chosen: Choice) -> AnyAssistant:
+    from gaudi_spec.models.checkpoint import load_tokenizer, locate, read_config, share_a_tokenizer
 
+    options = chosen.options
+    if name == "mtp" and not user_path(name).is_dir():
+        return prepare_mtp(target, chosen)
     _check_ranks_assistant(name)
     if name == "self":
         require(
@@ -90,7 +109,10 @@ def _prepare_named(name: str, target: Checkpoint, options: LoadOptions) -> Prepa
         checkpoint, tokenizer = target, None
         options = replace(options, assistant_quantize=options.assistant_quantize or "int4")
     else:
-        checkpoint = open_checkpoint(name, options)
+        located = locate(name, options)
+        if drafter := prepare_drafter(located, target, chosen):
+            return drafter
+        checkpoint = read_config(located, options)
         tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
     choice = Choice(

@@ -75,6 +75,11 @@ class Choice:
         runner = self._backend.from_model(model, self.options, self._quantize, assistant=self.assistant)
         return self._announce(runner, name)
 
+    def drafter_backend(self, target: Runner | None = None) -> Backend:
+        """Where a trained drafter of this model goes: to the chosen runner, or to the one that has loaded it."""
+        name = target.name if target else self.runner
+        return find_backend(name, self.options.device, sharded=self.candidates[0].sharded)
+
     @property
     def _backend(self) -> Backend:
         return find_backend(self.runner, self.options.device, sharded=self.candidates[0].sharded)

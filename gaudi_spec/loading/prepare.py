@@ -16,7 +16,7 @@ from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.host import launch
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
-from gaudi_spec.loading.assistants import PreparedAssistant, assistant_for
+from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
 from gaudi_spec.loading.choose import Choice, warn_of_threads
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
@@ -34,8 +34,8 @@ _log = logging.getLogger(__name__)
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
     """Load a target and, if given, its assistant, by Hub name or folder.
 
-    The assistant "self" is a low-bit copy of the target, and "auto" is a known sibling or else lookup.
-    `options` are named after the command line's flags:
+    The assistant "self" is a low-bit copy of the target, "mtp" is the target's own drafting layer, and "auto" is
+    that, a known drafter or sibling, or else lookup. `options` are named after the command line's flags:
     `device`, `runner`, `quantize`, `assistant_quantize`, `bf16`, `threads`, `max_context`, `token`, `peft_model`,
     `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device`,
     `deepspeed_config` and `parse_special_tokens`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
@@ -80,7 +80,7 @@ class Prepared:
     choice: Choice
     prompts: PromptEncoder
     options: LoadOptions
-    assistant: PreparedAssistant | None
+    assistant: AnyAssistant | None
     lookup: bool = False  # drafts were asked for, so lookup is on even if no assistant came of it
 
     @property
@@ -108,12 +108,12 @@ class Prepared:
         """On the other ranks of a launcher, which go on to `follow`."""
         return cast("ShardedEngine", self.load())
 
-    def _engine(self, chosen: Choice, target: Checkpoint, helper: PreparedAssistant | None) -> BaseEngine:
+    def _engine(self, chosen: Choice, target: Checkpoint, helper: AnyAssistant | None) -> BaseEngine:
         from gaudi_spec.engine.engine import Engine
 
         if chosen.runner != "stock":
             runner = chosen.load(target)
-            drafter = helper.load() if helper else None
+            drafter = helper.load(runner) if helper else None
             return Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
         from gaudi_spec.loading import stock
 
@@ -131,7 +131,7 @@ class Prepared:
         target = group.in_turn(lambda: fetch_weights(self.target, self.options))
         helper = group.jointly(lambda: self.assistant.fetch() if self.assistant else None)
         runner = self.choice.first(lambda chosen: chosen.load(target))
-        drafter = group.jointly(lambda: helper.load() if helper else None)
+        drafter = group.jointly(lambda: helper.load(runner) if helper else None)
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
 
 

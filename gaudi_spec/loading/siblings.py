@@ -1,7 +1,17 @@
-"""The assistants that `--assistant_model auto` knows: for a published family, its smallest member that drafts well."""
+"""The assistants that `--assistant_model auto` knows: published drafters, and small siblings that draft well."""
 
 import re
 from pathlib import PurePath
+
+# A drafter fits only the weights that it was trained for, so its pattern takes the target's whole name.
+_DRAFTERS = (
+    (r"Qwen3-([48])B", r"z-lab/Qwen3-\1B-DFlash-b16"),
+    (r"(Qwen3\.5-(?:4B|9B|27B|35B-A3B|122B-A10B)|Qwen3\.6-(?:27B|35B-A3B)|Qwen3-Coder-Next)", r"z-lab/\1-DFlash"),
+    (r"(Qwen3-Coder-30B-A3B)-Instruct", r"z-lab/\1-DFlash"),
+    (r"(gpt-oss-(?:20|120)b)", r"z-lab/\1-DFlash"),
+    (r"(?:Meta-)?Llama-3\.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+    (r"(gemma-4-(?:E2B|E4B|12B|26B-A4B|31B)-it)", r"google/\1-assistant"),
+)
 
 # A pattern for the target's name, and its assistant, which takes the pattern's groups. Targets that are less than
 # about six times their sibling's size are left out, since it would cost more than it saves.
@@ -16,6 +26,11 @@ _SIBLINGS = (
     (r"opt-(?:1\.3|2\.7|6\.7|13|30|66)b", "facebook/opt-125m"),
     (r"gpt2-(?:large|xl)", "distilbert/distilgpt2"),
 )
+
+
+def find_drafter(target: str) -> str | None:
+    matches = ((re.fullmatch(pattern, PurePath(target).name), drafter) for pattern, drafter in _DRAFTERS)
+    return next((match.expand(drafter) for match, drafter in matches if match), None)
 
 
 def find_sibling(target: str) -> str | None:

@@ -15,6 +15,7 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from gaudi_spec.models.tensors import ModelTensors, StoredTensors
+from gaudi_spec.models.trained.dialects import is_trained_drafter
 from gaudi_spec.models.wrappers import auto_class, text_config
 from gaudi_spec.options import LoadOptions
 
@@ -52,6 +53,11 @@ class Checkpoint:
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
     """Find a model by folder or Hub name, and read its config. No weights are downloaded."""
+    return read_config(locate(name, options, revision), options, revision)
+
+
+def locate(name: str, options: LoadOptions, revision: str | None = None) -> Checkpoint:
+    """The first half of `open_checkpoint`: it has no `config` yet."""
     path = user_path(name)
     require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
     require(path.suffix.lower() != ".gguf" or path.is_dir(), f"{name} is a GGUF file. {_NOT_GGUF}")
@@ -62,6 +68,23 @@ def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = N
     )
     if from_hub:
         path = hub.fetch_description(name, revision, options.token)
+    return Checkpoint(name, path, None, from_hub=from_hub)
+
+
+def stored_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Its config.json as it is. Empty if that cannot be read, which `read_config` explains."""
+    try:
+        return {**json.loads((checkpoint.path / "config.json").read_bytes())}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def read_config(located: Checkpoint, options: LoadOptions, revision: str | None = None) -> Checkpoint:
+    name, path, from_hub = located.name, located.path, located.from_hub
+    require(
+        not is_trained_drafter(stored_config(located)),
+        f"{name} is a trained drafter, which cannot decode alone. Give its target, and it as --assistant_model.",
+    )
     if not (path / "config.json").is_file():
         require((path / ADAPTER_CONFIG).is_file(), f"{name} has no config.json. {_instead_of(path, name)}")
         return _open_base(open_adapter(name, options.token, revision), options)
@@ -138,6 +161,16 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
 def open_weights(checkpoint: Checkpoint) -> ModelTensors:
     """The checkpoint's tensors by name, each read only when it is asked for."""
     return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
+
+
+def stored_names(checkpoint: Checkpoint) -> list[str] | None:
+    """The names of its tensors, if they can be known without a download."""
+    for name in _WEIGHT_FILES:
+        if (files := _shards(checkpoint, name)) != [name]:
+            return list(json.loads((checkpoint.path / f"{name}.index.json").read_bytes())["weight_map"])
+        if (checkpoint.path / files[0]).is_file():
+            return list(StoredTensors([checkpoint.path / name]))
+    return None
 
 
 def is_plain(checkpoint: Checkpoint) -> bool:

@@ -32,7 +32,7 @@ def test_a_runner_that_was_asked_for_binds_the_target_but_not_the_assistant(tiny
     prepared = prepare(tiny_target, tiny_assistant, LoadOptions(device="cpu", runner="torch"))
     with pytest.raises(UnsupportedError, match="Try --runner auto"):
         prepared.load()
-    assert prepared.assistant.fetch().load().name == "native"
+    assert prepared.assistant.fetch().load(target=None).name == "native"
 
 
 def test_a_job_that_needs_drafts_does_not_fall_back_on_the_stock_engine(tiny_target, refusing):

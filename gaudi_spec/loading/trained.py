@@ -1,0 +1,97 @@
+"""From a trained drafter's name to all of it but its weights."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from gaudi_spec.errors import InputError, UnsupportedError, require
+from gaudi_spec.loading.choose import Choice
+
+if TYPE_CHECKING:
+    from gaudi_spec.models.checkpoint import Checkpoint
+    from gaudi_spec.models.trained.spec import DrafterSpec
+    from gaudi_spec.runners.base import Runner
+    from gaudi_spec.runners.trained import TrainedRunner
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedDrafter:
+    """It runs where the target does, as it reads the target's states."""
+
+    name: str
+    checkpoint: Checkpoint  # for a built-in layer, the target's
+    spec: DrafterSpec
+    choice: Choice  # the target's
+    prefix: str = ""  # of its tensors' names
+    optional: bool = False  # it was not asked for by name, so lookup may take its place
+    tokenizer: None = None  # it has the target's
+
+    def checked(self) -> PreparedDrafter:
+        try:
+            self.choice.drafter_backend().check_drafter(self.spec, self.choice.options)
+        except UnsupportedError as error:
+            raise InputError(self._refusal(error)) from None
+        return self
+
+    def fetch(self) -> PreparedDrafter:
+        from gaudi_spec.models.checkpoint import fetch_weights
+
+        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
+
+    def load(self, target: Runner) -> TrainedRunner | None:
+        from gaudi_spec.models.tensors import StoredTensors
+        from gaudi_spec.models.trained.tensors import DrafterTensors
+
+        tensors = DrafterTensors(self.name, self.spec, StoredTensors(self.checkpoint.weight_files), self.prefix)
+        backend, options = self.choice.drafter_backend(target), self.choice.options
+        try:
+            backend.check_drafter(self.spec, options)  # again, since the target may have gone to another runner
+            quantize = options.assistant_quantize or backend.fastest_assistant
+            runner = backend.load_drafter(target, self.spec, tensors, options, quantize)
+        except (UnsupportedError, InputError) as error:
+            require(self.optional, self._refusal(error))
+            _log.warning("Drafts come from lookup: %s", self._refusal(error))
+            return None
+        _log.info("Assistant %s: %s runner (%s).", self.name, runner.name, runner.description)
+        return runner
+
+    def _refusal(self, error: Exception) -> str:
+        return f"{self.name} cannot be the assistant. {error} Choose another, or none."
+
+
+def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: Choice) -> PreparedDrafter | None:
+    """None if the checkpoint is no trained drafter."""
+    from gaudi_spec.models.checkpoint import stored_config
+    from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
+
+    if not is_trained_drafter(stored := stored_config(checkpoint)):
+        return None
+    spec = read_drafter(checkpoint.name, stored, target.config.get_text_config())
+    return PreparedDrafter(checkpoint.name, checkpoint, spec, choice).checked()
+
+
+def why_no_mtp(target: Checkpoint) -> str | None:
+    """Converted checkpoints often keep the config's key and drop the tensors, so those decide where they are known."""
+    from gaudi_spec.models.checkpoint import stored_names
+    from gaudi_spec.models.trained.dialects import MTP_FAMILIES
+    from gaudi_spec.models.trained.tensors import MTP_PREFIX
+
+    config = target.config.get_text_config()
+    if config.model_type not in MTP_FAMILIES:
+        return f"it is a {config.model_type} model, and MTP is read only for Qwen3-Next, Qwen3.5 and later"
+    if (names := stored_names(target)) is None:
+        return None if getattr(config, "mtp_num_hidden_layers", 0) else "its config names no MTP layer"
+    return None if any(name.startswith(MTP_PREFIX) for name in names) else "it was saved without its mtp.* tensors"
+
+
+def prepare_mtp(target: Checkpoint, choice: Choice) -> PreparedDrafter:
+    from gaudi_spec.models.trained.dialects import built_in_mtp
+    from gaudi_spec.models.trained.tensors import MTP_PREFIX
+
+    why = why_no_mtp(target)
+    require(not why, f"{target.name} has no MTP layer to draft with: {why}. Name another assistant, or auto.")
+    return PreparedDrafter("mtp", target, built_in_mtp(target.config.get_text_config()), choice, MTP_PREFIX).checked()

@@ -1,0 +1,256 @@
+"""Reads each published way of describing a trained drafter, and refuses one that was made for another target."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import transformers
+
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.models.config import FULL, SLIDING
+from gaudi_spec.models.trained.spec import (
+    FINAL,
+    BlockConvolution,
+    DFlash,
+    DrafterSpec,
+    Eagle3,
+    Gemma4Assistant,
+    Mtp,
+    Sight,
+)
+
+MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_MUSE = "muse_glimmer_assistant"
+_MAX_LAYERS, _MAX_BLOCK = 64, 64
+_LAYER_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
+    *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+)
+
+Keys = Mapping[str, Any]
+
+
+def is_trained_drafter(stored: Keys) -> bool:
+    """`stored` is a config.json."""
+    return _reader(stored) is not None
+
+
+def read_drafter(name: str, stored: Keys, target: Any) -> DrafterSpec:
+    """`target` is the config of the target's language model."""
+    reader = _reader(stored)
+    assert reader
+    # Each program nests some of the keys.
+    try:
+        nested = (stored.get(key) or {} for key in ("transformer_layer_config", "eagle_config", "dflash_config"))
+        keys = {key: value for some in (stored, *nested) for key, value in some.items() if value is not None}
+        require(not keys.get("quantization_config"), "it is quantized already. Give the one that it was made from.")
+        spec = reader(keys, target)
+        _require_match(spec, keys, target)
+    except InputError as error:
+        raise InputError(f"{name} cannot draft for this target: {error}") from None
+    except KeyError as error:
+        raise InputError(f"The config.json of {name} lacks {error}. Mend it, or choose another drafter.") from None
+    except Exception as error:  # transformers validates a config with errors of its own
+        raise InputError(f"Cannot read the config.json of {name}: {first_line(error)} Mend the file.") from None
+    return spec
+
+
+def built_in_mtp(target: Any) -> Mtp:
+    """One full-attention layer of the target's family."""
+    config = copy.deepcopy(target)
+    config.num_hidden_layers, config.layer_types = 1, [FULL]
+    return Mtp(config=config, taps=(FINAL,), sights=(Sight(),), **_sizes({}, config))
+
+
+def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
+    if kind := stored.get("speculators_model_type"):
+        known = {"eagle3": _eagle3, "mtp": _mtp, "dflash": _dflash, "dspark": _dflash, "dflash2": _dflash}
+        return known.get(str(kind), _unknown)
+    family, architecture = stored.get("model_type"), str(stored.get("architectures")).lower()
+    if family in ("gemma4_assistant", "gemma4_unified_assistant"):
+        return _gemma4
+    if family == _MUSE or "dflash_config" in stored or "dflash" in architecture or "dspark" in architecture:
+        return _dflash
+    if "draft_vocab_size" in stored or "eagle3" in architecture:
+        return _eagle3
+    return _unknown if "eagle" in architecture else None
+
+
+def _unknown(keys: Keys, target: Any) -> DrafterSpec:
+    kind = keys.get("speculators_model_type") or keys["architectures"]
+    raise InputError(f"it is of the kind {kind}. Choose a DFlash, DSpark, EAGLE-3, MTP or Gemma 4 drafter.")
+
+
+def _mtp(keys: Keys, target: Any) -> Mtp:
+    family, values = keys["model_type"], dict(keys["transformer_layer_config"])
+    require(family in MTP_FAMILIES, f"it is a {family} layer, and MTP is read only for Qwen3-Next and later.")
+    return built_in_mtp(transformers.AutoConfig.for_model(**values))
+
+
+def _eagle3(keys: Keys, target: Any) -> Eagle3:
+    layers, speculators = target.num_hidden_layers, "speculators_model_type" in keys
+    if "target_layer_ids" in keys:  # DeepSpec's
+        taps = _after_layers(keys["target_layer_ids"], layers)
+    elif ids := keys.get("eagle_aux_hidden_state_layer_ids"):
+        # Only SpecForge nests them, and only it counts a layer's output.
+        taps = _after_layers(ids, layers) if "eagle_config" in keys and not speculators else _entering_layers(ids)
+    else:
+        taps = _entering_layers([2, layers // 2, layers - 3])
+    qk_norms = keys.get("model_type") == "qwen3" and (speculators or "target_layer_ids" in keys)
+    config = _layer_config(keys, "qwen3" if qk_norms else "llama")
+    flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+    return Eagle3(
+        config=config,
+        taps=taps,
+        sights=tuple(Sight(window, anchored=speculators) for window in _windows(keys, config)),
+        **{flag: bool(keys.get(flag)) for flag in flags},
+        **_sizes(keys, config),
+    )
+
+
+def _dflash(keys: Keys, target: Any) -> DFlash:
+    kind, config = keys.get("speculators_model_type"), _layer_config(keys, "qwen3")
+    names = f"{kind} {keys.get('architectures')} {keys.get('projector_type')}".lower()
+    dspark, second = "dspark" in names, "dflash2" in names
+    if kind:
+        taps = _entering_layers(keys["aux_hidden_state_layer_ids"])
+    else:
+        ids = keys.get("target_layer_ids") or _spread(config.num_hidden_layers, target.num_hidden_layers)
+        taps = _after_layers(ids, target.num_hidden_layers)
+
+    def sight(window: int) -> Sight:
+        if kind:
+            both_ways = not window or keys.get("sliding_window_non_causal", second)
+            return Sight(window and window + 1, anchored=True, both_ways=both_ways)
+        if keys.get("model_type") == _MUSE:
+            return Sight(window and window + 1, both_ways=True)
+        return Sight(window, both_ways=not keys.get("is_causal", bool(window)))
+
+    rank = int(keys.get("markov_rank", 256)) if dspark else 0
+    markov = keys.get("markov_head_type", "vanilla") if rank else None
+    require(markov in (None, "vanilla", "gated", "rnn"), f"its markov_head_type is {markov!r}, which is not known.")
+    convolution = BlockConvolution(int(keys.get("conv_kernel_size", 2)), int(keys.get("conv_group_size", 16)))
+    require(
+        not second or (convolution.taps > 0 and convolution.group > 0 and config.hidden_size % convolution.group == 0),
+        "its conv_kernel_size or conv_group_size does not fit its hidden size. Mend its config.json.",
+    )
+    spec = DFlash(
+        config=config,
+        taps=taps,
+        sights=tuple(map(sight, _windows(keys, config))),
+        block_size=int(keys["block_size"]),
+        mask_token=int(keys["mask_token_id"]),
+        from_anchor=bool(keys.get("sample_from_anchor", dspark)),
+        embedding_scale=float(keys.get("input_embedding_scale", 1)),
+        logit_scale=float(keys.get("output_multiplier", 1)),
+        logit_cap=float(keys.get("final_logit_softcapping", 0)),
+        convolution=convolution if second else None,
+        markov_head=markov,
+        markov_rank=rank,
+        confidence_head=dspark and bool(keys.get("enable_confidence_head", kind)),
+        confidence_with_markov=bool(rank and keys.get("confidence_head_with_markov", True)),
+        selector_rank=int(keys.get("selector_rank", 256)) if second else 0,
+        selector_top_k=max(int(keys.get("selector_top_k", 16)), 1) if second else 0,
+        interleaved_rope=not keys.get("rope_is_neox_style", True),
+        **_sizes(keys, config),
+    )
+    require(0 < spec.most_drafts < _MAX_BLOCK, f"its block_size is {spec.block_size}. Mend its config.json.")
+    require(0 <= spec.mask_token < config.vocab_size, f"its mask token {spec.mask_token} is outside the vocabulary.")
+    return spec
+
+
+def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
+    require(
+        target.model_type.startswith("gemma4"),
+        f"it reads the cache of a Gemma 4, and the target is a {target.model_type} model. Choose another drafter.",
+    )
+    whole: Any = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(dict(keys)))
+    config, writers = whole.text_config, target.num_hidden_layers - target.num_kv_shared_layers
+    last_of_kind = {kind: index for index, kind in enumerate(target.layer_types[:writers])}
+    require(set(config.layer_types) <= set(last_of_kind), "it has a type of layer that the target lacks.")
+    clusters = whole.num_centroids if whole.use_ordered_embeddings else 0
+    require(
+        not clusters or (config.vocab_size % clusters == 0 and 0 < whole.centroid_intermediate_top_k <= clusters),
+        "its centroids do not divide its vocabulary. Mend its config.json.",
+    )
+    window = min(config.sliding_window, target.sliding_window)
+    return Gemma4Assistant(
+        config=config,
+        taps=(FINAL,),
+        sights=tuple(Sight(window if kind == SLIDING else 0, anchored=True) for kind in config.layer_types),
+        target_hidden=whole.backbone_hidden_size,
+        draft_vocab_size=config.vocab_size,
+        kv_layers=tuple(last_of_kind[kind] for kind in config.layer_types),
+        clusters=clusters,
+        chosen_clusters=whole.centroid_intermediate_top_k,
+    )
+
+
+def _entering_layers(ids: list[int]) -> tuple[int, ...]:
+    require(min(ids) >= 0, f"it reads the states of layers {ids}, and the target has no such layers.")
+    return tuple(map(int, ids))
+
+
+def _after_layers(ids: list[int], layers: int) -> tuple[int, ...]:
+    """These dialects index transformers' `hidden_states`, whose last entry is normed."""
+    return tuple(FINAL if tap == layers else tap for tap in _entering_layers([index + 1 for index in ids]))
+
+
+def _spread(count: int, layers: int) -> list[int]:
+    return [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)] if count > 1 else [layers // 2]
+
+
+def _layer_config(keys: Keys, family: str) -> Any:
+    values = {key: copy.deepcopy(keys[key]) for key in _LAYER_KEYS if key in keys}
+    require(0 < keys["num_hidden_layers"] <= _MAX_LAYERS, f"it has {keys['num_hidden_layers']} layers.")
+    values.setdefault("head_dim", keys["hidden_size"] // keys["num_attention_heads"])
+    if rope := values.pop("rope_parameters", None):  # the older keys are read by every release of transformers
+        rope = rope.get(SLIDING, rope)  # of a Gemma's two, speculators takes this one
+        values["rope_theta"] = rope.pop("rope_theta", values.get("rope_theta", 10000.0))
+        values["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+        if "partial_rotary_factor" in rope:
+            values["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    return transformers.AutoConfig.for_model(family, **values)
+
+
+def _windows(keys: Keys, config: Any) -> list[int]:
+    kinds = keys.get("layer_types") or [FULL] * config.num_hidden_layers
+    return [
+        max(int(keys.get("sliding_window", 0)), 0) if kinds[index] == SLIDING else 0
+        for index in range(config.num_hidden_layers)
+    ]
+
+
+def _sizes(keys: Keys, config: Any) -> dict[str, Any]:
+    return {
+        "target_hidden": int(keys.get("target_hidden_size", config.hidden_size)),
+        "draft_vocab_size": int(keys.get("draft_vocab_size", config.vocab_size)),
+    }
+
+
+def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
+    layers = target.num_hidden_layers
+    sizes = {
+        "a hidden size of {}": (spec.target_hidden, target.hidden_size),
+        "a vocabulary of {}": (spec.config.vocab_size, target.vocab_size),
+        "{} layers": (keys.get("num_target_layers", layers), layers),
+    }
+    if "num_target_layers" not in keys and max(spec.taps) > layers:
+        sizes["at least {} layers"] = (max(spec.taps), layers)
+    if isinstance(spec, Gemma4Assistant):
+        for index, layer in enumerate(spec.kv_layers):
+            sizes[f"heads of {{}} channels in {spec.config.layer_types[index]}"] = (
+                spec.config.per_layer_config[index].head_dim,
+                target.per_layer_config[layer].head_dim,
+            )
+    differences = [f"{what.format(made)} (not {has})" for what, (made, has) in sizes.items() if made != has]
+    trained_for = keys.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
+    require(
+        not differences,
+        f"it was made for {trained_for or 'a model'} with {', '.join(differences)}. "
+        "Choose a drafter that was trained for this target, or auto.",
+    )
+    require(max(spec.taps) <= layers, f"it reads the states entering layer {max(spec.taps)} of {layers}.")

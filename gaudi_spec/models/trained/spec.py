@@ -1,0 +1,127 @@
+"""What a runner needs to know of each kind of trained drafter, whichever program saved it.
+
+x[t] is the token at position t. The anchor is the last committed token, at position n, which the target has not read.
+A position's feature f[t] is all that the drafter needs of the target there: the tapped states side by side, through
+`fc` where the kind has one. Tensors are named as in `DrafterTensors`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+FINAL = (
+    -1
+)  # the tap after the target's final norm. Tap i is the residual stream entering layer i, so 0 is the embedding
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which slots the queries of one layer see."""
+
+    window: int = 0  # how many, back from the query's own and with it; 0 for all
+    anchored: bool = False  # every query of a round counts the window from the round's first slot instead
+    both_ways: bool = False  # a block's queries see the rest of the block too
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSpec:
+    kind: ClassVar[str]
+    # A round figure for how often its first draft is right in greedy text, from its authors' tokens a round.
+    usual_acceptance: ClassVar[float]
+
+    config: Any  # a transformers config of its layers. For their windows, go by `sights`
+    taps: tuple[int, ...]
+    sights: tuple[Sight, ...]  # for each layer
+    target_hidden: int
+    draft_vocab_size: int  # the rows of its output layer. If they are fewer than the vocabulary, `d2t` names them
+    interleaved_rope: bool = False  # as it is stored; `DrafterTensors` reorders the channels, so runners need not know
+
+    @property
+    def feature_size(self) -> int:
+        return self.config.hidden_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mtp(DrafterSpec):
+    """y = norm(layer(fc([pre_fc_norm_embedding(embed(x[t+1])), pre_fc_norm_hidden(f[t])]))) predicts x[t+2].
+
+    f is the FINAL tap itself, and y stands in for f[t+1] in the next draft.
+    """
+
+    kind = "MTP"
+    usual_acceptance = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3(DrafterSpec):
+    """The first layer attends on [input_layernorm(embed(x[t+1])), hidden_norm(f[t])], and its residual is f[t].
+
+    With y the last layer's output, norm(y) predicts x[t+2], and y stands in for f[t+1] in the next draft.
+    """
+
+    kind = "EAGLE-3"
+    usual_acceptance = 0.7
+
+    norm_before_fc: bool = False  # `input_norm` over all the taps
+    fc_norm: bool = False  # `fc_norm.N` over each tap
+    norm_before_residual: bool = False  # the residual is hidden_norm(f[t])
+    norm_output: bool = False  # norm(y) stands in for the feature
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4Assistant(DrafterSpec):
+    """y = norm(layers(pre_projection([the target's scaled embed(x[n]), f[n-1]]))) predicts the next token.
+
+    f is the FINAL tap itself, and post_projection(y) stands in for it in the next draft. Every draft has position n,
+    and sees what the target's token at n-1 saw in the target's own cache. It stores no keys or values.
+    """
+
+    kind = "Gemma 4 assistant"
+    usual_acceptance = 0.5
+
+    kv_layers: tuple[int, ...]  # for each layer, the target's layer whose keys and values it reads
+    clusters: int = 0  # `masked_embedding` sorts the vocabulary into so many, of one size; 0 for none
+    chosen_clusters: int = 0  # only the tokens of the best ones are scored
+
+    @property
+    def feature_size(self) -> int:
+        return self.target_hidden
+
+
+@dataclass(frozen=True)
+class BlockConvolution:
+    """DFlash2's, before and after each part of a layer. Its weights shift with the input, a group of channels alike."""
+
+    taps: int
+    group: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlash(DrafterSpec):
+    """Each layer stores the keys and values of hidden_norm(f[t]) at position t, for t < n, with no `input_layernorm`.
+
+    The block [x[n], mask, mask, ...] then runs through the layers at positions n and on, and predicts them all at once.
+    """
+
+    kind = "DFlash"
+    usual_acceptance = 0.75
+
+    block_size: int
+    mask_token: int
+    from_anchor: bool = False  # the block's row j predicts x[n+j+1]. Otherwise it predicts x[n+j], and row 0 is unused
+    embedding_scale: float = 1.0  # in place of any that the target has
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    convolution: BlockConvolution | None = None
+    # The rest is for heads that choose one token after another, on the host.
+    markov_head: Literal["vanilla", "gated", "rnn"] | None = None  # DSpark's
+    markov_rank: int = 0
+    confidence_head: bool = False
+    confidence_with_markov: bool = False
+    selector_rank: int = 0  # DFlash2's
+    selector_top_k: int = 0
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - (not self.from_anchor)

@@ -1,0 +1,121 @@
+"""A trained drafter's tensors under one set of names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from gaudi_spec.errors import require
+from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
+
+MTP_PREFIX = "mtp."
+_RENAMED = (
+    (r"^(model|mtp)\.", ""),
+    (r"^midlayer\.", "layers.0."),
+    (r"^encoder\.fc\.", "fc."),
+    (r"^encoder\.output_norm_enc\.", "hidden_norm."),
+    (r"^mtp_layers\.0\.input_proj\.", "fc."),
+    (r"^mtp_layers\.0\.token_layernorm\.", "pre_fc_norm_embedding."),
+    (r"^mtp_layers\.0\.hidden_layernorm\.", "pre_fc_norm_hidden."),
+    (r"^mtp_layers\.0\.final_layernorm\.", "norm."),
+    (r"^mtp_layers\.", "layers."),
+    (r"(_codebook)\.weight$", r"\1"),
+)
+_FOR_TRAINING = re.compile(r"t2d|verifier_.*|.*\.inv_freq")
+_TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
+_ORDERING = "masked_embedding.token_ordering"
+
+
+class DrafterTensors(Mapping[str, torch.Tensor]):
+    """They are named as in z-lab's DFlash, speculators' EAGLE-3 and Qwen's MTP, with no `model.` or `mtp.` prefix.
+
+    `embed_tokens.weight` and `lm_head.weight` are there only if the checkpoint has its own. A Gemma 4 assistant's
+    embedding serves only as its output layer, and is named so.
+    """
+
+    def __init__(self, name: str, spec: DrafterSpec, stored: Mapping[str, torch.Tensor], prefix: str = "") -> None:
+        """Only the stored names that start with `prefix` are the drafter's."""
+        self.name, self._spec, self._stored = name, spec, stored
+        names = {_uniform(key): key for key in stored if key.startswith(prefix)}
+        self._names = {key: stored for key, stored in names.items() if not _FOR_TRAINING.fullmatch(key)}
+        if isinstance(spec, Gemma4Assistant) and (tied := self._names.pop("embed_tokens.weight", None)):
+            self._names.setdefault("lm_head.weight", tied)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor = self._stored[self._names[name]]
+        if self._spec.interleaved_rope and _TURNED.fullmatch(name):  # each head's even channels, then its odd ones
+            return tensor.unflatten(0, (-1, self._spec.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def token_ids(self) -> torch.Tensor | None:
+        """The token that each row of its output layer scores. None if the rows are the vocabulary."""
+        rows = self._spec.draft_vocab_size
+        if rows == self._spec.config.vocab_size:
+            return None
+        return self._ids("d2t", torch.arange(rows))  # it holds offsets
+
+    def clusters(self) -> torch.Tensor | None:
+        """A Gemma 4 assistant's tokens, as [clusters, tokens of each]."""
+        if not (isinstance(self._spec, Gemma4Assistant) and self._spec.clusters):
+            return None
+        return self._ids(_ORDERING, torch.zeros(self._spec.config.vocab_size)).view(self._spec.clusters, -1)
+
+    def host_heads(self) -> dict[str, torch.Tensor]:
+        """Those of a block drafter's sequential heads."""
+        shapes = _head_shapes(self._spec) if isinstance(self._spec, DFlash) else {}
+        return {name: self._checked(name, shape).detach().cpu() for name, shape in shapes.items()}
+
+    def _ids(self, name: str, plus: torch.Tensor) -> torch.Tensor:
+        ids = self._checked(name, tuple(plus.shape)).cpu().long() + plus.long()
+        require(
+            ids.min() >= 0 and ids.max() < self._spec.config.vocab_size,
+            f"The tensor {name} of {self.name} names tokens outside the vocabulary. Copy the drafter again.",
+        )
+        return ids
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        require(
+            name in self and self[name].shape == shape,
+            f"{self.name} has no tensor {name} of {shape}, which its config implies. Copy the drafter again.",
+        )
+        return self[name]
+
+
+def _uniform(name: str) -> str:
+    for pattern, replacement in _RENAMED:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _head_shapes(spec: DFlash) -> dict[str, tuple[int, ...]]:
+    hidden, vocabulary, rank = spec.config.hidden_size, spec.config.vocab_size, spec.markov_rank
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def linear(module: str, outputs: int, inputs: int) -> None:
+        shapes.update({f"{module}.weight": (outputs, inputs), f"{module}.bias": (outputs,)})
+
+    if spec.markov_head:
+        shapes["markov_head.markov_w1.weight"] = (vocabulary, rank)
+        shapes["markov_head.markov_w2.weight"] = (spec.draft_vocab_size, rank)
+    if spec.markov_head == "gated":
+        linear("markov_head.gate_proj", rank, hidden + rank)
+    if spec.markov_head == "rnn":
+        linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden)
+    if spec.confidence_head:
+        linear("confidence_head.proj", 1, hidden + rank * spec.confidence_with_markov)
+    if spec.selector_rank:
+        shapes["candidate_selector.hidden_projection.weight"] = (spec.selector_rank, hidden)
+        for side in ("predecessor", "successor"):
+            shapes[f"candidate_selector.{side}_codebook"] = (vocabulary, spec.selector_rank)
+    return shapes
