@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 
 from tests.web.published import events, validated
-from tests.web.rig import serving
+from tests.web.rig import VALID, serving
 from tests.web.speaker import CALLS, QUESTION, WEATHER
 
 pytest.importorskip("fastapi")
@@ -98,15 +98,9 @@ def test_usage_can_come_with_every_chunk(api):
     assert counts == sorted(counts) and (counts[0], counts[-1]) == (1, 12)
 
 
-def test_no_chunk_leaves_before_the_prompt_is_read(toy):
-    bodies = {CHAT: {"messages": QUESTION}, "/v1/messages": {"messages": QUESTION}, "/v1/responses": {"input": "a"}}
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+def test_no_chunk_leaves_before_the_prompt_is_read(toy, path):
     with serving(toy) as api:
-        for path, body in bodies.items():
-            toy.valve.allow(0)
-            connection = api.send(path, body | {"stream": True, "max_tokens": 2, "max_output_tokens": 2})
-            response = connection.getresponse()
-            toy.valve.failures = 1
-            toy.valve.allow()
-            (only,) = events(response.read().decode())
-            assert "Decoding has failed" in only["error"]["message"]
-            connection.close()
+        toy.valve.failures = 1
+        (only,) = events(api.ask(path, VALID[path] | {"stream": True})[1])
+        assert "Decoding has failed" in only["error"]["message"]
