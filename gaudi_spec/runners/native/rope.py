@@ -9,6 +9,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.models.config import rope_switch
 
 # Dynamic scaling starts only past max_position_embeddings, where every runner stops.
 _SCALINGS = ("linear", "dynamic", "llama3", "yarn", "longrope")
@@ -59,7 +60,7 @@ def read_rope(config: Any, head_size: int, layer_type: str, *, partial: bool = F
     short, gain = ROPE_INIT_FUNCTIONS[kind](config, None, **selector)
     if kind != "longrope":
         return Rope((tuple(short.tolist()),), gain)
-    switch = parameters["original_max_position_embeddings"]
+    switch = rope_switch(config)
     long, _ = ROPE_INIT_FUNCTIONS[kind](config, None, seq_len=switch + 1, **selector)
     return Rope((tuple(short.tolist()), tuple(long.tolist())), gain, switch)
 
@@ -74,10 +75,8 @@ def _parameters(config: Any, layer_type: str) -> tuple[dict[str, Any], dict[str,
         raise UnsupportedError("This config was saved by transformers 5, and transformers 4 misreads its RoPE.")
     if layer_type == "sliding_attention" and hasattr(config, "rope_local_base_freq"):
         return {"rope_theta": config.rope_local_base_freq}, {}
-    original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
     return {
         **(getattr(config, "rope_scaling", None) or {}),
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1.0),
-        "original_max_position_embeddings": original,
     }, {}
