@@ -35,10 +35,11 @@ def run(args: argparse.Namespace) -> int:
     with listen(args.host, args.port) as listener:
         if not is_loopback(listener.getsockname()[0]):
             logger.warning("Anyone who can reach %s can use the page.", args.host)
-        with hosting.loaded(args) as engine:
+        with hosting.loaded(args) as (engine, prepared):
             from gaudi_spec.web.demo.page import build_demo
 
-            assistant = Path(args.assistant_model).name if args.assistant_model else None
+            found = prepared.assistant.name if args.assistant_model == "auto" and prepared.assistant else None
+            assistant = Path(found or args.assistant_model).name if args.assistant_model else None
             names = (Path(args.model_name_or_path).name, assistant)
             demo = build_demo(engine, names, args.max_context or _CONTEXT, listener)
             demo.run(f"The page is at {url_of(listener)}. Ctrl-C stops it.")

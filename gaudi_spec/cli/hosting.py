@@ -56,14 +56,14 @@ def load(prepared: loading.Prepared) -> Engine:
 
 
 @contextmanager
-def loaded(args: argparse.Namespace) -> Iterator[BaseEngine]:
+def loaded(args: argparse.Namespace) -> Iterator[tuple[BaseEngine, loading.Prepared]]:
     """On rank 0, or without a launcher."""
     prepared = _prepare(args, args.assistant_model)
     options = prepared.options
     for message in notes.unneeded_options(options, args.assistant_model, options.device, prepared.runner):
         logger.info("%s", message)
     with prepared.load() as engine:  # closing it also ends the other ranks
-        yield engine
+        yield engine, prepared
 
 
 def follow(args: argparse.Namespace) -> int:

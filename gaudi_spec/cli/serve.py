@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     with listen(args.host, args.port) as listener:
         if not options.api_key and not is_loopback(listener.getsockname()[0]):
             logger.warning("Anyone who can reach %s can use the model. Set %s to stop that.", args.host, KEY_VARIABLE)
-        with hosting.loaded(args) as engine:
+        with hosting.loaded(args) as (engine, _):
             from gaudi_spec.web.server.app import build_server
 
             server = build_server(engine, options, listener)

@@ -1,11 +1,14 @@
 import re
 import shutil
 import threading
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from gaudi_spec.bench.timing import Stopwatch
+from gaudi_spec.cli import main
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.demo import views
 from gaudi_spec.web.demo.comparison import Comparison
@@ -260,3 +263,11 @@ def test_texts_that_differ_are_reported_with_the_place(toy):
     comparison.over = True
     verdict = views.board(comparison, toy.tokenizer)[0]
     assert "differ from token 4 on" in verdict and "1.50" in verdict
+
+
+def test_an_assistant_that_was_found_is_labelled_with_its_own_name(tiny_target, tiny_assistant, monkeypatch):
+    build_demo = Mock()
+    monkeypatch.setattr("gaudi_spec.web.demo.page.build_demo", build_demo)
+    monkeypatch.setattr("gaudi_spec.loading.assistants.find_sibling", lambda _: tiny_assistant)
+    assert main(["demo", "--model_name_or_path", tiny_target, "--assistant_model", "auto", "--port", "0"]) == 0
+    assert build_demo.call_args.args[1] == (Path(tiny_target).name, Path(tiny_assistant).name)
