@@ -44,12 +44,13 @@ class PrefixCache:
 def common_prefix(first: list[int], second: list[int], start: int = 0) -> int:
     """The length of the shared beginning, given that the first `start` tokens agree."""
     end = min(len(first), len(second))
-    while start < end:  # by halves, since slices are compared much faster than items
-        middle = (start + end + 1) // 2
+    start = min(start, end)
+    while start < end:  # by slices, which compare much faster than items; short ones first, as most texts part early
+        middle = min((start + end + 1) // 2, 2 * start + 4)
         start, end = (middle, end) if first[start:middle] == second[start:middle] else (start, middle - 1)
     return end
 
 
 def chunk_end(start: int, end: int, checkpoints: Sequence[int]) -> int:
-    """Where to stop reading from `start`: at `end`, or at the first checkpoint before it."""
+    """Where a chunk from `start` ends: at `end`, or at the first checkpoint before it."""
     return min([end, *(checkpoint for checkpoint in checkpoints if checkpoint > start)])

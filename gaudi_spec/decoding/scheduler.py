@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from gaudi_spec.decoding.placement import Placement, message_boundaries
 from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
-_GENERATION_PROMPT = 16  # the most tokens that a chat template puts after the last message
 _WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
 
 
@@ -21,13 +21,6 @@ class Plan(NamedTuple):
     scoring: dict[Row, Window]  # chunks of prompts whose log-probabilities are wanted
 
 
-class _Previous(NamedTuple):
-    """The prompt that a free row last served."""
-
-    length: int = 0
-    history: int = 0
-
-
 class Scheduler:
     def __init__(self, target: Runner, make_row: Callable[[Request, int], Row]) -> None:
         self.width = target.rows  # how many rows may be in use
@@ -36,19 +29,19 @@ class Scheduler:
         self._target = target
         self._make_row = make_row
         self._prefixes = PrefixCache(target)
-        self._free = dict.fromkeys(range(target.rows), _Previous())  # the least recently used first
-        # Rows that have no prefix yet, each with the row that is reading it for them, if any, and up to which slot.
+        self._placement = Placement(target, self._prefixes)
+        # Rows that have no prefix yet, each with the row that prefills it for them, if any, and up to which slot.
         self._unstarted: dict[Row, tuple[Row, int] | None] = {}
         self._prefilled_last = False
 
     def plan(self, decode_first: bool = False) -> Plan:
         """With `decode_first`, prompts wait for this step if any row is decoding."""
-        while self.queue and len(self.rows) < self.width:
-            self._admit(self.queue.popleft())
+        if self.queue and len(self.rows) < self.width:
+            self._admit()
         switch = self._target.traits.rope_switch
         for row in self.rows:
             if switch is not None and not row.long and len(row.ids) > switch:
-                row.long, row.prefilling, row.cached = True, True, 0  # its keys were rotated by the other factors
+                row.cached, row.prefilling, row.long = 0, True, True  # its keys were rotated by the other factors
         self._start_rows()
 
         decoding = [row for row in self.rows if not row.prefilling]
@@ -64,34 +57,25 @@ class Scheduler:
 
     def release(self, row: Row) -> None:
         """Free the row. What it has read stays in the prefix cache."""
-        self.rows.remove(row)
         if row in self._unstarted:
             del self._unstarted[row]
-            self._free = {row.index: _Previous()} | self._free
         else:
             self._record(row)
-            self._free[row.index] = _Previous(len(row.request.prompt_ids), _history(row.request))
+            self._placement.note(row)
+        self.rows.remove(row)  # last, so that a release that Ctrl-C has interrupted is made again
 
-    def _admit(self, request: Request) -> None:
-        """Take the row that the request's conversation was last in, else the least recently used."""
-        prompt = list(request.prompt_ids)
-        continued = {
-            index: shared
-            for index, previous in self._free.items()
-            if 0 < previous.length < len(prompt)
-            and (shared := common_prefix(self._prefixes.tokens(index), prompt)) >= previous.history
-        }
-        index = max(continued, key=continued.__getitem__, default=next(iter(self._free)))
-        row = self._make_row(request, index)
-        if self._target.traits.checkpoints:
-            row.checkpoints += _message_boundaries(request)
-        del self._free[index]
-        self.rows.append(row)
-        self._unstarted[row] = None
+    def _admit(self) -> None:
+        requests = [self.queue.popleft() for _ in range(min(len(self.queue), self.width - len(self.rows)))]
+        indexes = self._placement.place(requests, taken={row.index for row in self.rows})
+        for request, index in zip(requests, indexes, strict=True):
+            row = self._make_row(request, index)
+            row.checkpoints += message_boundaries(request)
+            self.rows.append(row)
+            self._unstarted[row] = None
 
     def _start_rows(self) -> None:
         """Give each new row its prefix, unless another row is about to read more of it."""
-        due = [row for row, awaited in self._unstarted.items() if not (awaited and self._is_reading(*awaited))]
+        due = [row for row, awaited in self._unstarted.items() if not (awaited and self._is_prefilling(*awaited))]
         for row in self.rows if due else ():
             if row not in self._unstarted:
                 self._record(row)
@@ -101,8 +85,7 @@ class Scheduler:
                 del self._unstarted[row]
             elif awaited := self._leader(row):
                 self._unstarted[row] = leader, length = awaited
-                if self._target.traits.checkpoints:
-                    leader.checkpoints.append(length)
+                leader.checkpoints.append(length)
             else:
                 row.cached = row.completion.cached_tokens = self._prefixes.restore(row.index, row.ids, row.long)
                 del self._unstarted[row]
@@ -123,7 +106,7 @@ class Scheduler:
         }
         return max(coming.items(), key=lambda pair: pair[1], default=None)
 
-    def _is_reading(self, leader: Row, length: int) -> bool:
+    def _is_prefilling(self, leader: Row, length: int) -> bool:
         return leader.cached < length and leader in self.rows
 
     def _chunks(self, rows: list[Row], decoding: int) -> Iterator[tuple[Row, Window]]:
@@ -137,12 +120,16 @@ class Scheduler:
                 budget -= size
                 end = row.cached + size
                 tokens, wanted = row.ids[row.cached : end], size if row.unscored else int(end == len(row.ids))
-                yield row, Window(row.index, row.cached, tokens, wanted, row.long, checkpoint=end in row.checkpoints)
+                checkpoint = end in self._checkpoints(row)
+                yield row, Window(row.index, row.cached, tokens, wanted, row.long, checkpoint=checkpoint)
 
     def _next_chunk(self, row: Row, budget: int) -> int:
         size = min(row.uncached, budget, self._target.traits.chunk)
         size = min(size, row.unscored, MAX_DRAFTS + 1) if row.unscored else size
-        return chunk_end(row.cached, row.cached + size, row.checkpoints) - row.cached
+        return chunk_end(row.cached, row.cached + size, self._checkpoints(row)) - row.cached
+
+    def _checkpoints(self, row: Row) -> list[int]:
+        return row.checkpoints if self._target.traits.checkpoints else []
 
     def _budget(self, prefilling: int, decoding: int) -> int:
         """The prompt tokens of one step. Decoding rows wait for them, so on a CPU there are fewer while any do."""
@@ -153,19 +140,3 @@ class Scheduler:
 
     def _record(self, row: Row) -> None:
         self._prefixes.record(row.index, row.ids[: row.cached], row.long)
-
-
-def _history(request: Request) -> int:
-    """The length of the part of the prompt that a conversation's next turn repeats: up to its last message's end.
-
-    What follows may be rewritten, as when a template opens a block of reasoning that it later drops.
-    """
-    prompt, ends = request.prompt_ids, request.settings.eos_token_ids or ()
-    tail = range(len(prompt) - 1, max(len(prompt) - _GENERATION_PROMPT, 0), -1)
-    return next((length for length in tail if prompt[length - 1] in ends), max(len(prompt) - 1, 1))
-
-
-def _message_boundaries(request: Request) -> list[int]:
-    """Where later prompts are likely to part from this one: after its system prompt, and after its history."""
-    prompt, ends, history = request.prompt_ids, request.settings.eos_token_ids or (), _history(request)
-    return [next((length for length in range(2, history) if prompt[length - 1] in ends), history), history]

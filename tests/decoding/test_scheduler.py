@@ -1,6 +1,8 @@
 """The scheduler over a toy model and a make-believe clock."""
 
-from itertools import pairwise
+import sys
+from contextlib import suppress
+from itertools import count, pairwise
 
 import pytest
 from hypothesis import given
@@ -124,11 +126,64 @@ def test_requests_that_arrive_together_read_their_common_prefix_once(kind, quest
     assert times_read(engine.target, len(SYSTEM) - 1) == times_read(engine.assistant, 20) == 1
 
 
+def test_a_new_conversation_in_a_batch_displaces_only_the_one_that_is_over():
+    engine = engine_of("ragged")
+    prompts = [[user] * 30 + [END] for user in (1, 2, 3, 4)]
+    engine.generate(prompts, max_new_tokens=2, batch_size=4)
+    answers = engine.generate([[9] * 30, *([*prompt, 5] for prompt in prompts[:3])], max_new_tokens=2, batch_size=4)
+    assert [answer.cached_tokens >= 31 for answer in answers] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("steps", [1, 99], ids=["cancelled in its prefill", "answered"])
+def test_a_prompt_that_is_sent_again_displaces_no_other_conversation(steps):
+    engine, first, second = engine_of("ragged"), [1] * 60 + [END], [2] * 60 + [END]
+    with engine.session(2, 128) as loop:
+        for prompt, taken in [(first, 99), (second, steps), (second, 99)]:
+            loop.submit(request(engine, prompt))
+            for _ in range(taken):
+                loop.advance()
+            loop.cancel()
+    assert engine.generate([*first, 5], max_new_tokens=1).cached_tokens >= len(first)
+
+
+def test_a_recurrent_assistant_of_an_attention_target_reads_a_system_prompt_once():
+    engine = engine_of("ragged")
+    engine.assistant.change(checkpoints=True)
+    for user in (1, 2):
+        engine.generate([*SYSTEM, *[user] * 20, END, *OPENING], max_new_tokens=9, num_assistant_tokens=2)
+    assert times_read(engine.assistant, 20) == 1
+
+
+def test_ctrl_c_at_any_line_leaves_every_row_usable_and_no_false_prefix():
+    def interrupt_once(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("/scheduler.py", "/placement.py", "/prefix_cache.py")):
+            return None
+        line = frame.f_code, frame.f_lineno
+        if event == "line" and (visit := next(visits.setdefault(line, count()))) < 2 and (line, visit) not in tried:
+            tried.add((line, visit))
+            raise KeyboardInterrupt
+        return interrupt_once
+
+    engine, tried, before = engine_of("ragged", rope_switch=33), set(), None
+    prompts = [[1] * 30, [1] * 28 + [2], [3] * 5]
+    expected = [engine.target.greedy(prompt, 6) for prompt in prompts]
+    job = {"max_new_tokens": 6, "ignore_eos": True, "num_assistant_tokens": 2}
+    tracer = sys.gettrace()
+    while len(tried) != before:
+        before, visits = len(tried), {}
+        with suppress(KeyboardInterrupt):
+            sys.settrace(interrupt_once)
+            engine.generate(prompts[::-1], batch_size=2, **job)
+        sys.settrace(tracer)
+        assert [answer.token_ids for answer in engine.generate(prompts, batch_size=2, **job)] == expected
+    assert len(tried) > 100
+
+
 def test_a_runner_that_cannot_copy_reuses_only_a_rows_own_prefix():
     engine = engine_of("padded", copies_prefix=False)
     first = engine.generate([SYSTEM, SYSTEM], max_new_tokens=4, batch_size=2)
-    second = engine.generate([*SYSTEM, 5], max_new_tokens=4)
-    assert [answer.cached_tokens for answer in (*first, second)] == [0, 0, len(SYSTEM)]
+    later = [engine.generate(prompt, max_new_tokens=4) for prompt in ([*SYSTEM, 5], [9] * 30, [9] * 30)]
+    assert [answer.cached_tokens for answer in (*first, *later)] == [0, 0, len(SYSTEM), 0, 29]
 
 
 def test_a_row_that_waits_for_a_cancelled_one_reads_on_from_where_that_stopped():
