@@ -42,9 +42,9 @@ def race(
     runs = {}
     for contender in contenders:
         contender.prepare()
-        with meter() as reading:
+        with meter() as energy:
             run = contender.decode(batch)
-        runs[contender.name] = replace(run, joules=reading.joules if reading else None)
+        runs[contender.name] = replace(run, joules=energy.joules if energy else None)
         if run.interrupted:
             break
     return runs

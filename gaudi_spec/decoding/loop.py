@@ -45,6 +45,7 @@ class Loop:
 
     def open(self, rows: int) -> None:
         """Begin a run that uses at most this many rows at once."""
+        self.cancel()  # Ctrl-C may have cut short the last run's cleanup
         self._scheduler.width, self.closed = rows, False
 
     def submit(self, request: Request) -> None:
@@ -68,8 +69,8 @@ class Loop:
         """One step of the target: a round, chunks of prompts, or both. Returns the tokens committed."""
         under_way = self._sampler.under_way  # a device runs one step ahead while rounds are plain
         decoding, prefill, scoring = self._scheduler.plan(decode_first=under_way)
-        for row, chunk in scoring.items():
-            self._score(row, chunk)
+        if scoring:
+            self._score(scoring)
         if not (decoding or prefill):
             return []
         closed = self.closed and not self._scheduler.queue
@@ -108,12 +109,13 @@ class Loop:
                 break
         return tokens
 
-    def _score(self, row: Row, chunk: Window) -> None:
-        """Prefill a chunk, and keep the log-probability of the prompt's next token at each position."""
-        following = row.ids[chunk.start + 1 : chunk.end + 1]
-        for token, logits in zip(following, self._target.step([chunk]).numpy(), strict=False):
-            row.completion.prompt_logprobs.append(with_logprobs(token, logits, row.settings.logprobs or 0))
-        row.cached = chunk.end
+    def _score(self, chunks: dict[Row, Window]) -> None:
+        """Prefill the chunks, and keep the log-probability of the prompt's next token at each position."""
+        logits = iter(self._target.step(list(chunks.values())).numpy())
+        for row, chunk in chunks.items():
+            for token in row.ids[chunk.start + 1 : chunk.end + 1]:
+                row.completion.prompt_logprobs.append(with_logprobs(token, next(logits), row.settings.logprobs or 0))
+            row.cached = chunk.end
 
     def _room(self, row: Row) -> int:
         """How many drafts could be of use: the target adds a token of its own."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from gaudi_spec.decoding.constraint import Constraint
 from gaudi_spec.decoding.request import Request
+from gaudi_spec.errors import require
 
 
 class Penalties:
@@ -22,6 +23,10 @@ class Penalties:
         if settings.repetition_penalty != 1:
             self.seen = np.zeros(vocab_size, bool)
             self.seen[ids] = True
+        require(
+            request.matcher or not settings.constraint,
+            f"This request's {settings.constraint} is not compiled. Make the request with engine.prompts.request.",
+        )
         self.constraint = Constraint(request.matcher, settings.eos_token_ids or ()) if request.matcher else None
         self.shapes = bool(self.constraint or settings.biases)  # whether `bias` or `mask` can have any effect
 

@@ -1,6 +1,7 @@
 """Schemas, patterns, penalties and biases: with drafts the text is the same, and every finished answer is valid."""
 
 import json
+import pickle
 import re
 from collections import Counter
 
@@ -182,3 +183,19 @@ def test_a_prompt_is_scored_whole_though_it_is_cached(new_tokens, asynchronous):
         assert [other for other, _ in scored.top_logprobs] == logprobs.topk(2).indices.tolist()
     assert (answer.token_ids, answer.finish_reason) == (engine.target.greedy(prompt, new_tokens), "length")
     assert [token.id for token in tokens] == (answer.token_ids or [NO_TOKEN])
+
+
+@both_samplers
+def test_prompts_that_are_scored_together_share_their_steps(asynchronous):
+    engine, job = toy_pair(asynchronous=asynchronous, chunk=64), {"max_new_tokens": 0, "prompt_logprobs": True}
+    prompts = [list(range(first, first + 9 + first)) for first in range(3)]
+    together = engine.generate(prompts, batch_size=3, **job)
+    assert [len(step) for step in engine.target.steps] == [3, 3]
+    assert [one.prompt_logprobs for one in together] == [one.prompt_logprobs for one in engine.generate(prompts, **job)]
+
+
+def test_a_request_that_has_lost_its_matcher_is_refused():
+    engine = pair()
+    request = pickle.loads(pickle.dumps(engine.prompts.request(PROMPT, Settings(regex="[0-9]+"))))
+    with pytest.raises(GaudiSpecError, match="regex is not compiled"):
+        list(engine.run([request]))
