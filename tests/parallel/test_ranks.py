@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gaudi_env
 PROMPTS = ["The quick brown fox", "A cheap drafter guesses several tokens " * 9, "Rejected"]
 GREEDY = gaudi_spec.Settings(max_new_tokens=24, ignore_eos=True)
 SEEDED = gaudi_spec.Settings(max_new_tokens=24, ignore_eos=True, do_sample=True, temperature=0.8, seed=3)
+SHARING = [[*range(30, 70), last] for last in (1, 2, 3)]
 IDS = list(range(20, 32))
 SIZES = {
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
@@ -60,6 +61,8 @@ def skewed(rank, target, assistant):
         found["fixed"] = answers(engine, num_assistant_tokens=3)
         found["unseeded"] = engine.generate(PROMPTS[0], do_sample=True, max_new_tokens=12).token_ids
         found["streamed"] = [token.id for token in itertools.islice(engine.stream(PROMPTS[0], GREEDY), 5)]
+        found["sharing"] = engine.generate(SHARING, GREEDY, batch_size=2, max_new_tokens=6)
+        found["constrained"] = engine.generate(PROMPTS[0], choices=["the fox"], prompt_logprobs=True)
         with pytest.raises(gaudi_spec.GaudiSpecError, match="empty"):
             engine.generate("")
         broadcasts.clear()
@@ -76,6 +79,16 @@ def test_ranks_with_different_clocks_and_random_states_give_one_process_answer(s
     expected = answers(gaudi_spec.load(tiny_target, device="cpu", runner="torch"))
     assert [rank[run] for rank in skewed_ranks for run in ("paced", "fixed")] == [expected] * 4
     assert skewed_ranks[0]["unseeded"] == skewed_ranks[1]["unseeded"]
+
+
+def test_every_rank_copies_a_shared_prefix(skewed_ranks):
+    expected = [(greedy_reference(tiny_model(), ids, 6), 40 * bool(at)) for at, ids in enumerate(SHARING)]
+    assert [(answer.token_ids, answer.cached_tokens) for answer in skewed_ranks[1]["sharing"]] == expected
+
+
+def test_a_constrained_and_scored_answer_reaches_every_rank(skewed_ranks):
+    answer = skewed_ranks[1]["constrained"]
+    assert (answer.text, len(answer.prompt_logprobs)) == ("the fox", len(answer.prompt_ids) - 1)
 
 
 def test_rank_0_alone_drafts_and_streams(skewed_ranks):
