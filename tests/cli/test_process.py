@@ -36,6 +36,23 @@ def started(*flags, **options):
             process.kill()
 
 
+def interrupted_on_a_terminal(*flags, **options):
+    """What the terminal shows and the log, of a run that gets Ctrl-C once its text is streaming."""
+    screen, terminal = os.openpty()
+    with started(*flags, stdout=terminal, **options) as process, open(screen, "rb", buffering=0) as reader:
+        os.close(terminal)
+        shown = b""
+        while len(shown) < 200:
+            shown += reader.read(100)
+        process.send_signal(signal.SIGINT)
+        with suppress(OSError):  # Linux reports the hang-up this way
+            while more := reader.read(4096):
+                shown += more
+        log = process.stderr.read().decode()
+        assert process.wait() == -signal.SIGINT
+    return shown, log
+
+
 def test_help_and_bad_flags_import_no_torch():
     script = """
 import sys
@@ -63,19 +80,8 @@ gaudi_spec.cli.run_program(["generate", "--model", "m"])
 @posix
 def test_ctrl_c_on_a_terminal_keeps_the_streamed_text(tmp_path):
     model = tiny_checkpoint(tmp_path / "model", max_position_embeddings=60_000)
-    screen, terminal = os.openpty()
     flags = ["--model", model, "--prompt", "The fox", "--max_new_tokens", 50_000, "--output_dir", tmp_path]
-    with started(*flags, stdout=terminal) as process, open(screen, "rb", buffering=0) as reader:
-        os.close(terminal)
-        shown = b""
-        while len(shown) < 200:
-            shown += reader.read(100)
-        process.send_signal(signal.SIGINT)
-        with suppress(OSError):  # Linux reports the hang-up this way
-            while more := reader.read(4096):
-                shown += more
-        log = process.stderr.read().decode()
-        assert process.wait() == -signal.SIGINT
+    shown, log = interrupted_on_a_terminal(*flags)
     results = json.loads((tmp_path / "results.json").read_bytes())
     assert log.endswith("Interrupted.\n") and "Traceback" not in log
     assert results["interrupted"] and 0 < len(results["token_ids"][0]) < 50_000

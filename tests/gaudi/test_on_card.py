@@ -1,15 +1,13 @@
 """The real commands, each in a new process that finds the stand-in as its Gaudi."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 
-from tests.cli.test_process import started
+from tests.cli.test_process import interrupted_on_a_terminal
 from tests.gaudi.rig import ROOT, card_environment
 from tests.support.tiny import tiny_checkpoint
 from tests.web.rig import PATIENCE, Api, command, until
@@ -47,20 +45,9 @@ def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp
 
 def test_ctrl_c_keeps_the_text_so_far_though_the_bridge_would_exit(tmp_path):
     model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=4096)
-    screen, terminal = os.openpty()
     flags = ["--model", model, "--prompt", "The fox", "--max_new_tokens", 4000, "--warmup", 0, "--output_dir", tmp_path]
     environment = card_environment(PT_HPU_ERROR_HANDLER="1")  # as if torch had been imported before us
-    with started(*flags, stdout=terminal, env=environment) as process, open(screen, "rb", buffering=0) as reader:
-        os.close(terminal)
-        shown = b""
-        while len(shown) < 80:
-            shown += reader.read(100)
-        process.send_signal(signal.SIGINT)
-        with suppress(OSError):  # Linux reports the hang-up this way
-            while reader.read(4096):
-                pass
-        log = process.stderr.read().decode()
-        assert process.wait() == -signal.SIGINT
+    _, log = interrupted_on_a_terminal(*flags, env=environment)
     results = json.loads((tmp_path / "results.json").read_bytes())
     assert "transformers' class" in log and log.endswith("Interrupted.\n")
     assert results["interrupted"] and 0 < len(results["token_ids"][0]) < 4000
