@@ -13,6 +13,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -79,6 +80,12 @@ def llama_like(config: Any, step_bytes: int) -> Any:
 
 
 def tensor_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    """From another process: the native runner never imports a model's code, so that must not count as its memory."""
+    with ProcessPoolExecutor(1) as child:
+        return child.submit(_tensor_shapes, config).result()
+
+
+def _tensor_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     tied = {"lm_head.weight"} if config.tie_word_embeddings else set()
@@ -135,10 +142,10 @@ def measure(name: str, options: argparse.Namespace) -> None:
     clock = time.thread_time if options.cpu_time else time.perf_counter
     runner = random_runner(config, options.threads)
     text = Text(runner, clock)
-    weights = runner.weight_bytes
+    weights, cache = runner.weight_bytes, runner.cache_bytes(1, CAPACITY)
     rest = psutil.Process().memory_info().rss - weights
     print(f"{name} ({runner.description}, {config.num_hidden_layers} layers)")
-    print(f"  resident: {weights / 1e9:.2f} GB of weights, and {rest / 1e9:.2f} GB for the cache and all else")
+    print(f"  resident: {weights / 1e9:.2f} GB of weights and {rest / 1e9:.2f} more; a full cache is {cache / 1e9:.2f}")
 
     llama = random_runner(llama_like(config, runner.step_bytes), options.threads)
     texts, read = (text, Text(llama, clock)), fastest_reader(options.threads, clock)

@@ -18,8 +18,8 @@ from gaudi_spec.runners.native.families import describe
 Shapes = dict[str, tuple[int, ...]]
 _ARCHITECTURES = {"qwen3_5_text": "QWEN35", "gemma4_text": "GEMMA4", "lfm2": "LFM2", "qwen3_moe": "QWEN3MOE"}
 _FLOAT_MATRICES = ("conv1d.weight", "conv.weight", "ffn_gate_inp.weight")  # as llama.cpp's converter leaves them
-_Q8_0 = gguf.GGMLQuantizationType.Q8_0
-_POOL = 32 * 1_000_003  # weights; the file repeats them
+_F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
+_POOL = 32 * 100_003  # weights; the file repeats them
 
 
 def write_gguf(path: Path, config: Any, shapes: Shapes) -> None:
@@ -33,17 +33,19 @@ def write_gguf(path: Path, config: Any, shapes: Shapes) -> None:
     tensors = dict(_tensors(config, shapes, gguf.get_tensor_name_map(architecture, config.num_hidden_layers)))
     pool = 0.02 * np.random.default_rng(0).standard_normal(_POOL, np.float32)
     blocks = gguf.quantize(pool, _Q8_0)
-    for name, shape in tensors.items():
-        if len(shape) == 1:
-            writer.add_tensor(name, np.full(shape, -1 if name.endswith("ssm_a") else 1, np.float32))
-        elif name.endswith(_FLOAT_MATRICES):
-            writer.add_tensor(name, np.resize(pool, shape))
-        else:
-            size = gguf.quant_shape_to_byte_shape(shape, _Q8_0)
-            writer.add_tensor(name, np.resize(blocks, math.prod(size)).reshape(size), raw_dtype=_Q8_0)
+    kinds = {
+        name: _F32 if len(shape) == 1 or name.endswith(_FLOAT_MATRICES) else _Q8_0 for name, shape in tensors.items()
+    }
+    sizes = {name: gguf.quant_shape_to_byte_shape(shape, kinds[name]) for name, shape in tensors.items()}
+    for name, size in sizes.items():
+        writer.add_tensor_info(name, size, np.dtype(np.uint8), math.prod(size), kinds[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for name, size in sizes.items():
+        gain = np.full(size[0] // 4, -1 if name.endswith("ssm_a") else 1, np.float32)  # a decay's is negative
+        source = blocks if kinds[name] == _Q8_0 else pool if len(size) > 1 else gain
+        writer.write_tensor_data(np.resize(source.view(np.uint8), size))
     writer.close()
     os.sync()  # or the writing would go on during the timing
 
