@@ -9,6 +9,7 @@ import secrets
 import struct
 from array import array
 from enum import IntEnum
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from gaudi_spec.decoding.request import Request
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
+_RECENT_KEYS = 32
 _BELOW_ONE = 1 - 2**-24
 
 
@@ -34,16 +36,18 @@ class Noise:
     def __init__(self, request: Request) -> None:
         seed = secrets.randbits(64) if request.settings.seed is None else request.settings.seed
         prompt = array("q", request.prompt_ids).tobytes()
-        self._secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
-
-    def key(self, position: int, use: Use = Use.SHARED, attempt: int = 0) -> tuple[int, int]:
-        """Two int32 words for `exponentials`."""
-        digest = hashlib.blake2b(self._secret + struct.pack("<3q", position, use, attempt), digest_size=8).digest()
-        return struct.unpack("<2i", digest)
+        secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
+        self.key = lru_cache(_RECENT_KEYS)(partial(_key, secret))  # both models ask for each, and often in two rounds
 
     def coin(self, position: int) -> float:
         """Uniform in [0, 1)."""
         return (self.key(position, Use.COIN)[0] & 0xFFFFFF) / 2**24
+
+
+def _key(secret: bytes, position: int, use: Use = Use.SHARED, attempt: int = 0) -> tuple[int, int]:
+    """Two int32 words for `exponentials`."""
+    digest = hashlib.blake2b(secret + struct.pack("<3q", position, use, attempt), digest_size=8).digest()
+    return struct.unpack("<2i", digest)
 
 
 def exponentials(token_ids: Array, first: Array, second: Array) -> Array:

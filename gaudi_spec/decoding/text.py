@@ -71,6 +71,8 @@ class TextStream:
         return "".join(piece for piece in pieces if isinstance(piece, str)).endswith(_WHOLE_BROKEN)
 
     def _release(self, fresh: str) -> str:
+        if not self._stops:
+            return fresh
         text = self._held + fresh
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held, cut = True, "", min(found)

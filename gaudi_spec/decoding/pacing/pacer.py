@@ -14,7 +14,7 @@ from gaudi_spec.decoding.pacing.bidder import Bidder
 from gaudi_spec.decoding.pacing.costs import Costs
 from gaudi_spec.decoding.pacing.lag import weigh_by_lag
 from gaudi_spec.decoding.pacing.payoff import Payoff
-from gaudi_spec.decoding.pacing.record import RowRecord
+from gaudi_spec.decoding.pacing.record import Outcome, Record, RowRecord
 from gaudi_spec.decoding.pacing.round import Candidate, Round, Source
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner, Window
@@ -112,10 +112,13 @@ class Pacer:
     def learn(self, committed: Sequence[Sequence[int]]) -> None:
         """`committed` has each row's new tokens."""
         now, self._round = self._round, None
+        outcomes: dict[Record, list[Outcome]] = {}
         for at, source, draft in now.proposals if now else ():
             row = self._rows[at]
             draft.settle()
-            source.record(row).learn(draft, committed[at], source.rows[row])
+            outcomes.setdefault(source.record(row), []).append((draft, committed[at], source.rows[row]))
+        for record, own in outcomes.items():
+            record.learn(own)
         if self._beside:
             return
         seconds = self._clock() - self._began

@@ -82,5 +82,7 @@ class Payoff:
                 worth = expected + reach * record.acceptance - price
             best = max(best, (worth - steps * step_price, steps))
             expected += reach * record.acceptance
+            if reach * record.acceptance <= step_price:  # later steps bring less, and verifying gets no cheaper
+                break
             alive = {at: value * record.acceptance * offers[at].trust for at, value in alive.items()}
         return best

@@ -1,6 +1,6 @@
 """How often a drafter has been right, by the evidence that it had."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gaudi_spec.decoding.draft import Draft, RunnerUp
 from gaudi_spec.decoding.drafter import Calibration
@@ -31,10 +31,16 @@ class _Grades:
     def chance(self, evidence: float) -> float:
         return self.chances[self._grade(evidence)]
 
-    def observe(self, evidence: float, hit: bool) -> None:
-        grade = self._grade(evidence)
-        self._hits = [hits * _MEMORY + (hit and at == grade) for at, hits in enumerate(self._hits)]
-        self.tries = [tries * _MEMORY + (at == grade) for at, tries in enumerate(self.tries)]
+    def observe(self, judged: Sequence[tuple[float, bool]]) -> None:
+        """Tokens of one round, each with its evidence and whether it was right."""
+        if not judged:
+            return
+        memory = _MEMORY ** len(judged)
+        self._hits, self.tries = [hits * memory for hits in self._hits], [tries * memory for tries in self.tries]
+        for evidence, hit in judged:
+            grade = self._grade(evidence)
+            self._hits[grade] += hit
+            self.tries[grade] += 1
         # A drafter that fails at one grade is likely to fail at the others, so all the priors shrink together.
         promised = sum(prior * tries for prior, tries in zip(self._priors, self.tries, strict=True))
         trust = min((sum(self._hits) + 1.5) / (promised + 1.5), 1)
@@ -71,14 +77,20 @@ class Record:
             if depth < len(draft.tokens)
         }
 
-    def learn(self, draft: Draft, committed: Sequence[int], row: "RowRecord") -> None:
-        """The committed tokens judge a draft whether or not it was verified."""
-        for evidence, hit in _judged(draft, committed):
-            row.observe(self._drafts.chance(evidence), hit)
-            self._drafts.observe(evidence, hit)
-        for (depth, token), probability in draft.runner_ups.items():
-            if depth < len(committed) and draft.tokens[:depth] == list(committed[:depth]):
-                self._runner_ups.observe(probability, token == committed[depth])
+    def learn(self, outcomes: Sequence["Outcome"]) -> None:
+        """From one round. The committed tokens judge a draft whether or not it was verified."""
+        drafts, runner_ups = [], []
+        for draft, committed, row in outcomes:
+            for guess, evidence, token in zip(draft.tokens, draft.evidence, committed, strict=False):
+                row.observe(self._drafts.chance(evidence), guess == token)
+                drafts.append((evidence, guess == token))
+                if guess != token:
+                    break
+            for (depth, token), probability in draft.runner_ups.items():
+                if depth < len(committed) and draft.tokens[:depth] == list(committed[:depth]):
+                    runner_ups.append((probability, token == committed[depth]))
+        self._drafts.observe(drafts)
+        self._runner_ups.observe(runner_ups)
         self._summarize()
 
     def _summarize(self) -> None:
@@ -104,9 +116,4 @@ class RowRecord:
         self._hits, self._promised = self._hits * _ROW_MEMORY + hit, self._promised * _ROW_MEMORY + chance
 
 
-def _judged(draft: Draft, committed: Sequence[int]) -> Iterator[tuple[float, bool]]:
-    """Each token's evidence and whether it was right, up to the first that was not."""
-    for guess, evidence, token in zip(draft.tokens, draft.evidence, committed, strict=False):
-        yield evidence, guess == token
-        if guess != token:
-            return
+Outcome = tuple[Draft, Sequence[int], RowRecord]  # a draft, the tokens committed in its round, and its row's record

@@ -12,7 +12,7 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.sampling.graphs import Mode
 from gaudi_spec.decoding.sampling.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
-from gaudi_spec.runners.base import Pass, Runner, Window
+from gaudi_spec.runners.base import Pass, Runner, Window, power_of_two
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import placeholder
 
@@ -31,16 +31,16 @@ class Line:
 class UnreadRecord:
     """A chain's record. It comes to the host with the target's tokens, unless it is needed sooner."""
 
-    def __init__(self, queue: Queue, result: Tensor, tape: Tensor, positions: int) -> None:
+    def __init__(self, queue: Queue, result: Tensor, tape: Tensor, lanes: int) -> None:
         self.tape = tape
         self.cells: list[float] | None = None
-        self._queue, self._result, self._positions = queue, result, positions
+        self._queue, self._result, self._lanes = queue, result, lanes
 
     def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
         if self.cells is None:
             self.cells = self._queue.fetch(self._result)().tolist()
-        cells, offset = self.cells, self._positions - 1
-        return [int(cells[-1 - token]) for token in placeholders], [cells[offset - token] for token in placeholders]
+        places = [-1 - token for token in placeholders]
+        return [int(self.cells[at]) for at in places], [self.cells[at + self._lanes] for at in places]
 
 
 class DeviceChain:
@@ -57,7 +57,8 @@ class DeviceChain:
         self._constrained = self._penalized and any(row.penalties.constraint for row in rows)
         self._penalties: tuple[Tensor, Tensor] | None = None
         self._noted: list[Pass] = []
-        self._depth = self._positions = 0  # of the steps that have been launched
+        self._lanes = power_of_two(len(rows))
+        self._depth = 0  # the steps that have been launched
         self._record: UnreadRecord | None = None
 
     def extend(self, windows: Sequence[Window]) -> int:
@@ -94,15 +95,15 @@ class DeviceChain:
                     positions = [Position(at, row, before[at].tokens) for at, row in enumerate(self._rows)]
                     self._penalties = upload_penalties(queue, scores, positions)
                 scores = queue.run(graphs.penalize, scores, *self._penalties)
-            result, tape = queue.run(graphs.draft, scores, tape, self._mode, self._drawn_from, self._size)
+            result, tape = queue.run(graphs.draft, scores, tape, self._mode, self._drawn_from, self._lanes, self._size)
             drafted = None
-        self._depth, self._positions = self._depth + len(noted), step.positions
-        self._record = UnreadRecord(queue, result, tape, step.positions)
+        self._depth += len(noted)
+        self._record = UnreadRecord(queue, result, tape, self._lanes)
 
     def _inputs(self, step: Pass, depth: int) -> list[np.ndarray]:
         if self._mode is Mode.GREEDY:
             return [step.inputs]
-        rows, count = self._rows, step.positions
+        rows, count = self._rows, self._lanes
         if not depth:
             runs = [range(lane, lane + 1) for lane in range(len(rows))]
             self._settings = settings_fields(count, rows, runs, self._drawn_from is not None)
@@ -114,7 +115,7 @@ class DeviceChain:
 
     def _launched(self) -> list[Draft]:
         """Each step has put its tokens and its confidences before those of the earlier ones."""
-        depth, count, table = self._depth, self._positions, self._drawn_from
+        depth, count, table = self._depth, self._lanes, self._drawn_from
         tokens = [placeholder(2 * count * age) for age in reversed(range(depth))]
         drafts = [
             Draft("assistant", [token - lane for token in tokens], [0.0] * depth, unread=self._record)

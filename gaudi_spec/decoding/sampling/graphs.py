@@ -42,9 +42,11 @@ def choose(scores: Tensor, tape: Tensor, mode: Mode, drawn_from: Tensor | None) 
     return _push(tape, fields.numel(), (odds / _noise(scores, fields)).argmax(-1).float())
 
 
-def draft(scores: Tensor, tape: Tensor, mode: Mode, drawn_from: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
-    """An assistant's tokens [N] below `size`, its confidences [N] and the record; and the rest of the tape."""
-    scores = scores[:, :size]
+def draft(
+    scores: Tensor, tape: Tensor, mode: Mode, drawn_from: Tensor | None, lanes: int, size: int
+) -> tuple[Tensor, Tensor]:
+    """An assistant's tokens [lanes] below `size`, its confidences [lanes] and the record; and the rest of the tape."""
+    scores = scores[:lanes, :size]
     if mode is Mode.GREEDY:
         race, count = scores.softmax(-1), 0
     else:

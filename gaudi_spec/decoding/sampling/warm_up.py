@@ -13,7 +13,7 @@ from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.request import Choice, Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import graphs, host_sampler
-from gaudi_spec.decoding.sampling.device_sampler import Choosing, Verified
+from gaudi_spec.decoding.sampling.choosing import Choosing, Verified
 from gaudi_spec.decoding.sampling.graphs import Mode
 from gaudi_spec.decoding.sampling.positions import mode_for, set_keys, settings_fields, upload_penalties
 from gaudi_spec.decoding.settings import Settings
@@ -87,7 +87,7 @@ def _drafted(queue: Queue, logits: np.ndarray, rows: dict[int, Row], size: int) 
         return
     fields = settings_fields(len(logits), members, [range(at, at + 1) for at in rows], rejection=False)
     set_keys(fields, list(rows), [row.draft_key(0) for row in members])
-    tokens = queue.fetch(queue.run(graphs.draft, scores, queue.upload([fields]), mode, None, size)[0])()
+    tokens = queue.fetch(queue.run(graphs.draft, scores, queue.upload([fields]), mode, None, len(logits), size)[0])()
     for at, row in rows.items():
         yield Choice(int(tokens[at])), _on_host(logits[at, :size], row)
 

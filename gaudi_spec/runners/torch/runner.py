@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,8 @@ class TorchRunner(Runner):
         launcher, self._warm = self._launcher, False
         self._shapes = launcher.shapes(rows, capacity, self._assistant)
         launcher.rows, launcher.sizes = rows, sorted({shape.picks for shape in self._shapes.to_warm_up()})
-        launcher.require_memory(self.cache_bytes(rows, capacity) + 4 * self.vocab_size * sum(launcher.sizes))
+        logits_bytes = 2 * 4 * self.vocab_size * sum(launcher.sizes)  # float32, before and after penalties
+        launcher.require_memory(self.cache_bytes(rows, capacity) + logits_bytes)
         self.module.allocate(rows, capacity)
         self._blank = launcher.upload([])
         launcher.flush()
@@ -160,8 +162,9 @@ class TorchRunner(Runner):
             self._launcher.run(self._launcher.step.copy_slots, slots, rows)
 
     def _fit(self, windows: Sequence[Window]) -> Shape:
-        width, end = max([len(window.tokens) for window in windows]), max([window.end for window in windows])
-        return self._shapes.fit(len(windows), width, sum([window.wanted for window in windows]), end)
+        _, starts, tokens, wanted, *_ = zip(*windows, strict=True)
+        widths = list(map(len, tokens))
+        return self._shapes.fit(len(windows), max(widths), sum(wanted), max(map(add, starts, widths)))
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,13 +78,13 @@ class FixedShapes(Shapes):
     """For a CPU that compiles each shape: five widths for all rows, up to four for one prompt."""
 
     def fit(self, count: int, width: int, wanted: int, end: int) -> Shape:
-        for batch, columns, picks in self._forms:
-            if batch >= count and columns >= width and picks >= wanted:
+        for batch, columns, picks in self._forms_with_room.get(count, ()):
+            if columns >= width and picks >= wanted:
                 return Shape(batch, columns, picks, self.span(end))
         return Shape(self.rows, NARROW, self.rows * NARROW, self.span(end))  # an assistant asked to verify
 
     def span(self, end: int) -> int:
-        return next(span for span in self.spans if span >= end)
+        return self.spans[bisect_left(self.spans, end)]
 
     def to_warm_up(self) -> list[Shape]:
         return [Shape(*form, span) for span in self.spans for form in self._forms]
@@ -91,6 +92,11 @@ class FixedShapes(Shapes):
     @cached_property
     def spans(self) -> list[int]:
         return [slots_for(self.capacity)]
+
+    @cached_property
+    def _forms_with_room(self) -> dict[int, list[tuple[int, int, int]]]:
+        """By the number of windows. The pacer asks for many sizes in each round."""
+        return {count: [form for form in self._forms if form[0] >= count] for count in range(self.rows + 1)}
 
     @cached_property
     def _forms(self) -> list[tuple[int, int, int]]:

@@ -39,7 +39,7 @@ def test_drafting_on_pays_only_if_a_step_is_cheap(step_price, pays):
 def test_a_record_learns_each_grade_and_judges_nothing_after_a_miss():
     record, row = Record(CONFIDENCE), RowRecord()
     for _ in range(200):
-        record.learn(Draft("assistant", [1, 2, 3], [0.25, 0.95, 0.55]), [1, 9, 3], row)
+        record.learn([(Draft("assistant", [1, 2, 3], [0.25, 0.95, 0.55]), [1, 9, 3], row)])
     doubtful, sure, unseen = (
         record.survival(Draft("assistant", [1], [evidence]))[0] for evidence in (0.25, 0.95, 0.55)
     )

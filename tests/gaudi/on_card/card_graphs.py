@@ -128,6 +128,16 @@ def test_an_assistant_of_another_family_drafts_and_prompts_can_stay_out_of_graph
     assert answer.token_ids == greedy_reference(reference, PROMPTS[0], 10)
 
 
+def test_a_model_that_was_loaded_as_a_target_can_draft(checkpoint, no_warm_up):
+    folder, reference = checkpoint("llama")
+    target, other = load(folder), load(folder)
+    engine = gaudi_spec.Engine(target.target, target.prompts, other.target)
+    answer = engine.generate(
+        PROMPTS[0], max_new_tokens=40, ignore_eos=True, num_assistant_tokens=4, prompt_lookup=False
+    )
+    assert (answer.token_ids, answer.accepted) == (greedy_reference(reference, PROMPTS[0], 40), answer.drafted)
+
+
 def test_too_little_memory_on_the_card_is_one_message(checkpoint, monkeypatch):
     engine = load(checkpoint("llama")[0])
     monkeypatch.setitem(hpu.memory, "InUse", hpu.memory["Limit"] - 1000)

@@ -33,12 +33,9 @@ class Clock:
         if not self._depth:
             self._resumed = time.thread_time()
 
-    def python_so_far(self):
-        with self:
-            return self.python
-
     def now(self):
-        return self.python_so_far() + self.waited
+        with self:
+            return self.python + self.waited
 
     def spend(self, seconds):
         self.waited += seconds

@@ -1,0 +1,89 @@
+"""The target's choices after one pass on a device, as the host drives them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.decoding.sampling.device_chain import UnreadRecord
+from gaudi_spec.decoding.sampling.graphs import Mode
+from gaudi_spec.decoding.sampling.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
+from gaudi_spec.decoding.settings import MAX_LOGPROBS
+from gaudi_spec.runners.queue import Queue
+from gaudi_spec.runners.tape import record_length
+
+
+class Verified(NamedTuple):
+    """A row of a pass."""
+
+    row: Row
+    draft: Draft
+    run: range  # its positions among the logits
+
+
+class Choosing:
+    """First its `inputs` go on a tape, then `launch`, then `read`."""
+
+    def __init__(self, queue: Queue, count: int, verified: Sequence[Verified]) -> None:
+        self._queue, self._count, self._verified = queue, count, verified
+        rows = [row for row, _, _ in verified]
+        self._mode = mode_for(rows, exact=True)
+        self._penalized = any(row.penalties.active for row in rows)
+        self._logprobs = any(row.settings.logprobs is not None for row in rows)
+        self._drawn_from = next((draft.drawn_from[0].table for _, draft, _ in verified if draft.drawn_from), None)
+        self.inputs = [] if self._mode is Mode.GREEDY else [self._fields(rows)]
+
+    def launch(self, logits: Tensor, tape: Tensor) -> Tensor:
+        """Returns the rest of the tape."""
+        queue, scores, self._best = self._queue, logits, min(MAX_LOGPROBS, logits.shape[1])
+        if self._penalized:
+            positions = [
+                Position(at, row, draft.tokens[:depth])
+                for row, draft, run in self._verified
+                for depth, at in enumerate(run)
+            ]
+            scores = queue.run(graphs.penalize, logits, *upload_penalties(queue, logits, positions))
+        result, tape = queue.run(graphs.choose, scores, tape, self._mode, self._drawn_from)
+        self._arrival: Callable[[], np.ndarray] = queue.fetch(
+            queue.run(graphs.add_logprobs, logits, result) if self._logprobs else result
+        )
+        return tape
+
+    def read(self, unread: UnreadRecord | None) -> dict[Row, Iterator[Choice]]:
+        """Wait for the device. The drafts that it took from `unread` come back too."""
+        values, count = self._arrival(), self._count
+        end = count + record_length(self._queue.rows)
+        if unread and unread.cells is None:
+            unread.cells = values[count:end].tolist()
+        tokens = values[:count].astype(int).tolist()
+        choices: dict[Row, Iterator[Choice]] = {}
+        for row, _, run in self._verified:
+            if row.settings.logprobs is None:
+                choices[row] = map(Choice, tokens[run.start : run.stop])
+            else:
+                lines = values[end:].reshape(count, -1)[run.start : run.stop].tolist()
+                choices[row] = iter([self._scored(row, tokens[at], line) for at, line in zip(run, lines, strict=True)])
+        return choices
+
+    def _fields(self, rows: Sequence[Row]) -> np.ndarray:
+        runs = [run for _, _, run in self._verified]
+        fields = settings_fields(self._count, rows, runs, self._drawn_from is not None)
+        keys = [row.noise.key(len(row.ids) + depth) for row, _, run in self._verified for depth in range(len(run))]
+        set_keys(fields, [at for run in runs for at in run], keys)
+        for row, draft, run in self._verified:
+            for depth, line in enumerate(draft.drawn_from):
+                fields[run[depth], graphs.FIELDS :] = (
+                    line.index,
+                    draft.tokens[depth],
+                    row.noise.coin(len(row.ids) + depth),
+                )
+        return fields
+
+    def _scored(self, row: Row, token: int, line: list[float]) -> Choice:
+        ids, logprobs = line[1 : 1 + min(row.settings.logprobs or 0, self._best)], line[1 + self._best :]
+        return Choice(token, line[0], tuple(zip(map(int, ids), logprobs, strict=False)))
