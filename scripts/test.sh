@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
-# Lint, types and all the tests. It installs what it needs into three environments, since their packages conflict:
+# Lint, types and all the tests. It installs what it needs into four environments, since their packages conflict:
 #   .venv            transformers 5
 #   .venv-gaudi      transformers 4.55 with optimum-habana and DeepSpeed
 #   .venv-openvino   optimum-intel
+#   .venv-speculators  speculators, the oracle for trained drafters
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export DS_ACCELERATOR=cpu DS_BUILD_OPS=0 PIP_NO_COMPILE=0
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
-export GAUDI_SPEC_CACHE=$logs/cache # the kernels are then compiled once for all three
+export GAUDI_SPEC_CACHE=$logs/cache # the kernels are then compiled once for all
 report=(--durations=5 -rfEs)        # failures, errors, and each skip with its reason
 
 # Run two functions at once, one for each of two cores, and fail if either does.
@@ -46,6 +47,8 @@ test_others() {
     .venv-gaudi/bin/python -m pytest -v "${report[@]}" -p no:cacheprovider --card
     tests/runners/openvino/make_env.sh
     .venv-openvino/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/runners/openvino
+    tests/drafters/make_env.sh
+    .venv-speculators/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/drafters
 }
 
 side_by_side install_main install_gaudi

@@ -32,8 +32,11 @@ def pytest_collection_modifyitems(config, items):
     """Each environment runs its own share of the tests."""
     second = any(importlib.metadata.distributions(name="optimum-habana"))
     exporter = any(importlib.metadata.distributions(name="optimum-intel"))
+    trainer = any(importlib.metadata.distributions(name="speculators"))
 
     def belongs(item):
+        if trainer or item.get_closest_marker("speculators_env"):
+            return trainer and bool(item.get_closest_marker("speculators_env"))
         if item.get_closest_marker("openvino_env"):
             return exporter
         return bool(item.get_closest_marker("both_envs")) or second == bool(item.get_closest_marker("gaudi_env"))

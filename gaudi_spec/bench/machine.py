@@ -17,6 +17,7 @@ from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.trained import TrainedRunner
 
 _WIDTHS = (1, 2, 3, 4, 6, 8, 16)
 _CONTEXT = 128
@@ -53,7 +54,8 @@ def step_seconds(runner: Runner) -> dict[int, float]:
 def wake(engine: Engine) -> None:
     """One step of each model, since the system may have paged its weights out. This empties the caches."""
     for runner in filter(None, (engine.target, engine.assistant)):
-        StepTimer(runner, context=0).step(1)
+        if not isinstance(runner, TrainedRunner):  # it cannot step without a text
+            StepTimer(runner, context=0).step(1)
 
 
 class StepTimer:

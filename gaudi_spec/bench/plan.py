@@ -48,6 +48,11 @@ class Benchmark:
                     )
                     bar.update()
 
+    def acceptance_by_depth(self) -> dict[str, list[float]]:
+        """Of each contender with an assistant, in the latest repeat."""
+        pairs = zip(self.contenders, self.engines[1:], strict=False)
+        return {contender.name: depths for contender, engine in pairs if (depths := engine.acceptance_by_depth())}
+
     def close(self) -> None:
         for engine in reversed(self.engines):
             engine.close()

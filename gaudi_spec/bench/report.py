@@ -18,8 +18,10 @@ _HEADER = (
     *("first token", "whole time", "over plain", "J/token", "identical"),
 )
 
+Depths = Mapping[str, Sequence[float]]  # acceptance at each depth, by contender
 
-def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None) -> str:
+
+def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None, depths: Depths | None = None) -> str:
     """Markdown, which reads as well on a terminal."""
     summary = summarize(results)
     baseline = next(iter(results[0].runs))
@@ -30,13 +32,22 @@ def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None) -
     ]
     ranking = _grid("", {name: categories[ALL] for name, categories in summary.items()})
     sections.append(f"### All prompts, fastest first\n\n{ranking}")
+    if depths:
+        lines = (
+            f"- {' '.join(name.split())}: {', '.join(f'{one:.0%}' for one in own)}" for name, own in depths.items()
+        )
+        sections.append("### Acceptance by depth, given that the drafts before were right\n\n" + "\n".join(lines))
     if machine:
         sections.append("### Machine\n\n" + "\n".join(f"- {line}" for line in _machine_lines(machine)))
     return "\n\n".join(sections) + "\n"
 
 
 def write(
-    folder: Path, results: Sequence[Result], settings: Mapping[str, Any], machine: Mapping[str, Any] | None
+    folder: Path,
+    results: Sequence[Result],
+    settings: Mapping[str, Any],
+    machine: Mapping[str, Any] | None,
+    depths: Depths | None = None,
 ) -> None:
     summary = summarize(results)
     document = {
@@ -44,13 +55,14 @@ def write(
         "settings": settings,
         "machine": machine,
         "summary": {name: {label: asdict(row) for label, row in rows.items()} for name, rows in summary.items()},
+        "acceptance_by_depth": depths or {},
         "runs": [
             {"category": result.category, "runs": {name: _stored(run) for name, run in result.runs.items()}}
             for result in results
         ],
     }
     write_text(folder / "bench.json", json.dumps(document))
-    write_text(folder / "bench.md", table(results, machine))
+    write_text(folder / "bench.md", table(results, machine, depths))
 
 
 def _stored(run: Run) -> dict[str, Any]:

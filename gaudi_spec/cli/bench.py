@@ -93,11 +93,12 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
                 results.append(result)
             facts = machine.describe(benchmark.engines[0], prepared.options)
         finally:  # Ctrl-C keeps what was measured
+            depths = benchmark.acceptance_by_depth()
             if results and folder:
                 folder.mkdir(parents=True, exist_ok=True)
-                report.write(folder, results, recorded, facts)
+                report.write(folder, results, recorded, facts, depths)
             if results:
-                print(harmless(report.table(results, facts)))
+                print(harmless(report.table(results, facts, depths)))
     if folder and find_spec("matplotlib"):
         report.draw(folder / "bench.png", results, f"{args.model_name_or_path}: {facts['runner']}")
     elif folder:

@@ -52,6 +52,8 @@ class Drafter(ABC):
     # The model whose steps it pays for, and which the pacer asks only while that pays. A drafter without one is
     # taken to be free, and is asked in every round.
     runner: Runner | None = None
+    drafts_blocks: bool = False  # one step of it gives all of a round's drafts
+    prefill_share: float = 1.0  # of the weights that a step reads, those that a token of its backlog goes through
 
     def begin(self, row: Row) -> None:  # noqa: B027 - not every drafter keeps state
         """A request has taken the row."""

@@ -11,6 +11,7 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.guesser import Guesser
+from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
 _WORTH_A_STEP = 16  # on a card, a shorter prefix is read again sooner than waited for
@@ -43,6 +44,7 @@ class AssistantModel(Drafter):
         self._hints = hints
         self._sampler = sampler_for(runner)
         self._states: dict[Row, _State] = {}
+        self.tally = Tally()
         self.forget()
 
     def capacity(self, target_capacity: int) -> int:
@@ -54,6 +56,7 @@ class AssistantModel(Drafter):
 
     def end(self, row: Row) -> None:
         del self._states[row]
+        self.tally.end(row)
 
     def forget(self) -> None:
         self._prefixes = PrefixCache(self.runner)
@@ -78,9 +81,7 @@ class AssistantModel(Drafter):
         texts, length = [self._states[row].text for row in rows], max(budget.lengths)
         chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
         widest = self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1
-        self._catch_up(rows, widest)
-        starts = [len(self._prefixes.tokens(row.index)) for row in rows]
-        reads = [(start, text.ids[start:]) for start, text in zip(starts, texts, strict=True)]
+        reads = self._catch_up(rows, widest)
         steps = depth = 0
         while True:
             hinted = self._hint(rows, chain, min(length - depth - 1, widest - len(reads[0][1])), budget.spare_width)
@@ -93,13 +94,26 @@ class AssistantModel(Drafter):
                 break
             slots = [min(len(text.ids) + depth - 1, self.runner.capacity - 1) for text in texts]
             reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
-        drafts = chain.drafts()
-        for row, text, draft in zip(rows, texts, drafts, strict=True):
-            cached = self._prefixes.tokens(row.index)
-            cached += text.ids[len(cached) :] + draft.tokens[:-1]
-            del cached[self.runner.capacity - 1 :]
-            self._states[row].unread = (len(text.ids), draft) if draft.unread else None
-        return Proposal([text.to_target(draft) for text, draft in zip(texts, drafts, strict=True)], steps)
+        return self._proposal(rows, chain.drafts(), steps)
+
+    def warning(self) -> str | None:
+        """What looks wrong with it, whether or not it pays."""
+        return None
+
+    def _proposal(self, rows: Sequence[Row], drafts: Sequence[Draft], steps: int) -> Proposal:
+        proposal = Proposal([], steps)
+        for row, draft in zip(rows, drafts, strict=True):
+            self._record(row, draft)
+            proposal.drafts.append(self._states[row].text.to_target(draft))
+            self.tally.add(row, proposal.drafts[-1])
+        return proposal
+
+    def _record(self, row: Row, draft: Draft) -> None:
+        """Its row now holds the text, and all of the draft but the last token."""
+        state, cached = self._states[row], self._prefixes.tokens(row.index)
+        cached += state.text.ids[len(cached) :] + draft.tokens[:-1]
+        del cached[self.runner.capacity - 1 :]
+        state.unread = (len(state.text.ids), draft) if draft.unread else None
 
     def _hint(self, rows: Sequence[Row], chain: Chain, limit: int, spare_width: int) -> list[int]:
         """Only where a wider window cannot change the drafts."""
@@ -109,8 +123,11 @@ class AssistantModel(Drafter):
         hints = (guesser.hint(row, limit, drafted, spare_width) for guesser in self._hints if guesser.room(row))
         return list(takewhile(lambda token: token < self.runner.vocab_size, next(filter(None, hints), [])))
 
-    def _catch_up(self, rows: Sequence[Row], widest: int) -> None:
-        """Prefill each backlog until the rest fits a window. A card reads rows together, unless one can be copied."""
+    def _catch_up(self, rows: Sequence[Row], widest: int) -> list[tuple[int, list[int]]]:
+        """Prefill each backlog until the rest fits a window, and return where each rest starts, and its tokens.
+
+        A card reads rows together, unless one can be copied.
+        """
         together: list[Row] = []
         for row in rows:
             state = self._states[row]
@@ -122,6 +139,8 @@ class AssistantModel(Drafter):
                 state.kept = self._prefixes.restore(row.index, ids)
             together.append(row)
         self._prefill(together, widest)
+        starts = [len(self._prefixes.tokens(row.index)) for row in rows]
+        return [(start, self._states[row].text.ids[start:]) for start, row in zip(starts, rows, strict=True)]
 
     def _can_copy(self, row: Row, others: Sequence[Row]) -> bool:
         ids = self._states[row].text.ids

@@ -17,16 +17,21 @@ from gaudi_spec.decoding.pacing.pacer import Pacer
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.drafters.assistant import AssistantModel
+from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
 from gaudi_spec.drafters.forced import ForcedTokens
 from gaudi_spec.drafters.lookup import SuffixLookup
+from gaudi_spec.drafters.tally import Tally
+from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.engine.arguments import check_batch_size
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.memory import require_memory
+from gaudi_spec.models.trained.spec import DFlash
 from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.trained import TrainedRunner
 
 _CAPACITY_STEP = 128
 _locks: WeakKeyDictionary[Runner, threading.Lock] = WeakKeyDictionary()  # engines that share a target share its cache
@@ -47,14 +52,16 @@ class Engine(BaseEngine):
         lookup: bool = False,
     ) -> None:
         """`drafters` are weighed beside the usual ones. `lookup` is on by default with an assistant anyway."""
-        self.target = target
+        self.target = target = assistant.target if isinstance(assistant, TrainedRunner) else target
         self.assistant = assistant
         self.prompts = replace(
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
         guessers = [ForcedTokens(), SuffixLookup(by_default=lookup or assistant is not None)]
-        self._drafter = None
-        if assistant:
+        self._drafter: AssistantModel | None = None
+        if isinstance(assistant, TrainedRunner):
+            self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)
+        elif assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
             self._drafter = AssistantModel(assistant, target.vocab_size, bridge, guessers)
         self._drafters = [*guessers, *filter(None, [self._drafter]), *drafters]
@@ -129,11 +136,17 @@ class Engine(BaseEngine):
         """Start clean: no cached prefix, no record of drafts and no statistics. What steps cost is kept."""
         self.statistics = Statistics()
         self._pacer.forget()
+        if self._drafter:
+            self._drafter.tally = Tally()
         self._forget_caches()
 
     def advice(self) -> str | None:
         """Why the assistant did not pay in the latest run, or None if it did, or if it is too early to say."""
-        return self._pacer.advice()
+        return (self._drafter and self._drafter.warning()) or self._pacer.advice()
+
+    def acceptance_by_depth(self) -> list[float]:
+        """Since `reset`: how often the assistant's first draft was right, its second after a right first, and so on."""
+        return self._drafter.tally.acceptance if self._drafter else []
 
     def close(self) -> None:
         if not self._closed:

@@ -83,9 +83,7 @@ def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssis
     for found, what in known.items():
         try:
             if found:  # it is fetched now, while there is something to fall back on
-                prepared = (
-                    prepare_mtp(target, choice) if found == "mtp" else _prepare_named(found, target, choice).fetch()
-                )
+                prepared = _prepare_named(found, target, choice).fetch()
                 _log.info("The assistant is %s, %s.", found, what)
                 return replace(prepared, optional=True) if isinstance(prepared, PreparedDrafter) else prepared
         except GaudiSpecError as error:

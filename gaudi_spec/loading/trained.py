@@ -24,6 +24,7 @@ class PreparedDrafter:
 
     name: str
     checkpoint: Checkpoint  # for a built-in layer, the target's
+    target: Checkpoint
     spec: DrafterSpec
     choice: Choice  # the target's
     prefix: str = ""  # of its tensors' names
@@ -43,6 +44,7 @@ class PreparedDrafter:
         return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
 
     def load(self, target: Runner) -> TrainedRunner | None:
+        from gaudi_spec.models.checkpoint import fetch_weights, open_weights
         from gaudi_spec.models.tensors import StoredTensors
         from gaudi_spec.models.trained.tensors import DrafterTensors
 
@@ -50,6 +52,7 @@ class PreparedDrafter:
         backend, options = self.choice.drafter_backend(target), self.choice.options
         try:
             backend.check_drafter(self.spec, options)  # again, since the target may have gone to another runner
+            tensors.drop_copies(open_weights(fetch_weights(self.target, options)))
             quantize = options.assistant_quantize or backend.fastest_assistant
             runner = backend.load_drafter(target, self.spec, tensors, options, quantize)
         except (UnsupportedError, InputError) as error:
@@ -71,7 +74,7 @@ def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: Choice) 
     if not is_trained_drafter(stored := stored_config(checkpoint)):
         return None
     spec = read_drafter(checkpoint.name, stored, target.config.get_text_config())
-    return PreparedDrafter(checkpoint.name, checkpoint, spec, choice).checked()
+    return PreparedDrafter(checkpoint.name, checkpoint, target, spec, choice).checked()
 
 
 def why_no_mtp(target: Checkpoint) -> str | None:
@@ -94,4 +97,5 @@ def prepare_mtp(target: Checkpoint, choice: Choice) -> PreparedDrafter:
 
     why = why_no_mtp(target)
     require(not why, f"{target.name} has no MTP layer to draft with: {why}. Name another assistant, or auto.")
-    return PreparedDrafter("mtp", target, built_in_mtp(target.config.get_text_config()), choice, MTP_PREFIX).checked()
+    spec = built_in_mtp(target.config.get_text_config())
+    return PreparedDrafter("mtp", target, target, spec, choice, MTP_PREFIX).checked()

@@ -35,7 +35,7 @@ class Bid(NamedTuple):
 class Bidder:
     def __init__(self, source: Source, runner: Runner, target: Runner, costs: Costs, clock: Callable[[], float]):
         self.source = source
-        self.costs = DrafterCosts(costs, target, runner)
+        self.costs = DrafterCosts(costs, target, runner, source.drafter.prefill_share)
         self._runner = runner
         self._target, self._target_costs = target, costs
         self._runs = 0
@@ -139,14 +139,16 @@ class Bidder:
         return seconds
 
     def _outlook(self, now: Round, rooms: Mapping[int, int], drafts: list[Draft]) -> tuple[Cut, float, int]:
-        """The best use of these drafts; the worth of drafting on, and for how many steps."""
+        """The best use of these drafts; the worth of drafting on, and for how many tokens."""
         offers = now.offers
         for at, draft in zip(rooms, drafts, strict=True):
             offers[at] = now.candidate(at, self.source, draft.head(rooms[at])).offer
         cut, record = now.payoff.best_cut(offers), self.source.record(now.rows[next(iter(rooms))])
-        return cut, *now.payoff.drafting_on(
-            offers, cut, rooms, record, now.rate * self.costs.step(len(rooms), now.plain)
-        )
+        price = now.rate * self.costs.step(len(rooms), now.plain)
+        if not self.source.drafter.drafts_blocks:
+            return cut, *now.payoff.drafting_on(offers, cut, rooms, record, price)
+        worth, length = now.payoff.drafting_on(offers, cut, rooms, record, 0)
+        return cut, worth - (0 if any(draft.tokens for draft in drafts) else price), length
 
     def _best_rows(self, now: Round, rooms: dict[int, int]) -> dict[int, int]:
         """Leave out the rows where a draft is not worth its position in the window, unless that is all of them."""

@@ -12,8 +12,9 @@ _SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model prefills this much
 
 
 class DrafterCosts:
-    def __init__(self, costs: Costs, target: Runner, runner: Runner) -> None:
-        self._costs = costs
+    def __init__(self, costs: Costs, target: Runner, runner: Runner, weights_prefilled: float = 1.0) -> None:
+        """`weights_prefilled` is `Drafter.prefill_share`."""
+        self._costs, self._weights_prefilled = costs, weights_prefilled
         # Until they are measured: its step as a share of the target's, and a token of prefill as a share of its step.
         self._step_share = runner.weight_bytes / target.weight_bytes
         self._prefill_share = 2 / runner.traits.chunk if runner.traits.accelerator else 0.35
@@ -39,8 +40,8 @@ class DrafterCosts:
             return median_low(self._prefills)
         guess = self._prefill_share * self.step(1, self._costs.step(1))
         if self._bound_by_arithmetic and self._costs.unit and (targets := self._costs.prefill_position(_WIDE)):
-            return min(guess, _SMALL_MODEL_OVERHEAD * self._step_share * targets)
-        return guess
+            guess = min(guess, _SMALL_MODEL_OVERHEAD * self._step_share * targets)
+        return guess * self._weights_prefilled
 
     def spare_width(self) -> int:
         """The further tokens that a step reads for next to nothing, while it waits for memory."""

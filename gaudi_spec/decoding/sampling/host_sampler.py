@@ -50,10 +50,10 @@ class HostChain:
     def extend(self, windows: Sequence[Window]) -> int:
         logits = self._runner.step(windows).numpy()[:, : self._vocab_size]
         for row, draft, scores in zip(self._rows, self._drafts, logits, strict=False):
-            self._append(row, draft, scores)
+            self.append(row, draft, scores)
         gained, (row, draft, window) = 1, (self._rows[0], self._drafts[0], windows[0])
         while gained < window.wanted and draft.tokens[-1] == window.tokens[gained - window.wanted]:
-            self._append(row, draft, logits[gained])
+            self.append(row, draft, logits[gained])
             gained += 1
         return gained
 
@@ -63,7 +63,8 @@ class HostChain:
     def drafts(self) -> list[Draft]:
         return self._drafts
 
-    def _append(self, row: Row, draft: Draft, scores: np.ndarray) -> None:
+    def append(self, row: Row, draft: Draft, scores: np.ndarray) -> None:
+        """Draft the token that these logits choose."""
         same_ids, depth, ids = self._vocab_size is not None, len(draft.tokens), None
         if same_ids:
             scores = penalize(scores, row, draft.tokens)

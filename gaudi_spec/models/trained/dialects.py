@@ -46,6 +46,7 @@ def read_drafter(name: str, stored: Keys, target: Any) -> DrafterSpec:
     try:
         nested = (stored.get(key) or {} for key in ("transformer_layer_config", "eagle_config", "dflash_config"))
         keys = {key: value for some in (stored, *nested) for key, value in some.items() if value is not None}
+        keys.setdefault("vocab_size", target.vocab_size)  # one with no embedding need not state it
         require(not keys.get("quantization_config"), "it is quantized already. Give the one that it was made from.")
         spec = reader(keys, target)
         _require_match(spec, keys, target)

@@ -10,9 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-FINAL = (
-    -1
-)  # the tap after the target's final norm. Tap i is the residual stream entering layer i, so 0 is the embedding
+# Tap i is the residual stream entering the target's layer i, so 0 is the embedding. This one is after its final norm.
+FINAL = -1
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from gaudi_spec.errors import require
+from gaudi_spec.models.tensors import EMBEDDING, HEAD
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 
 MTP_PREFIX = "mtp."
@@ -57,6 +58,13 @@ class DrafterTensors(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
+        """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""
+        embedding, head = (next(filter(kind.search, target), None) for kind in (EMBEDDING, HEAD))
+        for own, theirs in (("embed_tokens.weight", embedding), ("lm_head.weight", head or embedding)):
+            if own in self and theirs and torch.equal(self[own], target[theirs].to(self[own].dtype)):
+                del self._names[own]
 
     def token_ids(self) -> torch.Tensor | None:
         """The token that each row of its output layer scores. None if the rows are the vocabulary."""

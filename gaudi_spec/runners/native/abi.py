@@ -19,7 +19,9 @@ CACHE_LINE = 64
 SCAN_BLOCK = 1 << 16
 
 Kind = IntEnum(
-    "Kind", "EMBED POSITION NORM QUANTIZE MATMUL ROPE STORE ATTEND SCALE CONVOLVE DELTA ROUTE MERGE", start=0
+    "Kind",
+    "EMBED POSITION NORM QUANTIZE MATMUL ROPE STORE ATTEND SCALE CONVOLVE DELTA ROUTE MERGE KEEP RECALL CONVOLVE_BLOCK",
+    start=0,
 )
 Activation = IntEnum(
     "Activation", "IDENTITY RELU SILU GELU GELU_TANH SOFTCAP SIGMOID CLAMPED_SWISH CLAMPED_PLUS_ONE", start=0
@@ -59,14 +61,14 @@ class Op(ctypes.Structure):
     _fields_ = _fields(
         "source out other weights bias cache",
         "kind wanted_only in_stride out_stride other_stride inputs outputs format activation combine heads kv_heads "
-        "window ring centered span experts chosen renormalize",
+        "window ring centered span experts chosen renormalize anchored both_ways",
         longs="expert_bytes",
         floats="scale epsilon cap",
     )
 
 
 class Pass(ctypes.Structure):
-    _fields_ = _fields("tokens groups routing", "count wanted threads grain")
+    _fields_ = _fields("tokens groups routing panels", "listed count wanted block threads grain")
 
 
 class Packing(ctypes.Structure):

@@ -10,8 +10,11 @@ import torch
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.host.memory import physical_cores, require_memory
 from gaudi_spec.models.checkpoint import Checkpoint, open_weights
+from gaudi_spec.models.trained.spec import DrafterSpec
+from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.options import PRECISIONS, LoadOptions
 from gaudi_spec.runners.backend import Backend
+from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
@@ -19,6 +22,8 @@ from gaudi_spec.runners.native.plan import record
 from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
+from gaudi_spec.runners.native.trained.plans import describe_layers
+from gaudi_spec.runners.native.trained.runner import NativeDrafter
 
 
 class NativeBackend(Backend):
@@ -40,6 +45,15 @@ class NativeBackend(Backend):
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
         """The weights are copied, so later changes to the model do not reach the runner."""
         return _build(model.config, model.state_dict(), options, quantize, None)
+
+    def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:
+        describe_layers(spec)
+
+    def load_drafter(
+        self, target: Runner, spec: DrafterSpec, tensors: DrafterTensors, options: LoadOptions, quantize: str
+    ) -> NativeDrafter:
+        assert isinstance(target, NativeRunner)
+        return NativeDrafter(target, spec, tensors, quantize)
 
 
 def _build(

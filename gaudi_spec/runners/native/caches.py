@@ -97,5 +97,24 @@ class DeltaState(Cache):
         return 4 * self.heads * (PANEL + RECORDS + RECORDS * self.key_size + strips)
 
 
+@dataclass(frozen=True)
+class Features(Cache):
+    """What a trained drafter reads of the target, for every slot."""
+
+    size: int
+
+    def row_bytes(self, capacity: int) -> int:
+        return 4 * capacity * self.size
+
+    def ring(self, capacity: int) -> int:
+        return capacity
+
+    def forgets(self, capacity: int) -> bool:
+        return False
+
+    def copy(self, source: np.ndarray, row: np.ndarray, length: int, capacity: int) -> None:
+        row[: self.row_bytes(length)] = source[: self.row_bytes(length)]
+
+
 def _pages(slots: int) -> int:
     return round_up(slots, PAGE) // PAGE

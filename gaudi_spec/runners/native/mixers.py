@@ -32,13 +32,13 @@ def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
     # A runner-up's keys and values are in no cache, so their buffer has to last until every layer has read them.
     lasting = any(other.kv_layer == owner for other in plan.model.layers)
     qkv = Buffer(f"qkv of layer {owner}" if lasting else "qkv", width + 2 * mixer.kv_heads * size)
-    queries = qkv if owner == layer else Buffer("queries", width)
+    queries = qkv if mixer.kv_layer is None else Buffer("queries", width)
     _project_heads(plan, mixer, at, x, queries)
 
     window = mixer.window if mixer.window < plan.model.max_context else 0
     cache = KeysAndValues(plan.prefix(owner), mixer.kv_heads, size, window, plan.cache_format)
     shape: dict[str, Any] = {"cache": cache, "kv_heads": mixer.kv_heads, "inputs": size, "format": cache.format}
-    if owner == layer:
+    if mixer.kv_layer is None:
         plan.emit(Kind.STORE, other=View(qkv, width), **shape)
         plan.cache_written(layer)
     mixed = Buffer("mixed", width)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.native.abi import CACHE_LINE, SCAN_BLOCK, round_up
-from gaudi_spec.runners.native.arena import allocate
+from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.recorder import Operation
 from gaudi_spec.runners.native.tensors import Tensors, Weight
@@ -21,10 +21,13 @@ class Layout:
         end = 0
         for operation in plan:
             for weight in (operation.weights, operation.bias):
-                if isinstance(weight, Weight) and weight not in self.offsets:
+                if type(weight) is Weight and weight not in self.offsets:
                     self.offsets[weight] = end
                     end += round_up(weight.nbytes, CACHE_LINE)
         self.nbytes = round_up(end, SCAN_BLOCK)
+
+    def addresses(self, packed: Packed) -> dict[Weight, int]:
+        return {weight: address(packed.data) + offset for weight, offset in self.offsets.items()}
 
 
 class Packed:

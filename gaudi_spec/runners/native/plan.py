@@ -20,8 +20,9 @@ def record(model: Architecture, tensors: Tensors, quantize: str) -> list[Operati
     _embed(plan, embedding, residual)
     per_layer = _embed_per_layer(plan, residual) if model.per_layer_size else None
     for index in range(len(model.layers)):
-        _layer(plan, index, residual, per_layer)
+        record_layer(plan, index, residual, per_layer)
 
+    plan.layer = len(model.layers)
     x = plan.norm(names.final_norm, residual)
     if names.project_out:
         x = plan.linear(names.project_out, x, Buffer("embedded", model.embedding_size))
@@ -59,7 +60,8 @@ def _embed_per_layer(plan: Recorder, embedded: Buffer) -> Buffer:
     return out
 
 
-def _layer(plan: Recorder, index: int, residual: Buffer, per_layer: Buffer | None) -> None:
+def record_layer(plan: Recorder, index: int, residual: Buffer, per_layer: Buffer | None = None) -> None:
+    plan.layer = index
     model, names, layer, at = plan.model, plan.model.names, plan.model.layers[index], plan.prefix(index)
 
     def norm(name: str | None, out: Buffer | None = None) -> Buffer:

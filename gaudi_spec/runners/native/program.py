@@ -9,41 +9,46 @@ import numpy as np
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Op, Pass
 from gaudi_spec.runners.native.arena import address, allocate
-from gaudi_spec.runners.native.caches import Cache
 from gaudi_spec.runners.native.library import Library
-from gaudi_spec.runners.native.packing import Layout
-from gaudi_spec.runners.native.recorder import Operation
+from gaudi_spec.runners.native.recorder import Buffer, Operation
 from gaudi_spec.runners.native.rope import Rope
+from gaudi_spec.runners.native.rows import Rows
 from gaudi_spec.runners.native.tensors import Weight
 
 _UNWANTED = -1
-_Token = tuple[int, tuple[int, int, int, int, int, int]]  # its line of the logits, and the kernels' `Token`
+Token = tuple[int, int, int, int, int, int]  # as the kernels have it
+_Token = tuple[int, Token]  # with its line of the logits
 
 
 class Program:
     def __init__(
         self,
         plan: list[Operation],
-        packed: np.ndarray,
-        caches: Mapping[Cache, np.ndarray],
-        capacity: int,
+        weights: Mapping[Weight, int],
+        rows: Sequence[Rows],
         threads: int,
         grain: int,
     ) -> None:
+        """`weights` has their addresses, and `rows` the memory of the plan's caches."""
+        caches = {cache: (memory, cache.ring(own.capacity)) for own in rows for cache, memory in own.memory.items()}
+        capacity = max((own.capacity for own in rows), default=0)
         views = [(operation.source, operation.out, operation.other) for operation in plan]
         buffers = {view.buffer for three in views for view in three if view}
-        vectors = {buffer: allocate(4 * MAX_TOKENS * buffer.lines * buffer.stride) for buffer in buffers}
+        self._vectors = vectors = {
+            buffer: allocate(4 * MAX_TOKENS * buffer.lines * buffer.stride) for buffer in buffers
+        }
         ropes = {operation.weights for operation in plan if isinstance(operation.weights, Rope)}
         tables = {rope: rope.table(capacity).numpy() for rope in ropes}
         groups = allocate(MAX_TOKENS * max(buffer.lines * buffer.stride for buffer in buffers) // GROUP * GROUP_BYTES)
         routing = allocate(ROUTING_BYTES)
-        self._memory = [groups, routing, *vectors.values(), *tables.values(), *caches.values()]  # the ops point to it
+        # The ops point to all this.
+        self._memory = [groups, routing, *vectors.values(), *tables.values(), *(data for data, _ in caches.values())]
         self._long_angles = capacity if any(rope.switch for rope in ropes) else 0
         self._tokens = np.zeros((MAX_TOKENS, TOKEN_FIELDS), np.int32)
         self._pass = Pass(address(self._tokens), address(groups), address(routing), threads=threads, grain=grain)
 
         places: dict[Weight | Rope | None, int] = {rope: address(table) for rope, table in tables.items()}
-        places |= {weight: address(packed) + offset for weight, offset in Layout(plan).offsets.items()}
+        places.update(weights.items())
         self._ops = (Op * len(plan))()
         for index, (operation, three) in enumerate(zip(plan, views, strict=True)):
             fields = {"weights": places.get(operation.weights), "bias": places.get(operation.bias)}
@@ -52,7 +57,7 @@ class Program:
                     fields[pointer] = address(vectors[view.buffer]) + 4 * view.offset
                     fields[f"{side}_stride"] = view.buffer.stride
             if cache := operation.cache:
-                fields |= {"cache": address(caches[cache]), "ring": cache.ring(capacity)}
+                fields |= {"cache": address(caches[cache][0]), "ring": caches[cache][1]}
             self._ops[index] = Op(kind=operation.kind, **fields, **operation.numbers)
 
     def run(self, library: Library, windows: Sequence[Window]) -> np.ndarray:
@@ -62,12 +67,27 @@ class Program:
         for first in range(0, len(tokens), MAX_TOKENS):
             some = tokens[first : first + MAX_TOKENS]
             wanted = sorted(token for token in some if token[0] != _UNWANTED)
-            self._tokens[: len(some)] = [fields for _, fields in wanted + [t for t in some if t[0] == _UNWANTED]]
-            self._pass.count, self._pass.wanted = len(some), len(wanted)
             self._ops[-1].out = address(logits) + len(order) * logits.strides[0]
-            library.replay(self._ops, self._pass)
+            rest = [token for token in some if token[0] == _UNWANTED]
+            self.replay(library, [fields for _, fields in wanted + rest], len(wanted))
             order += [line for line, _ in wanted]
         return logits if order == sorted(order) else logits[np.argsort(order)]
+
+    def replay(self, library: Library, tokens: Sequence[Token], wanted: int, block: int = 1) -> None:
+        """One pass. The wanted tokens come first."""
+        self._tokens[: len(tokens)] = tokens
+        self._pass.count, self._pass.wanted, self._pass.block = len(tokens), wanted, block
+        library.replay(self._ops, self._pass)
+
+    def multiply(self, library: Library, count: int, panels: np.ndarray | None) -> None:
+        """For a plan that is one product: a pass that computes only these panels of its outputs, or all."""
+        self._pass.panels, self._pass.listed = (None, 0) if panels is None else (address(panels), len(panels))
+        self._pass.count = self._pass.wanted = count
+        library.replay(self._ops, self._pass)
+
+    def vectors(self, buffer: Buffer) -> np.ndarray:
+        """[MAX_TOKENS, width]: the memory itself, to fill before a pass or read after it."""
+        return self._vectors[buffer].view(np.float32).reshape(MAX_TOKENS, -1)[:, : buffer.width]
 
     def _in_sequence(self, windows: Sequence[Window]) -> tuple[list[_Token], int]:
         """The tokens, and how many lines the logits have.

@@ -45,6 +45,7 @@ class Operation:
     bias: Weight | None = None
     cache: Cache | None = None
     numbers: dict[str, Any] = field(default_factory=dict)
+    layer: int = -1  # that it belongs to: -1 before the first, and their number after the last
 
 
 class Recorder:
@@ -56,7 +57,8 @@ class Recorder:
         self.table_format = self.format and Format.INT8  # embeddings and the output layer suffer most from four bits
         self.cache_format = Format.F16 if self.format else Format.F32  # f16's rounding is lost beside the weights'
         self.operations: list[Operation] = []
-        self._last_writer = max(index for index, layer in enumerate(model.layers) if layer.kv_layer is None)
+        self.layer = -1
+        self._last_writer = max((at for at, layer in enumerate(model.layers) if layer.kv_layer is None), default=-1)
         self._wanted_only = False
         self._quantized: tuple[Buffer, Format] | None = None  # what the pass's groups hold
 
@@ -86,6 +88,9 @@ class Recorder:
     def normalize(self, x: Buffer | View, out: Buffer | View, size: int, gains: Weight | None, **numbers: Any) -> None:
         numbers = {"heads": 1, "epsilon": self.model.epsilon} | numbers
         self.emit(Kind.NORM, x, out, weights=gains, inputs=size, **numbers)
+
+    def copy(self, x: Buffer, out: Buffer | View) -> None:
+        self.emit(Kind.SCALE, x, out, heads=1, inputs=x.width)
 
     def look_up(self, kind: Kind, table: Weight, out: Buffer, **numbers: Any) -> None:
         numbers |= {"inputs": out.width, "outputs": table.outputs, "format": table.format}
@@ -127,6 +132,6 @@ class Recorder:
         source, out, other = (View(x) if isinstance(x, Buffer) else x for x in (source, out, other))
         named = {name: numbers.pop(name) for name in ("weights", "bias", "cache") if name in numbers}
         numbers = {"scale": 1.0, "wanted_only": self._wanted_only} | numbers
-        self.operations.append(Operation(kind, source, out, other, **named, numbers=numbers))
+        self.operations.append(Operation(kind, source, out, other, **named, numbers=numbers, layer=self.layer))
         if self._quantized and out and self._quantized[0] == out.buffer:
             self._quantized = None

@@ -17,7 +17,7 @@ def rows_bytes(caches: Collection[Cache], rows: int, capacity: int) -> int:
 class Rows(CheckpointedRows):
     def __init__(self, caches: Collection[Cache], rows: int, capacity: int) -> None:
         super().__init__(rows)
-        self._capacity = capacity
+        self.capacity = capacity
         self._forgetful = [cache for cache in caches if cache.forgets(capacity)]
         rest = allocate(rows_bytes(caches, rows, capacity))
         self.memory = {}  # [copies, rows, bytes]
@@ -28,14 +28,14 @@ class Rows(CheckpointedRows):
     def _earliest(self, window: Window) -> int:
         if not self._forgetful:
             return 0
-        return max(cache.earliest(window, self._capacity) for cache in self._forgetful)
+        return max(cache.earliest(window, self.capacity) for cache in self._forgetful)
 
     def _copy(self, source: Place, to: Place, length: int) -> None:
         for cache, memory in self.memory.items():
             if len(memory) > 1:
-                cache.copy(memory[source], memory[to], length, self._capacity)
+                cache.copy(memory[source], memory[to], length, self.capacity)
             elif source.row != to.row:  # one that forgets nothing is its own checkpoint
-                cache.copy(memory[LIVE, source.row], memory[LIVE, to.row], length, self._capacity)
+                cache.copy(memory[LIVE, source.row], memory[LIVE, to.row], length, self.capacity)
 
 
 def _copies(cache: Cache, capacity: int) -> int:

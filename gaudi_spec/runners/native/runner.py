@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -12,7 +12,7 @@ from gaudi_spec.runners.base import Runner, Traits, Window
 from gaudi_spec.runners.native.abi import MAX_TOKENS, Kind
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.library import Library, pool_lock
-from gaudi_spec.runners.native.packing import Packed
+from gaudi_spec.runners.native.packing import Layout, Packed
 from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.recorder import Operation
 from gaudi_spec.runners.native.rope import Rope
@@ -36,7 +36,7 @@ class NativeRunner(Runner):
         threads: int,
     ) -> None:
         self._model, self._plan, self._packed, self._library = model, plan, packed, library
-        self._threads = threads
+        self._quantize, self._threads = quantize, threads
         self._caches = list(dict.fromkeys(operation.cache for operation in plan if operation.cache))
         self._release()
 
@@ -55,7 +55,7 @@ class NativeRunner(Runner):
 
     @property
     def step_bytes(self) -> int:
-        return sum(map(_bytes_read, self._plan))
+        return sum(map(bytes_read, self._plan))
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
         return rows_bytes(self._caches, rows, capacity)
@@ -96,7 +96,13 @@ class NativeRunner(Runner):
         size = self.cache_bytes(rows, capacity)
         require_memory(size, f"a cache of {rows} by {capacity} tokens", "lower --batch_size or --max_context")
         self._rows = Rows(self._caches, rows, capacity)
-        self._program = Program(self._plan, self._packed.data, self._rows.memory, capacity, self._threads, self.grain)
+        self._program = self._bind(self._plan, self._addresses(), [self._rows])
+
+    def _addresses(self) -> dict[Weight, int]:
+        return Layout(self._plan).addresses(self._packed)
+
+    def _bind(self, plan: list[Operation], weights: Mapping[Weight, int], rows: Sequence[Rows]) -> Program:
+        return Program(plan, weights, rows, self._threads, self.grain)
 
     def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         if self._model.names.positions and (end := max(window.end for window in windows)) > self.max_context:
@@ -106,7 +112,7 @@ class NativeRunner(Runner):
             return torch.from_numpy(self._program.run(self._library, windows))
 
 
-def _bytes_read(operation: Operation) -> int:
+def bytes_read(operation: Operation) -> int:
     """For one token: its own experts, nothing to speak of from a table, and a recurrent state once."""
     if operation.kind == Kind.MATMUL and isinstance(weights := operation.weights, Weight):
         return weights.stride * operation.numbers["chosen"] if weights.stacked else weights.nbytes

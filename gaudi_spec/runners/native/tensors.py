@@ -70,6 +70,11 @@ class Weight:
         return [Weight((part,), self.format) for part in self.parts] if self.stacked else [self]
 
 
+@dataclass(frozen=True)
+class Borrowed(Weight):
+    """The target's, in a drafter's plan. It is not packed again, and differs from the drafter's own of that name."""
+
+
 class Tensors:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors

@@ -49,7 +49,7 @@ int main(void) {
             Op *ops = read_bytes(length * sizeof(Op));
             Pass *pass = read_bytes(sizeof(Pass));
             for (int i = 0; i < length; i++) relocate(&ops[i], 6, arrays, count);
-            relocate(pass, 3, arrays, count);
+            relocate(pass, 4, arrays, count);
             for (int next = 0; next < length;) next = replay(ops, next, length, pass, 0);
             free(ops);
             free(pass);

@@ -72,7 +72,13 @@ typedef struct {
     float *out;
 } Query;
 
-INLINE int first_visible(const Op *op, int slot) { return op->window ? max(slot - op->window + 1, 0) : 0; }
+INLINE int first_visible(const Op *op, Token token) {
+    return op->window ? max((op->anchored ? token.kept : token.slot) - op->window + 1, 0) : 0;
+}
+
+INLINE int last_visible(const Call *call, Token token) {
+    return call->op->both_ways ? token.kept + call->pass->block - 1 : token.slot;
+}
 
 /* Turns a page's scores into weights, and returns the factor by which the earlier pages' weights shrink. */
 INLINE float weigh(Query *query, float cap, float *scores, int start, int begin, int end) {
@@ -161,13 +167,13 @@ static void attend_tiles(const void *context, int begin, int end) {
         float x[TILE * MAX_HEAD];
         for (int t = tiling->starts[run]; t < tiling->starts[run + 1]; t++) {
             for (int head = tile_start(tile, sharing); head < tile_start(tile + 1, sharing); head++, count++) {
-                int offset = (kv_head * sharing + head) * op->inputs, slot = tokens[t].slot;
+                int offset = (kv_head * sharing + head) * op->inputs, last = last_visible(&tiling->call, tokens[t]);
                 const float *in = op->in + (size_t)t * op->in_stride + offset;
                 for (int at = 0; at < size; at += LANES)
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                queries[count] = (Query){first_visible(op, slot), slot, sink, op->bias != NULL, out};
+                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out};
             }
         }
         int first = tiling->starts[run];
@@ -186,7 +192,7 @@ static void attend(const Call *call) {
         int follows = t && tokens[t].row == tokens[t - 1].row && tokens[t].slot == tokens[t - 1].slot + 1;
         follows = follows && !tokens[t].aside && !tokens[t - 1].aside;
         if (!follows || t - tiling.starts[tiling.runs - 1] == longest) tiling.starts[tiling.runs++] = t;
-        cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t].slot) + PANEL);
+        cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t]) + PANEL);
     }
     tiling.starts[tiling.runs] = call->count;
     int items = op->kv_heads * tiling.runs * tiling.head_tiles;

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "convolution.h"
 #include "delta.h"
+#include "drafting.h"
 #include "experts.h"
 #include "guard.h"
 #include "matmul.h"
@@ -31,6 +32,9 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
         case DELTA: apply_delta_rule(&call); break;
         case ROUTE: route(&call); break;
         case MERGE: each_token(merge_tokens, &call); break;
+        case KEEP: each_token(keep_features, &call); break;
+        case RECALL: each_token(recall_features, &call); break;
+        case CONVOLVE_BLOCK: each_token(convolve_in_blocks, &call); break;
         }
         if (op->kind == MATMUL && seconds() > deadline) break;
     }

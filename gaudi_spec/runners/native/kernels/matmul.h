@@ -9,7 +9,8 @@ static void multiply_panels(const void *context, int begin, int end) {
     const Call *call = context;
     const Op *op = call->op;
     int count = call->count, tiles = divide_up(count, TILE), groups = divide_up(op->inputs, GROUP);
-    for (int index = begin; index < end; index++) {
+    for (int item = begin; item < end; item++) {
+        int index = call->pass->panels ? call->pass->panels[item] : item;
         Panel panel = find_panel(op->weights, op->format, op->outputs, op->inputs, index);
         Product product = {panel, groups * GROUP, .stride = op->in_stride, .ahead = PREFETCH_BYTES};
         _Alignas(LINE) Sums sums[MAX_TOKENS];
@@ -37,5 +38,6 @@ static void multiply_panels(const void *context, int begin, int end) {
 
 static void matmul(const Call *call) {
     const Op *op = call->op;
-    share_batches(multiply_panels, call, divide_up(op->outputs, PANEL), (int64_t)PANEL * op->inputs);
+    int panels = call->pass->panels ? call->pass->listed : divide_up(op->outputs, PANEL);
+    share_batches(multiply_panels, call, panels, (int64_t)PANEL * op->inputs);
 }

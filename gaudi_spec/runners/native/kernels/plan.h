@@ -18,7 +18,8 @@ enum {
 
 typedef enum { F32, F16, BF16, INT8, INT4 } Format;
 typedef enum {
-    EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND, SCALE, CONVOLVE, DELTA, ROUTE, MERGE
+    EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND, SCALE, CONVOLVE, DELTA, ROUTE, MERGE,
+    KEEP, RECALL, CONVOLVE_BLOCK
 } Kind;
 typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP, SIGMOID, CLAMPED_SWISH, CLAMPED_PLUS_ONE } Activation;
 typedef enum { SET, ADD, MULTIPLY } Combine;
@@ -27,7 +28,7 @@ typedef struct {
     int32_t id, row, slot;
     int32_t angles; /* its line of the RoPE tables */
     int32_t aside;  /* it stands in for the token at its slot, and is not stored */
-    int32_t kept;   /* no later pass goes back into its row's slots before this one */
+    int32_t kept;   /* no later pass goes back into its row's slots before this one. In a drafter, its round's first */
 } Token;
 
 /* One group of one token's quantized activations. */
@@ -69,11 +70,13 @@ typedef struct {
     int32_t activation, combine;
     int32_t heads, kv_heads;
     int32_t window;          /* how many slots a token sees, itself included; 0 for all */
-    int32_t ring;            /* a row of the cache wraps around after this many pages, or a convolution's slots */
+    int32_t ring;            /* a row of the cache wraps around after this many pages, or slots where it has none */
     int32_t centered;        /* layer norm rather than RMS norm */
     int32_t span;            /* RoPE turns each channel together with the one this much further on */
     int32_t experts, chosen; /* how many there are, and how many a token gets; 0 outside a layer of experts */
     int32_t renormalize;     /* the chosen experts' weights sum to one */
+    int32_t anchored;        /* the window counts back from the token's `kept`, and not from its slot */
+    int32_t both_ways;       /* a token sees the whole block that starts at its `kept`, and nothing after that */
     float scale, epsilon, cap;
 } Op;
 
@@ -81,7 +84,10 @@ typedef struct {
     const Token *tokens; /* those whose logits are wanted come first */
     Group *groups;       /* the output of the last QUANTIZE */
     Routing *routing;
+    const int32_t *panels; /* the only ones that a product computes, or NULL for all */
+    int32_t listed;        /* how many those are */
     int32_t count, wanted;
+    int32_t block; /* the slots in a drafter's block */
     int32_t threads;
     int32_t grain; /* the least work worth handing to a thread, in multiplications */
 } Pass;

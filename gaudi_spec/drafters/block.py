@@ -1,0 +1,53 @@
+"""Drafts a whole round in one pass of a trained network: DFlash, DSpark and DFlash2."""
+
+from collections.abc import Sequence
+
+from gaudi_spec.decoding.drafter import Budget, Proposal
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling.host_sampler import HostChain
+from gaudi_spec.drafters.block_heads import BlockHeads
+from gaudi_spec.drafters.trained import TrainedDrafter
+from gaudi_spec.models.trained.spec import DFlash
+from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.trained import TrainedRunner
+
+_CPU_BLOCK = 8  # each further position costs a CPU arithmetic, here and in the target, and is seldom accepted
+
+
+class BlockDrafter(TrainedDrafter):
+    drafts_blocks = True
+
+    def __init__(self, runner: TrainedRunner) -> None:
+        super().__init__(runner)
+        spec = runner.spec
+        assert isinstance(spec, DFlash)
+        self._heads = BlockHeads(spec, runner.host_heads, runner.token_ids)
+        self._most = min(spec.most_drafts, MAX_DRAFTS)
+        # A block's positions see each other, so a block does not shrink with the drafts that are wanted.
+        self._usual = self._most if runner.traits.accelerator else min(self._most, _CPU_BLOCK - (not spec.from_anchor))
+
+    def room(self, row: Row) -> int:
+        return min(super().room(row), self._size(row))
+
+    def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
+        reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1)
+        windows = [self._window(row, start, ids, 0) for row, (start, ids) in zip(rows, reads, strict=True)]
+        logits, hidden = self.runner.draft_blocks(windows, max(map(self._size, rows)))
+        chain = HostChain(self.runner, rows, self.runner.vocab_size, runner_ups=False)
+        drafts, memories = chain.drafts(), [self._heads.begin() for _ in rows]
+        drafting = list(range(len(rows)))
+        for depth in range(max(budget.lengths)):
+            # Under the rejection rule all drafts are verified, so the pacer has its say before each one is drawn.
+            if depth and any(rows[at].uses_rejection for at in drafting) and not budget.go_on(drafts):
+                drafting = [at for at in drafting if not rows[at].uses_rejection]
+            for at in (drafting := [at for at in drafting if depth < budget.lengths[at]]):
+                row, draft = rows[at], drafts[at]
+                previous = (draft.tokens or row.ids)[-1]
+                scores, confidence = self._heads.score(logits[at, depth], hidden[at, depth], previous, memories[at])
+                chain.append(row, draft, scores.numpy())
+                if confidence is not None:
+                    draft.evidence[-1] = confidence
+        return self._proposal(rows, drafts, steps=1)
+
+    def _size(self, row: Row) -> int:
+        return min(max(self._usual, row.settings.num_assistant_tokens or 0), self._most)

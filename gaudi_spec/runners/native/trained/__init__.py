@@ -1,0 +1,1 @@
+"""Trained drafters on the native runner: further plans, beside a target that keeps their features."""

@@ -1,0 +1,170 @@
+"""Trained drafters against oracles. A wrong tap or offset leaves the text right, so it is the logits that count."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import gaudi_spec
+from gaudi_spec.decoding.sampling.host_sampler import HostChain
+from gaudi_spec.drafters.assistant import AssistantModel
+from gaudi_spec.drafters.trained import TrainedDrafter
+from gaudi_spec.loading.trained import PreparedDrafter
+from gaudi_spec.models.trained.spec import Sight
+from gaudi_spec.models.trained.tensors import DrafterTensors
+from tests.support import drafters, speculators_cases
+
+RUNNERS = ["native"]
+NEW_TOKENS = 14
+_SHARED = random.Random(0).choices(range(8, 300), k=70)  # longer than a chunk
+PROMPTS = [[*_SHARED, 11, 12, 13], [*_SHARED[:66], 20], [30, *_SHARED[1:17]], [5]]
+
+
+def _in_its_environment(name, *more):
+    marks = pytest.mark.speculators_env if name in speculators_cases.CASES else ()
+    return pytest.param(name, *more, marks=marks, id="-".join([name, *more[:1]]))
+
+
+def _load(case, runner, **options):
+    return gaudi_spec.load(case.target, case.assistant, runner=runner, **options)
+
+
+def _rounds(engine, case, monkeypatch, prompts):
+    """Each round's text, drafts and logits. Drafts are swapped for the right tokens, up to a depth that varies."""
+    same = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "prompt_lookup": False}
+    plain = engine.generate(prompts, num_assistant_tokens=0, **same)
+    texts = {tuple(prompt): prompt + answer.token_ids for prompt, answer in zip(prompts, plain, strict=True)}
+    rounds, right, append = {}, itertools.cycle([2, 0, 9, 1]), HostChain.append
+
+    def steered(chain, row, draft, scores):
+        if not draft.tokens:
+            rounds[id(draft)] = (list(row.ids), draft, [], next(right))
+        _, _, logits, depth = rounds[id(draft)]
+        logits.append(scores.copy())
+        append(chain, row, draft, scores)
+        following = texts[tuple(row.request.prompt_ids)][len(row.ids) + len(draft.tokens) - 1 :] or [1]
+        draft.tokens[-1] = following[0] ^ (len(draft.tokens) > depth)
+
+    monkeypatch.setattr(HostChain, "append", steered)
+    engine.reset()
+    answers = engine.generate(prompts, num_assistant_tokens=case.drafts, batch_size=2, **same)
+    assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in plain]
+    assert 0 < sum(answer.accepted for answer in answers) < sum(answer.drafted for answer in answers)
+    assert len(prompts) == 1 or answers[1].cached_tokens or engine.target.traits.checkpoints
+    return [(ids, draft, torch.from_numpy(np.stack(logits))) for ids, draft, logits, _ in rounds.values()]
+
+
+@torch.no_grad()
+def _compare(case, rounds):
+    for ids, draft, logits in rounds:
+        torch.testing.assert_close(logits, case.oracle(ids, draft.tokens), atol=2e-3, rtol=1e-3)
+        if case.confidences:
+            torch.testing.assert_close(
+                torch.tensor(draft.evidence), case.confidences(ids, draft.tokens), atol=1e-3, rtol=0
+            )
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("name", [*map(_in_its_environment, drafters.CASES | speculators_cases.CASES)])
+def test_draft_logits_are_the_oracles_through_rejections_batches_and_shared_prefixes(
+    name, runner, case_named, monkeypatch, caplog
+):
+    case = case_named(name)
+    _compare(case, _rounds(_load(case, runner, assistant_quantize="none"), case, monkeypatch, PROMPTS))
+    assert "not used" not in caplog.text
+
+
+def _spec(change):
+    def plant(monkeypatch):
+        load = PreparedDrafter.load
+        monkeypatch.setattr(
+            PreparedDrafter,
+            "load",
+            lambda self, to: load(replace(self, spec=replace(self.spec, **change(self.spec))), to),
+        )
+
+    return plant
+
+
+def _tensors(ending, change):
+    def plant(monkeypatch):
+        get = DrafterTensors.__getitem__
+        monkeypatch.setattr(
+            DrafterTensors,
+            "__getitem__",
+            lambda own, key: change(get(own, key)) if key.endswith(ending) else get(own, key),
+        )
+
+    return plant
+
+
+def _flipped(flag):
+    return _spec(lambda spec: {flag: not getattr(spec, flag)})
+
+
+def _sights(**changes):
+    return _spec(lambda spec: {"sights": tuple(replace(sight, **changes) for sight in spec.sights)})
+
+
+def _keep_accepted_slots(monkeypatch):
+    monkeypatch.setattr(TrainedDrafter, "_record", AssistantModel._record)
+
+
+_EARLIER_TAPS = _spec(lambda spec: {"taps": tuple(tap - 1 for tap in spec.taps)})
+TRAPS = [
+    ("mtp", "state before the final norm", _spec(lambda spec: {"taps": (4,)})),
+    ("mtp", "state before the embedding", _tensors("fc.weight", lambda fc: fc.roll(fc.shape[0], 1))),
+    ("mtp", "norms that scale by w", _tensors("pre_fc_norm_hidden.weight", lambda gains: gains - 1)),
+    ("mtp", "accepted slots kept", _keep_accepted_slots),
+    ("gemma4", "state before the final norm", _spec(lambda spec: {"taps": (5,)})),
+    ("gemma4", "cache of an earlier layer", _spec(lambda spec: {"kv_layers": (0, 0, 2)})),
+    ("gemma4", "window that moves on", _sights(anchored=False)),
+    (
+        "gemma4",
+        "unscaled embedding",
+        _tensors("pre_projection.weight", lambda w: torch.cat([w[:, :64] / 8, w[:, 64:]], 1)),
+    ),
+    ("dflash-muse", "taps a layer early", _spec(lambda spec: {"taps": (0, 3, 6)})),
+    ("dflash-muse", "causal block", _sights(both_ways=False)),
+    ("dflash-muse", "rows off by one", _flipped("from_anchor")),
+    ("dflash-muse", "no window", _spec(lambda spec: {"sights": (Sight(both_ways=True),) * 2})),
+    ("eagle3", "taps a layer early", _EARLIER_TAPS),
+    ("eagle3", "d2t taken for ids", _tensors("d2t", lambda offsets: offsets - torch.arange(len(offsets)))),
+    ("eagle3", "normed output fed back", _flipped("norm_output")),
+    ("eagle3", "normed residual", _flipped("norm_before_residual")),
+    ("eagle3", "accepted slots kept", _keep_accepted_slots),
+    ("dflash", "sliding layers both ways", _sights(both_ways=True)),
+    ("dspark", "taps a layer early", _EARLIER_TAPS),
+    ("dspark", "rows off by one", _spec(lambda spec: {"from_anchor": False, "block_size": spec.block_size + 1})),
+    ("dspark-specforge-interleaved", "the usual RoPE", _flipped("interleaved_rope")),
+    ("dflash2", "convolutions swapped", _tensors("base_kernel", lambda kernels: kernels.flip(0))),
+]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize(("name", "trap", "plant"), [_in_its_environment(*trap) for trap in TRAPS])
+def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plant, runner, case_named, monkeypatch):
+    case = case_named(name)
+    plant(monkeypatch)
+    rounds = _rounds(_load(case, runner, assistant_quantize="none"), case, monkeypatch, PROMPTS[2:3])
+    with pytest.raises(AssertionError, match="not close"):
+        _compare(case, rounds)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("name", [*map(_in_its_environment, ["mtp", "dflash-muse", "gemma4", "eagle3", "dspark"])])
+def test_the_text_is_that_of_the_target_alone(name, runner, case_named):
+    case, precision = case_named(name), {"quantize": "int8"} if runner == "native" else {}
+    alone, engine = gaudi_spec.load(case.target, runner=runner, **precision), _load(case, runner, **precision)
+    sampled = {"temperature": 1.5, "do_sample": True, "seed": 3}
+    for settings in ({}, sampled, {"regex": "[a-f ]{30}"}, sampled | {"repetition_penalty": 1.3, "top_k": 40}):
+        settings = settings | {"max_new_tokens": 24, "logprobs": 0, "prompt_lookup": False}
+        expected = alone.generate(PROMPTS, **settings)
+        for length in (None, 3, 15):
+            answers = engine.generate(PROMPTS, num_assistant_tokens=length, batch_size=3, **settings)
+            assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
+            assert runner != "native" or [one.logprobs for one in answers] == [one.logprobs for one in expected]
+            assert length is None or "regex" in settings or sum(answer.drafted for answer in answers)
