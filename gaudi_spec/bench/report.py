@@ -55,11 +55,11 @@ def write(
         "settings": settings,
         "machine": machine,
         "summary": {name: {label: asdict(row) for label, row in rows.items()} for name, rows in summary.items()},
-        "acceptance_by_depth": depths or {},
         "runs": [
             {"category": result.category, "runs": {name: _stored(run) for name, run in result.runs.items()}}
             for result in results
         ],
+        "acceptance_by_depth": depths or {},
     }
     write_text(folder / "bench.json", json.dumps(document))
     write_text(folder / "bench.md", table(results, machine, depths))

@@ -10,8 +10,14 @@ Verdict = Literal["drafted", "no room", "backlog", "not worth it"]
 _WORTHWHILE = 1.1
 
 
-def advise(verdicts: Counter[Verdict], right: float, step: float, verify: Callable[[int], float]) -> str | None:
-    """`right` is its acceptance. `step` and `verify(drafts)` are costs, in plain steps."""
+def advise(
+    verdicts: Counter[Verdict], right: float, step: float, verify: Callable[[int], float], blocks: bool
+) -> str | None:
+    """`right` is its acceptance. `step` and `verify(drafts)` are costs, in plain steps. One step may give `blocks`."""
+
+    def speedup(drafts: int) -> float:
+        return sum(right**depth for depth in range(drafts + 1)) / ((1 if blocks else drafts) * step + verify(drafts))
+
     if verdicts.total() < 25:
         return None
     ((usual, _),) = verdicts.most_common(1)
@@ -19,7 +25,7 @@ def advise(verdicts: Counter[Verdict], right: float, step: float, verify: Callab
         why = "the text is longer than its context. Try an assistant with a longer one"
     elif usual == "backlog":
         why = "reading the prompt would cost it more than an answer this short can repay"
-    elif max(sum(right**j for j in range(k + 1)) / (k * step + verify(k)) for k in (1, 2, 3, 5, 7)) > _WORTHWHILE:
+    elif max(map(speedup, (1, 2, 3, 5, 7))) > _WORTHWHILE:
         return None
     elif right < 0.45:
         why = f"it guesses only {right:.0%} of the target's tokens. Try a small model of the target's own family"

@@ -143,6 +143,7 @@ class Pacer:
                 right=bidder.source.record(self._rows[0]).acceptance,
                 step=bidder.costs.step(rows, plain) / plain,
                 verify=lambda drafts: self._costs.step(self._target.size([drafts + 1] * rows)) / plain,
+                blocks=bidder.source.drafter.drafts_blocks,
             )
             for bidder in (self._bidders if rows else ())
         ]
