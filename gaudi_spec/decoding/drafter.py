@@ -1,7 +1,7 @@
 """The one protocol of all drafters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from gaudi_spec.decoding.draft import Draft
@@ -71,6 +71,10 @@ class Drafter(ABC):
     def backlog(self, row: Row) -> int:
         """The committed tokens that its runner must read first. It is asked only after `room`."""
         return 0
+
+    def prefill(self, rows: Sequence[Row], most: int) -> Collection[Row]:
+        """Read `most` tokens of the backlogs that are longer than that. Returns their rows, which sit out the round."""
+        return ()
 
     @abstractmethod
     def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:

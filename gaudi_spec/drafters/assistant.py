@@ -1,6 +1,7 @@
 """Drafts with a small model that has its own runner and cache."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -77,6 +78,14 @@ class AssistantModel(Drafter):
             state.shared = max([self._prefixes.find(row.index, ids)[1], *coming])
         return max(len(state.text.ids) - state.shared, 1)
 
+    def prefill(self, rows: Sequence[Row], most: int) -> Collection[Row]:
+        behind = [row for row in rows if self._lacks_more_than(row, most)]
+        if behind:
+            row, state = behind[0], self._states[behind[0]]
+            state.kept = self._prefixes.restore(row.index, state.text.ids)
+            self._prefill([row], 1, steps=most // self.runner.traits.chunk)
+        return behind
+
     def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
         texts, length = [self._states[row].text for row in rows], max(budget.lengths)
         chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
@@ -147,8 +156,16 @@ class AssistantModel(Drafter):
         least = self._prefixes.find(row.index, ids)[1] + _WORTH_A_STEP
         return any(common_prefix(self._states[other].text.ids, ids) >= least for other in others)
 
-    def _prefill(self, rows: Sequence[Row], widest: int) -> None:
-        while chunks := [chunk for row in rows if (chunk := self._next_chunk(row, widest))]:
+    def _lacks_more_than(self, row: Row, tokens: int) -> bool:
+        """Unlike `backlog`, it does not count on what other rows have yet to read."""
+        state = self._states[row]
+        enough = len(state.text.ids) - tokens
+        held = 0 if state.kept is None else self._rewind(row)
+        return held < enough and self._prefixes.find(row.index, state.text.ids)[1] < enough
+
+    def _prefill(self, rows: Sequence[Row], widest: int, steps: float = math.inf) -> None:
+        while steps > 0 and (chunks := [chunk for row in rows if (chunk := self._next_chunk(row, widest))]):
+            steps -= 1
             self.runner.step(chunks)
             for chunk in chunks:
                 self._prefixes.tokens(chunk.row).extend(chunk.tokens)

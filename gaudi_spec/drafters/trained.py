@@ -1,7 +1,7 @@
 """Drafts with a small network that reads the target's hidden states, a token a step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from gaudi_spec.decoding.draft import Draft
@@ -32,6 +32,9 @@ class TrainedDrafter(AssistantModel):
         """Reading the last round's tokens again is part of what every round costs, so it counts with the step."""
         backlog = super().backlog(row) if self._has_cache else 1
         return backlog if backlog > MAX_DRAFTS + 1 else 1
+
+    def prefill(self, rows: Sequence[Row], most: int) -> Collection[Row]:
+        return super().prefill(rows, most) if self._has_cache else ()
 
     def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
         return super().propose(rows, budget._replace(runner_ups=False))

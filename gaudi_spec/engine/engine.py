@@ -183,8 +183,8 @@ class Engine(BaseEngine):
                 runner.warm_up()
                 warm_up_sampler(runner, self._drafter.choices if self._drafter and runner is not target else None)
             if runner.last_user is not self._mark:
-                runner.last_user = self._mark
                 self._forget_caches()
+                runner.last_user = self._mark
 
     def _forget_caches(self) -> None:
         self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)

@@ -64,6 +64,24 @@ def test_a_decoding_row_waits_for_one_chunk_of_other_prompts_at_most(kind):
     assert 1 < longest <= engine.target.cost(chunk if kind == "card" else chunk // 2) + 1
 
 
+@pytest.mark.parametrize(("kind", "length"), [("ragged", None), ("recurrent", 4), ("card", 4)])
+def test_a_decoding_row_does_not_wait_for_the_assistant_to_prefill_a_whole_prompt(kind, length):
+    engine, job = engine_of(kind), {"num_assistant_tokens": length, "prompt_lookup": False}
+    engine.target.cost = lambda size: 1 + size / 50
+    steps, read, answers = engine.assistant.steps, [], {}
+    with engine.session(3, 1024) as loop:
+        loop.submit(request(engine, [7], 300, **job))
+        for sample in (0, 1):
+            loop.submit(request(engine, [1] * 700, 150, sample, **job))
+        while loop.busy:
+            before = len(steps)
+            answers |= {token.request: token.completion for token in loop.advance()}
+            read.append(sum(len(window.tokens) for step in steps[before:] for window in step))
+    assert max(read) < 250  # a twentieth of the target's size, it reads 160 in the time of half the target's chunk
+    assert all(answer.accepted == answer.drafted > 50 for answer in answers.values())
+    assert times_read(engine.assistant, 500) == 1
+
+
 def test_a_prompt_beside_a_stream_is_hardly_later_than_alone():
     def first_token_seconds(beside):
         engine = engine_of("ragged", chunk=64)

@@ -104,9 +104,25 @@ class Bidder:
 
     def _run(self, now: Round, bid: Bid, replace: bool) -> float:
         """Propose, and return the seconds that it took. Without `replace`, only rows that have no draft take these."""
-        rooms, runner, now.drafting = bid.rooms, self._runner, True
-        if now.under_way:
-            return 0
+        now.drafting, began = True, self._clock()
+        if not now.under_way and (bid := self._defer_long_backlogs(now, bid)).rooms:
+            self._propose(now, bid, replace)
+        return self._clock() - began
+
+    def _defer_long_backlogs(self, now: Round, bid: Bid) -> Bid:
+        """They are prefilled a chunk in each round, so that the other rows do not wait for a whole prompt."""
+        if len(now.rows) == 1 or now.closed:
+            return bid
+        drafter, rows = self.source.drafter, {at: now.rows[at] for at in bid.rooms}
+        # Under the rejection rule, a seed repeats only if every round has its drafts.
+        patient = [row for row in rows.values() if not (row.fixed_length and row.uses_rejection)]
+        if not (behind := drafter.prefill(patient, self.costs.chunk)):
+            return bid
+        rooms = {at: room for at, room in bid.rooms.items() if rows[at] not in behind}
+        return bid._replace(rooms=rooms, backlog=sum(drafter.backlog(rows[at]) for at in rooms))
+
+    def _propose(self, now: Round, bid: Bid, replace: bool) -> None:
+        rooms, runner = bid.rooms, self._runner
 
         def go_on(drafts: list[Draft]) -> bool:
             if len(drafts[0].tokens) < bid.required:
@@ -136,7 +152,6 @@ class Bidder:
             candidate = now.enter(at, self.source, draft, rooms[at])
             if candidate.draft.tokens and (replace or not now.best[at].draft.tokens):
                 now.best[at] = candidate
-        return seconds
 
     def _outlook(self, now: Round, rooms: Mapping[int, int], drafts: list[Draft]) -> tuple[Cut, float, int]:
         """The best use of these drafts; the worth of drafting on, and for how many tokens."""

@@ -20,6 +20,8 @@ class DrafterCosts:
         self._prefill_share = 2 / runner.traits.chunk if runner.traits.accelerator else 0.35
         # A CPU prefills in a time that goes with the weights, so the target's own prefill is a better guide.
         self._bound_by_arithmetic = not (target.traits.accelerator or runner.traits.accelerator)
+        # What it prefills in the time of half a chunk of the target's, the most that a decoding row should wait.
+        self.chunk = max(int(target.traits.chunk / 2 / (_SMALL_MODEL_OVERHEAD * self._step_share)), runner.traits.chunk)
         self._steps: dict[int, deque[float]] = {}  # by the number of rows
         self._prefills: deque[float] = deque(maxlen=SAMPLES)
         self._warm = False

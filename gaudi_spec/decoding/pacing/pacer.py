@@ -164,7 +164,7 @@ class Pacer:
             weights = weigh_by_lag([row.remaining for row in rows], list(map(bool, limits)), self._alone(count), plain)
         # Runner-ups are verified only at batch size 1, and never at a fixed length.
         runner_ups = count == 1 and self._target.traits.runner_ups and not rows[0].fixed_length
-        return Round(rows, limits, weights, Payoff(verify), rate, plain, runner_ups, self._pipelined)
+        return Round(rows, limits, weights, Payoff(verify), rate, plain, runner_ups, closed, self._pipelined)
 
     def _ask_bidders(self, now: Round) -> None:
         bids = {bidder: bid for bidder in self._bidders if (bid := bidder.bid(now))}

@@ -52,6 +52,7 @@ class Round:
     rate: float  # the going rate, in tokens for each unit of cost
     plain: float  # the cost of a step without drafts
     runner_ups: bool  # whether any could be verified
+    closed: bool  # no further prompt will come, so only the time of the whole batch counts
     under_way: bool  # its step has been launched already, so it is too late for drafts
     drafting: bool = False  # a drafter that costs time has run, or would have if it were not too late
     drafted_by: float = 0.0  # when a device is expected to be done with the drafts that it was left to make

@@ -104,8 +104,8 @@ class Program:
             ]
             lines += window.wanted
             if window.runner_ups:
-                seconds = enumerate(window.runner_ups, lines)
-                aside = [(line, (token, row, at, at + shift, 1, kept)) for line, (at, token) in seconds]
+                numbered = enumerate(window.runner_ups, lines)
+                aside = [(line, (token, row, at, at + shift, 1, kept)) for line, (at, token) in numbered]
                 own, lines = sorted(aside + own, key=lambda token: token[1][2]), lines + len(aside)
             tokens += own
         return tokens, lines
