@@ -62,8 +62,10 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
     return LoadOptions(**_fields_of(LoadOptions, args), revision=args.model_revision, gaudi=gaudi)
 
 
-def add_drafting_arguments(parser: argparse.ArgumentParser, lookup: str = "on with an assistant") -> None:
-    """`lookup` describes the command's default."""
+def add_drafting_arguments(
+    parser: argparse.ArgumentParser, lookup: str = "on with an assistant", past: str = "with lookup"
+) -> None:
+    """`lookup` and `past` describe the command's defaults."""
     add = parser.add_argument_group("drafting").add_argument
     add(
         "--num_assistant_tokens",
@@ -75,6 +77,11 @@ def add_drafting_arguments(parser: argparse.ArgumentParser, lookup: str = "on wi
         "--prompt_lookup",
         action=argparse.BooleanOptionalAction,
         help=f"also draft from matches earlier in the text (default: {lookup})",
+    )
+    add(
+        "--past_answers",
+        action=argparse.BooleanOptionalAction,
+        help=f"also draft from the answers given so far (default: {past})",
     )
     add("--acceptance", choices=ACCEPTANCE_RULES, help="the rule used when sampling (default: coupled)")
 

@@ -51,7 +51,7 @@ def add_arguments(parser: Parser) -> None:
         help="let web pages from there call the server (CORS), such as http://localhost:3000; * is any, with a key",
     )
     flags.add_model_arguments(parser)
-    flags.add_drafting_arguments(parser, lookup="on")
+    flags.add_drafting_arguments(parser, lookup="on", past="off, as timing could show one user another's text")
     hosting.add_gaudi_arguments(parser)
 
 
@@ -103,7 +103,11 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         max_queue=args.max_queue,
         max_body_bytes=args.max_body_bytes,
         drain_seconds=drain,
-        drafting=replace(flags.decoding_settings(args), prompt_lookup=args.prompt_lookup is not False),
+        drafting=replace(
+            flags.decoding_settings(args),
+            prompt_lookup=args.prompt_lookup is not False,
+            past_answers=bool(args.past_answers),
+        ),
         api_key=key,
         allowed_origins=origins,
     )

@@ -48,6 +48,7 @@ class Settings:
     regex: str | None = None
     choices: Sequence[str] = ()
     grammar: str | None = None  # in llguidance's dialect of Lark
+    past_answers: bool | None = None  # draft from the engine's earlier answers; None: wherever lookup drafts
 
     def __post_init__(self) -> None:
         self._whole("max_new_tokens", 0)
@@ -71,7 +72,7 @@ class Settings:
             self.acceptance in ACCEPTANCE_RULES,
             f"acceptance must be {' or '.join(ACCEPTANCE_RULES)}, not {self.acceptance!r}.",
         )
-        for name in ("do_sample", "ignore_eos", "prompt_lookup", "prompt_logprobs"):
+        for name in ("do_sample", "ignore_eos", "prompt_lookup", "prompt_logprobs", "past_answers"):
             require(getattr(self, name) in (True, False, None), f"{name} must be True or False.")
         # Callers pass lists, a lone stop string or a lone id as readily as tuples.
         object.__setattr__(self, "stop", _items(self.stop))

@@ -21,6 +21,7 @@ from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
 from gaudi_spec.drafters.forced import ForcedTokens
 from gaudi_spec.drafters.lookup import SuffixLookup
+from gaudi_spec.drafters.past_answers import PastAnswers
 from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.engine.arguments import check_batch_size
@@ -57,7 +58,8 @@ class Engine(BaseEngine):
         self.prompts = replace(
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
-        guessers = [ForcedTokens(), SuffixLookup(by_default=lookup or assistant is not None)]
+        own_text = SuffixLookup(by_default=lookup or assistant is not None)
+        guessers = [ForcedTokens(), PastAnswers(own_text), own_text]
         self._drafter: AssistantModel | None = None
         if isinstance(assistant, TrainedRunner):
             self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)
@@ -133,9 +135,11 @@ class Engine(BaseEngine):
             pass
 
     def reset(self) -> None:
-        """Start clean: no cached prefix, no record of drafts and no statistics. What steps cost is kept."""
+        """Start clean: no cached prefix, past answers, record of drafts or statistics. What steps cost is kept."""
         self.statistics = Statistics()
         self._pacer.forget()
+        for drafter in self._drafters:
+            drafter.forget()
         if self._drafter:
             self._drafter.tally = Tally()
         self._forget_caches()
@@ -189,7 +193,8 @@ class Engine(BaseEngine):
     def _forget_caches(self) -> None:
         self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)
         for drafter in self._drafters:
-            drafter.forget()
+            if drafter.runner:
+                drafter.forget()
 
 
 def _growth(runner: Runner, rows: int, capacity: int) -> int:

@@ -91,7 +91,8 @@ class Job:
 
     @property
     def drafts(self) -> bool:
-        source = self.assistant_model is not None or self.settings.prompt_lookup or self.settings.constraint
+        free = self.settings.prompt_lookup or self.settings.past_answers or self.settings.constraint
+        source = self.assistant_model is not None or free
         stock = self.options.runner == "stock" or self.search.flag
         return bool(source) and self.settings.num_assistant_tokens != 0 and not stock
 

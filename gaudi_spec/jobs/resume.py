@@ -29,7 +29,7 @@ START_OVER = "To start over, choose another --output_dir."
 # Settings that bear on the speed alone. Any other, a new one included, is taken to bear on the answers.
 _SPEED = {"batch_size", "threads", "warmup", "n_iterations", "use_hpu_graphs", "limit_hpu_graphs"}
 _SPEED |= {"profiling_steps", "profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"}
-_DRAFTING = {"assistant_model", "assistant_quantize", "num_assistant_tokens", "prompt_lookup"}
+_DRAFTING = {"assistant_model", "assistant_quantize", "num_assistant_tokens", "prompt_lookup", "past_answers"}
 _SAMPLING = {"do_sample", "temperature", "top_p", "min_p", "seed", "acceptance"}
 # What a model's folder holds that loading reads. Notes, results and a trainer's state may change.
 _MODEL_FILES = (

@@ -32,7 +32,7 @@ def test_a_seed_gives_one_text_at_any_draft_length(asynchronous):
     settings = Settings(do_sample=True, temperature=0.8, top_p=0.95, seed=1, max_new_tokens=80)
     plain = toy_pair().generate(PROMPT, settings, **PLAIN).token_ids
     for length in (1, 4, 15, None):
-        answer = engine.generate(PROMPT, settings, num_assistant_tokens=length)
+        answer = engine.generate(PROMPT, settings, num_assistant_tokens=length, past_answers=False)
         assert answer.token_ids == plain
         assert 0 < answer.accepted < answer.drafted
     assert engine.generate(PROMPT, settings, seed=2).token_ids != plain

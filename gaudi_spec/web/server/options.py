@@ -15,6 +15,6 @@ class ServerOptions:
     max_queue: int = 64  # sequences that may wait for a row
     max_body_bytes: int = 1 << 20
     drain_seconds: float = 30
-    drafting: Settings = field(default_factory=Settings)  # requests set all the other fields
+    drafting: Settings = field(default_factory=lambda: Settings(past_answers=False))  # requests set the other fields
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()  # of web pages that may call the server
