@@ -16,7 +16,7 @@ class DrafterCosts:
         """`weights_prefilled` is `Drafter.prefill_share`."""
         self._costs, self._weights_prefilled = costs, weights_prefilled
         # Until they are measured: its step as a share of the target's, and a token of prefill as a share of its step.
-        self._step_share = runner.weight_bytes / target.weight_bytes
+        self._step_share = runner.step_bytes / target.step_bytes
         self._prefill_share = 2 / runner.traits.chunk if runner.traits.accelerator else 0.35
         # A CPU prefills in a time that goes with the weights, so the target's own prefill is a better guide.
         self._bound_by_arithmetic = not (target.traits.accelerator or runner.traits.accelerator)
