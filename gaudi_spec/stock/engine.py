@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from itertools import chain, groupby, islice
 
 from gaudi_spec.decoding.request import Request, Token
@@ -17,6 +18,7 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.stock.batch import Batch, Library
+from gaudi_spec.stock.padding import takes_batches
 from gaudi_spec.stock.session import Steps, StockSession
 from gaudi_spec.stock.stepped import SteppedBatch
 
@@ -45,7 +47,7 @@ class StockEngine(BaseEngine):
         batch_size = check_batch_size(batch_size)
         with self._exclusive():
             self._whole_runs.append(False)
-            for batch in _batches(requests, batch_size):
+            for batch in _batches(requests, batch_size if batch_size > 1 and self._takes_batches else 1):
                 with closing(self._steps(batch)) as steps:
                     for token in chain.from_iterable(steps):
                         if token.finish_reason:
@@ -77,6 +79,11 @@ class StockEngine(BaseEngine):
         finish = self._library.finish
         if finish and runs and all(runs):
             finish()
+
+    @cached_property
+    def _takes_batches(self) -> bool:
+        """On a card, optimum-habana's classes take arguments of their own, and the check would compile graphs."""
+        return self._library.asynchronous or takes_batches(self.model)
 
     def _steps(self, requests: Sequence[Request]) -> Steps:
         library = self._library

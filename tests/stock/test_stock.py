@@ -33,6 +33,17 @@ def test_a_padded_batch_gives_each_prompts_own_tokens(stock):
     assert (stock.statistics.tokens, stock.statistics.tokens_per_round) == (36, 1)
 
 
+@pytest.mark.parametrize("family", ["mamba", "bloom", "rwkv", "recurrent_gemma"])
+def test_a_model_that_reads_its_padding_is_decoded_a_row_at_a_time(tmp_path, family):
+    sizes = {"num_hidden_layers": 3, "lru_width": 64} if family == "recurrent_gemma" else {}
+    engine, job = gaudi_spec.load(tiny_checkpoint(tmp_path, family, **sizes), device="cpu"), replace(PLAIN, logprobs=0)
+    tokens = list(engine.run([engine.prompts.request(ids, job) for ids in PROMPTS[:2]], batch_size=2))
+    for answer in (token.completion for token in tokens if token.finish_reason):
+        alone = engine.generate(list(answer.prompt_ids), job)
+        assert answer.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert tokens[0].request is not tokens[1].request or family != "bloom"  # which keeps its batches
+
+
 @pytest.mark.parametrize("kind", ["eos", "stop", "penalty", "minimum", "ignored minimum", "bad words"])
 @pytest.mark.parametrize("keywords", [{}, {"num_beams": 1}], ids=["we choose", "the library chooses"])
 def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind, keywords):
