@@ -64,7 +64,9 @@ def test_end_tokens_stop_strings_and_limits_cut_as_in_plain_decoding(twins):
     stop = max(plain.text.split("\ufffd"), key=len)
     cases = [({"eos_token_ids": plain.token_ids[2:4]}, "eos"), ({"stop": stop}, "stop")]
     for changes, reason in [*cases, ({"max_new_tokens": 8}, "length")]:
-        expected, tokens = twins.generate(PROMPT, **changes, **PLAIN), list(twins.stream(PROMPT, **changes, **BLOCKS))
+        expected, counted = twins.generate(PROMPT, **changes, **PLAIN), twins.statistics.tokens
+        tokens = list(twins.stream(PROMPT, **changes, **BLOCKS))
+        assert twins.statistics.tokens - counted == len(expected.token_ids)
         answer = tokens[-1].completion
         assert (answer.token_ids, answer.text, answer.finish_reason) == (expected.token_ids, expected.text, reason)
         assert ([token.id for token in tokens], "".join(token.text for token in tokens)) == (
@@ -88,6 +90,20 @@ def test_log_probabilities_of_accepted_drafts_are_transformers(twins):
     expected = new_model(HYBRID)(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     assert answer.logprobs == pytest.approx(expected[-20:].tolist(), abs=1e-4)
     assert answer.accepted > 10
+
+
+@pytest.mark.parametrize("assistant", [True, False], ids=["sampled drafts", "looked-up drafts"])
+def test_rejection_sampling_draws_from_transformers_truncated_distribution(saved, assistant):
+    """Given the text so far, how often each rank is drawn has a known mean and variance."""
+    engine = load(saved(), saved(noise=0.1) if assistant else None)
+    job = {"do_sample": True, "top_k": 3, "seed": 0, "acceptance": "rejection", "num_assistant_tokens": 4}
+    answer = engine.generate([*range(320)], max_new_tokens=600, ignore_eos=True, prompt_lookup=not assistant, **job)
+    ids = torch.tensor([*answer.request.prompt_ids, *answer.token_ids])
+    best = new_model(HYBRID, **LONG)(ids[None]).logits[0, -601:-1].topk(3)
+    drawn, chances = best.indices == ids[-600:, None], best.values.softmax(-1)
+    assert drawn.any(1).all()
+    assert ((drawn.sum(0) - chances.sum(0)).abs() < 4 * (chances * (1 - chances)).sum(0).sqrt()).all()
+    assert 0 < answer.accepted < answer.drafted
 
 
 @pytest.mark.parametrize("drafts", [BLOCKS, {"num_assistant_tokens": 3}, {}], ids=["assistant", "lookup too", "paced"])
