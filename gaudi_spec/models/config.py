@@ -30,6 +30,13 @@ def caps_attention(text: Any) -> bool:
     return bool(getattr(text, "attn_logit_softcapping", None))
 
 
+def quantization_method(config: Any) -> str | None:
+    """How the checkpoint's weights are quantized already. A wrapper says it in its own config."""
+    settings = getattr(config, "quantization_config", None)
+    method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
+    return method or "unknown" if settings else None
+
+
 def rope_parameters(text: Any) -> dict[str, Any]:
     return getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
 

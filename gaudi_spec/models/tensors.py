@@ -69,8 +69,9 @@ class ModelTensors(StoredTensors):
             tensor = tensor.float()
         if self._wrapped and self._config.model_type == "qwen3_moe" and tensor.ndim == 3:
             # Qwen3-VL's experts are published inputs first. Like transformers, we go by the shape.
-            hidden_axis = 2 if name.endswith("gate_up_proj") else 1  # of [experts, outputs, inputs]
-            if tensor.shape[hidden_axis] != self._config.hidden_size:
+            stack = name.removesuffix("_scale_inv")  # FP8 scales are laid out as their weights are
+            hidden_axis = 2 if stack.endswith("gate_up_proj") else 1  # of [experts, outputs, inputs]
+            if super().__getitem__(stack).shape[hidden_axis] != self._config.hidden_size:
                 return tensor.transpose(1, 2)
         return tensor
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from gaudi_spec.models.config import quantization_method
+
 # transformers has no causal class for these. On text, the three axes of their RoPE hold the same position, which
 # makes it the ordinary one, and nothing else tells them from the family named here.
 _SAME_AS = {
@@ -41,8 +43,8 @@ def whole_class(wrapper: Any) -> Any:
 def text_config(config: Any) -> Any:
     """The config of a causal model that is the wrapper's language model. None if there is none, or no wrapper."""
     text = config.get_text_config()
-    # A quantizer's list of layers to skip, and remote code, go by the wrapper's names.
-    if text is config or hasattr(config, "auto_map") or getattr(config, "quantization_config", None):
+    # A quantizer's list of layers to skip, and remote code, go by the wrapper's names. FP8 tensors need no such list.
+    if text is config or hasattr(config, "auto_map") or quantization_method(config) not in (None, "fp8"):
         return None
     if config.model_type in (*_BOTH_WAYS, *_OWN_LOGITS):
         return None
@@ -54,6 +56,8 @@ def text_config(config: Any) -> Any:
         return None
     # Releases differ in which of the two says so. Either way, an output layer that is stored is used.
     text.tie_word_embeddings = any(getattr(one, "tie_word_embeddings", False) for one in (config, text))
+    if quantization_method(config):
+        text.quantization_config = config.quantization_config
     return text
 
 

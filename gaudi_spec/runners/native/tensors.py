@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from operator import mod
 from typing import NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
+from gaudi_spec.runners.native.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
-_PREFIXES = ("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder.")
+# The last is for a language model that was taken out of its wrapper and saved: transformers keeps the names.
+_PREFIXES = ("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder.", "model.language_model.")
 # transformers' name for a module, and the one that checkpoints may have instead
 _SAVED_NAMES = {"lm_head.": "embed_out.", ".mlp.": ".block_sparse_moe.", ".g_proj.": ".gate_proj."}
-_MXFP4_BLOCK = 32
-_MXFP4_LEVELS = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 class Part(NamedTuple):
@@ -115,21 +116,40 @@ class Tensors:
         if self._is_mxfp4(part.name):
             self._mxfp4(part)
             return Format.BF16
+        if self._fp8(part):
+            return Format.F32
         return FORMATS[self._checked(part.name, part.shape).dtype]
 
     def _read(self, part: Part) -> torch.Tensor:
         rows = slice(part.rows.start, part.rows.stop, part.rows.step) if part.rows else slice(None)
         if self._is_mxfp4(part.name):
-            return _expand_mxfp4(*(tensor[part.pick][rows] for tensor in self._mxfp4(part)))
+            return expand_mxfp4(*(tensor[part.pick][rows] for tensor in self._mxfp4(part)))
+        if fp8 := self._fp8(part):
+            levels, scales = fp8
+            return expand_fp8(levels[part.pick], scales[part.pick], rows)
         tensor = self._checked(part.name, part.shape)[tuple(slice(None) if i is None else i for i in part.pick)]
         return (tensor.T if part.transposed else tensor)[rows]
 
     def _mxfp4(self, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
         """gpt-oss's experts as they are published, which is outputs first: the levels and the exponents."""
         experts, inputs, outputs = part.shape
-        shape = (experts, outputs, round_up(inputs, _MXFP4_BLOCK) // _MXFP4_BLOCK)
+        shape = (experts, outputs, round_up(inputs, MXFP4_BLOCK) // MXFP4_BLOCK)
         levels = self._checked(f"{part.name}_blocks", (*shape, inputs // shape[-1] // 2), (torch.uint8,))
         return levels, self._checked(f"{part.name}_scales", shape, (torch.uint8,))
+
+    def _fp8(self, part: Part) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The levels and the grid of scales, if the part has those. A single scale is a grid of one block."""
+        scales = self._find(name := f"{part.name}_scale_inv")
+        if scales is None:
+            return None
+        levels = self._checked(part.name, part.shape, FP8)
+        scales = self._checked(name, scales.shape)
+        if scales.numel() == 1:
+            scales = scales.reshape(1, 1).expand(*part.shape[:-2], 1, 1)
+        fits = scales.ndim == levels.ndim and scales.shape[:-2] == levels.shape[:-2] and scales.numel()
+        if part.transposed or not fits or any(map(mod, levels.shape, scales.shape)):
+            raise UnsupportedError(f"The native runner cannot read {part.name}: its scales are {tuple(scales.shape)}.")
+        return levels, scales
 
     def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = (*FORMATS,)) -> torch.Tensor:
         tensor = self._find(name)
@@ -142,11 +162,3 @@ class Tensors:
         if tensor.shape != shape:
             raise UnsupportedError(f"The tensor {name} is {tuple(tensor.shape)}, but the config implies {shape}.")
         return tensor.detach()
-
-
-def _expand_mxfp4(levels: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """[outputs, blocks, 16] bytes of two levels, the lower half first, and [outputs, blocks]. Exact in bf16."""
-    values = torch.tensor(_MXFP4_LEVELS, dtype=torch.bfloat16)
-    pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
-    scales = torch.exp2(exponents.float() - 127).bfloat16()
-    return (torch.nn.functional.embedding(levels.int(), pairs).flatten(2) * scales[..., None]).flatten(1)

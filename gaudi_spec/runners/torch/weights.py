@@ -16,6 +16,7 @@ from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.host.memory import physical_cores, require_memory
 from gaudi_spec.models import wrappers
 from gaudi_spec.models.checkpoint import Checkpoint, is_plain, open_weights
+from gaudi_spec.models.config import quantization_method
 from gaudi_spec.models.merge import merge
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import Ranks
@@ -82,8 +83,8 @@ class _MissingTensorsError(InputError):
 
 
 def _from_wrapper(model_class: Any, checkpoint: Checkpoint, options: LoadOptions, keywords: dict[str, Any]) -> Any:
-    """Its language model, or all of it where the adapter or the tensors go by names that only the wrapper knows."""
-    if not (checkpoint.adapter and checkpoint.adapter.names_wrapper):
+    """Its language model, or all of it where an adapter, a quantizer or the tensors go by the wrapper's own names."""
+    if not ((checkpoint.adapter and checkpoint.adapter.names_wrapper) or quantization_method(checkpoint.wrapper)):
         with suppress(_MissingTensorsError):
             return _from_pretrained(model_class, checkpoint, options, keywords)
     whole = replace(checkpoint, config=checkpoint.wrapper, wrapper=None)
@@ -109,6 +110,11 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOpti
         raise _MissingTensorsError(
             f"{checkpoint.name} lacks {len(missing)} of the tensors that its config calls for, such as {missing[:1]}. "
             "Copy the model again, with its own config.json."
+        )
+    if ignored := sorted(name for name in report["unexpected_keys"] if name.endswith("_scale_inv")):
+        raise GaudiSpecError(
+            f"transformers leaves out FP8 scales of {checkpoint.name}, such as {ignored[0]}, and would give nonsense. "
+            "Use --runner native on a CPU, or the model's unquantized release."
         )
     return model
 

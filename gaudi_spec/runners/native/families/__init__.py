@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError, first_line
+from gaudi_spec.models.config import quantization_method
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.families import gemma, gpt, lfm, llama, qwen
 from gaudi_spec.runners.native.families.common import refuse
@@ -55,7 +56,6 @@ def describe(config: Any) -> Architecture:
 
 
 def _is_quantized(config: Any) -> bool:
-    """gpt-oss's MXFP4 experts do not count, since they are expanded as they are packed."""
-    settings = getattr(config, "quantization_config", None)
-    method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
-    return bool(settings) and not (method == "mxfp4" and config.model_type == "gpt_oss")
+    """FP8 weights and gpt-oss's MXFP4 experts do not count, since they are expanded as they are packed."""
+    method = quantization_method(config)
+    return method not in (None, "fp8") and (method, config.model_type) != ("mxfp4", "gpt_oss")
