@@ -58,7 +58,8 @@ def assistant_for(choice: Choice, name: str, target: Checkpoint) -> AnyAssistant
     if measuring(options.gaudi):
         _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
     elif choice.runner == "stock":
-        _log.warning("The assistant is not used: the stock runner decodes without drafts.")
+        level = logging.DEBUG if name == "auto" else logging.WARNING  # chat's default, which nobody has asked for
+        _log.log(level, "The assistant is not used: the stock runner decodes without drafts.")
     elif launch.is_leader():
         return prepare_assistant(name, target, choice)
     return None

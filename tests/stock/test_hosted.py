@@ -16,7 +16,7 @@ def engine(tmp_path_factory):
     parser = ArgumentParser()
     serve.add_arguments(parser)
     folder = tiny_checkpoint(tmp_path_factory.mktemp("bloom"), "bloom")
-    with hosting.loaded(parser.parse_args(["--model", folder, "--device", "cpu"])) as engine:
+    with hosting.loaded(parser.parse_args(["--model", folder, "--device", "cpu"])) as (engine, _):
         yield engine
 
 
