@@ -33,32 +33,32 @@ CONTEXT, WINDOW, CAPACITY, PEER_TOKENS, PEER_TURNS = 128, 6, 1024, 32, 3
 _INT8_BYTES = 1.035  # for each weight
 
 
-def _sizes(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
+def sizes_of(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     return dict(zip(names, (layers, hidden, intermediate, heads, kv_heads), strict=True)) | rest
 
 
 def qwen3_5(layers: int = 24) -> Any:
-    sizes = _sizes(layers, 1024, 3584, 8, 2, linear_num_value_heads=16, tie_word_embeddings=True)
+    sizes = sizes_of(layers, 1024, 3584, 8, 2, linear_num_value_heads=16, tie_word_embeddings=True)
     return transformers.AutoConfig.for_model("qwen3_5_text", **sizes)
 
 
 def gemma4(layers: int = 35) -> Any:
     kinds = ["full_attention" if index % 5 == 4 else "sliding_attention" for index in range(layers)]
-    sizes = _sizes(layers, 1536, 6144, 8, 1, layer_types=kinds, num_kv_shared_layers=layers * 4 // 7 // 5 * 5)
+    sizes = sizes_of(layers, 1536, 6144, 8, 1, layer_types=kinds, num_kv_shared_layers=layers * 4 // 7 // 5 * 5)
     return transformers.AutoConfig.for_model(
         "gemma4_text", use_double_wide_mlp=True, final_logit_softcapping=30.0, **sizes
     )
 
 
 def lfm2(layers: int = 16) -> Any:
-    sizes = _sizes(layers, 2048, 12288, 32, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14])
+    sizes = sizes_of(layers, 2048, 12288, 32, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14])
     return transformers.AutoConfig.for_model("lfm2", **sizes)
 
 
 def qwen3_moe(layers: int = 8) -> Any:
     """Eight of its 48 layers, so that it fits."""
-    return transformers.AutoConfig.for_model("qwen3_moe", **_sizes(layers, 2048, 6144, 32, 4, head_dim=128))
+    return transformers.AutoConfig.for_model("qwen3_moe", **sizes_of(layers, 2048, 6144, 32, 4, head_dim=128))
 
 
 FAMILIES: dict[str, Callable[..., Any]] = {
@@ -73,7 +73,7 @@ def llama_like(config: Any, step_bytes: int) -> Any:
     """As deep and as wide, with the same vocabulary, and an MLP that makes up the bytes."""
     layers, hidden, vocabulary = config.num_hidden_layers, config.hidden_size, config.vocab_size
     columns = (step_bytes / _INT8_BYTES / hidden - vocabulary) / layers - 2.5 * hidden
-    sizes = _sizes(layers, hidden, round(columns / 3 / 32) * 32, hidden // 128, hidden // 512, vocab_size=vocabulary)
+    sizes = sizes_of(layers, hidden, round(columns / 3 / 32) * 32, hidden // 128, hidden // 512, vocab_size=vocabulary)
     return transformers.AutoConfig.for_model(
         "llama", max_position_embeddings=CAPACITY, tie_word_embeddings=True, **sizes
     )
@@ -92,13 +92,17 @@ def _tensor_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items() if name not in tied}
 
 
-def random_runner(config: Any, threads: int) -> Runner:
-    """Its matrices are overlapping views of a few random numbers, which cost nothing until they are packed."""
+def random_weights(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+    """The matrices are overlapping views of a few random numbers, which cost nothing until they are packed."""
     pool, weights = (0.02 * torch.randn(1 << 22)).bfloat16(), {}
-    for index, (name, shape) in enumerate(tensor_shapes(config).items()):
+    for index, (name, shape) in enumerate(shapes.items()):
         strides = (101, 3, 1)[-len(shape) :]
         weights[name] = pool.as_strided(shape, strides, 997 * index) if len(shape) > 1 else torch.ones(shape)
-    model = SimpleNamespace(config=config, state_dict=lambda: weights)
+    return weights
+
+
+def random_runner(config: Any, threads: int) -> Runner:
+    model = SimpleNamespace(config=config, state_dict=lambda: random_weights(tensor_shapes(config)))
     runner = NativeBackend().from_model(model, LoadOptions(threads=threads), "int8")
     runner.reserve(1, CAPACITY)
     return runner
