@@ -50,8 +50,13 @@ class Benchmark:
 
     def acceptance_by_depth(self) -> dict[str, list[float]]:
         """Of each contender with an assistant, in the latest repeat."""
-        pairs = zip(self.contenders, self.engines[1:], strict=False)
-        return {contender.name: depths for contender, engine in pairs if (depths := engine.acceptance_by_depth())}
+        return {name: depths for name, engine in self._by_name() if (depths := engine.acceptance_by_depth())}
+
+    def advice(self) -> list[str]:
+        return [f"{name}: {advice}" for name, engine in self._by_name() if (advice := engine.advice())]
+
+    def _by_name(self) -> Iterator[tuple[str, Engine]]:
+        return zip((contender.name for contender in self.contenders), self.engines[1:], strict=False)
 
     def close(self) -> None:
         for engine in reversed(self.engines):

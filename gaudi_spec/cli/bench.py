@@ -99,6 +99,8 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
                 report.write(folder, results, recorded, facts, depths)
             if results:
                 print(harmless(report.table(results, facts, depths)))
+        for advice in benchmark.advice():
+            logger.warning("%s", advice)
     if folder and find_spec("matplotlib"):
         report.draw(folder / "bench.png", results, f"{args.model_name_or_path}: {facts['runner']}")
     elif folder:

@@ -32,7 +32,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add(
         "--assistant_model",
         metavar="MODEL",
-        help="a small model that drafts; `auto` finds one, and `self` is a low-bit copy of the target",
+        help="a small model or a trained drafter; `auto` finds one, `mtp` is the target's own drafting layer, "
+        "and `self` is a low-bit copy of the target",
     )
     add("--device", "-d", choices=DEVICES, default="auto", help="default: a Gaudi if there is one, else the CPU")
     add("--quantize", choices=PRECISIONS, default="none", help="the target's weights (default: none)")

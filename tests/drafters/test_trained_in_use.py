@@ -186,3 +186,4 @@ def test_bench_races_trained_drafters_on_one_target_and_shows_acceptance_by_dept
     assert all(run.token_ids == result.runs["plain"].token_ids for run in result.runs.values())
     table = report.table([result], depths=benchmark.acceptance_by_depth())
     assert all(re.search(rf"Acceptance by depth.*- with {name}: \d+%", table, re.DOTALL) for name in names)
+    assert ["far below" in advice for advice in benchmark.advice()] == [True, True]

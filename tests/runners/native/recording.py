@@ -2,19 +2,29 @@
 
 import ctypes
 import struct
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
+import gaudi_spec
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PANEL, TOKEN_FIELDS, Format, Kind, Packing, round_up
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.packing import Layout
+from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.self_test import multiply
 from gaudi_spec.runners.native.tensors import FORMATS
 from tests.runners.native.rig import DTYPES, build, hard_cases, lossless_inputs, start, text
+from tests.support.drafters import gemma4, muse, rewrite
+
+_DFLASH2 = {"architectures": ["DFlash2DraftModel"], "conv_group_size": 4, "selector_rank": 4}
 
 
 class Call(NamedTuple):
@@ -44,9 +54,13 @@ class Recorder:
         last = ops[-1]
         result = (last.out, 4 * last.out_stride * (work.wanted if last.wanted_only else work.count))
         arrays = [result, (work.tokens, 4 * TOKEN_FIELDS * work.count), *(self.arrays or _product_arrays(last, work))]
+        self.record(ops, work, arrays)
+
+    def record(self, ops, work, arrays):
+        """The first array is the result."""
         message = _arrays(arrays) + struct.pack("<Q", len(ops)) + bytes(ops) + bytes(work)
         self.library.replay(ops, work)
-        self.calls.append(Call(self.label, message, ctypes.string_at(*result), self.tolerance))
+        self.calls.append(Call(self.label, message, ctypes.string_at(*arrays[0]), self.tolerance))
 
 
 def record_calls():
@@ -78,7 +92,43 @@ def record_calls():
             runner.step([Window(1, 127, [last_id], 1, long)])
             if sliding:  # around the ring
                 runner.step([Window(1, 128, text(9), 2, runner_ups=[(128, 5)])])
+    _record_drafters(recorder)
     return recorder.calls
+
+
+def _record_drafters(recorder):
+    """Every pass of a round that ends in floats: in a buffer, or in the cache of features."""
+
+    def replay(program, ops, work):
+        target, last = engine.target, ops[-1]
+        if last.kind == Kind.STORE:
+            return recorder.library.replay(ops, work)
+        spans = [*map(_span, [target._packed.data, target._drafters[1].data, *program._memory])]
+        spans += [(work.tokens, 4 * TOKEN_FIELDS * work.count), (work.panels or 0, 4 * work.listed)]
+        end = last.out or last.cache
+        logits = (end, 4 * last.out_stride * work.wanted)
+        result = next((span for span in spans if 0 <= end - span[0] < span[1]), logits)
+        return recorder.record(ops, work, [result, *(span for span in spans if span != result)])
+
+    def recorded(method):
+        return lambda program, _, *rest: method(program, SimpleNamespace(replay=partial(replay, program)), *rest)
+
+    with tempfile.TemporaryDirectory() as folder:
+        block, gemma = muse(Path(folder, "block")), gemma4(Path(folder, "gemma"))
+        rewrite(block.assistant, lambda config: config | _DFLASH2, lambda stored: stored | _dflash2_tensors())
+        for case in (block, gemma):
+            recorder.label, recorder.tolerance = f"the drafter {case.assistant}", 1e-4
+            engine = gaudi_spec.load(case.target, case.assistant, assistant_quantize="none", threads=3, max_context=16)
+            with mock.patch.multiple(Program, replay=recorded(Program.replay), multiply=recorded(Program.multiply)):
+                engine.generate([text(13), text(2)], max_new_tokens=3, num_assistant_tokens=2, batch_size=2)
+
+
+def _dflash2_tensors():
+    shapes = {f"candidate_selector.{side}_codebook": (320, 4) for side in ("predecessor", "successor")}
+    shapes["candidate_selector.hidden_projection.weight"] = (4, 64)
+    for module in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
+        shapes |= {f"{module}.base_kernel": (2, 2, 64), f"{module}.kernel_projection.weight": (64, 64)}
+    return {name: 0.2 * torch.randn(shape, generator=torch.Generator()) for name, shape in shapes.items()}
 
 
 def _product_arrays(op, work):

@@ -80,7 +80,8 @@ def _keep(plan: Recorder, spec: DrafterSpec, target: Loan) -> None:
         plan.normalize(View(x, place * size), View(x, place * size), size, plan.gains(f"fc_norm.{place}", size))
     if isinstance(spec, Eagle3 | DFlash):
         x = plan.linear("fc", x, Buffer("feature", spec.feature_size))
-    plan.emit(Kind.KEEP, x, **_features(spec))
+    # A Gemma 4 assistant reads only the state that gave the latest token, so prompts still skip the shared layers.
+    plan.emit(Kind.KEEP, x, wanted_only=isinstance(spec, Gemma4Assistant), **_features(spec))
 
 
 def _mtp(plan: Recorder, spec: Mtp, target: Loan) -> None:

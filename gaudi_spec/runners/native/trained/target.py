@@ -81,18 +81,22 @@ def _with_taps(
     plan: list[Operation], model: Architecture, taps: Sequence[int], keeping: list[Operation]
 ) -> list[Operation]:
     head = len(plan) - 1 - (plan[-2].kind == Kind.QUANTIZE)  # where the output layer begins
-    copies: dict[int, list[Operation]] = {}  # by the operation that they go before
+    added: dict[int, list[Operation]] = {}  # by the operation that they go before
     for place, tap in enumerate(taps):
         before = head if tap == FINAL else next(at for at, operation in enumerate(plan) if operation.layer >= tap)
         source = plan[-1].source if tap == FINAL else View(Buffer("residual", model.hidden))
         out = View(taps_buffer(model, taps), place * model.hidden)
         copy = Operation(Kind.SCALE, source, out, numbers={"heads": 1, "inputs": model.hidden})
-        copies.setdefault(before, []).append(copy)
-    tapped, last = [], max(copies)
+        added.setdefault(before, []).append(copy)
+    # If every token's feature is kept, every token is computed up to the last tap, though its logits are not wanted.
+    latest_only = keeping[-1].numbers["wanted_only"]
+    everyone, tapped = 0 if latest_only else max(added), []
+    added.setdefault(head, []).extend(keeping)
     for at, operation in enumerate(plan):
-        tapped += copies.get(at, []) + (keeping if at == head else [])
-        # Up to the last tap every token is computed, and not only those whose logits are wanted.
-        tapped.append(
-            replace(operation, numbers=operation.numbers | {"wanted_only": False}) if at < last else operation
-        )
+        tapped += [_for_tokens(one, wanted_only=latest_only) for one in added.get(at, [])]
+        tapped.append(_for_tokens(operation, wanted_only=False) if at < everyone else operation)
     return tapped
+
+
+def _for_tokens(operation: Operation, wanted_only: bool) -> Operation:
+    return replace(operation, numbers=operation.numbers | {"wanted_only": wanted_only})
