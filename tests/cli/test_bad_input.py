@@ -143,7 +143,7 @@ def test_a_folder_that_is_not_quite_a_model(generate, no_loading, tmp_path):
     assert "GGUF is not read" in generate("--model", tmp_path).error
 
 
-@pytest.mark.parametrize("words", [[], ["--model", "any"], ["chat"]])
+@pytest.mark.parametrize("words", [[], ["--model", "any"], ["talk"]])
 def test_without_a_command_the_commands_are_listed(words, capsys):
     assert cli.main(words) == 2
     assert re.search("generate.*bench.*serve.*demo.*doctor", capsys.readouterr().err)
