@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--fit", choices=["two-term", "bandwidth"], default="two-term")
     parser.add_argument("--tables", nargs="+", choices=["clock", "decoding"], default=["clock", "decoding"])
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="lines of the second table")
-    parser.add_argument("--top_p", type=float, help="sample on our side; upstream stays greedy")
+    parser.add_argument("--top_p", type=float, help="sample, on both sides")
     parser.add_argument("--prompt_tokens", type=int, default=128)
     parser.add_argument("--new_tokens", type=int, default=256)
     args = parser.parse_args()
@@ -57,10 +57,11 @@ def main() -> None:
     from tests.gaudi.pricing import FITS, Pricing
 
     torch.set_num_threads(1)  # the clock counts this thread's time
-    logging.disable(logging.WARNING)
+    logging.disable(logging.INFO)
     time.perf_counter = clock.now  # the pacer's
     if args.source:
         sys.path.insert(0, args.source)
+        allow_short_rope_tables()
     from gaudi_spec.gaudi.classes import adapt_transformers
 
     adapt_transformers()
@@ -69,6 +70,17 @@ def main() -> None:
             check_clock(Path(folder))
         if "decoding" in args.tables:
             project(Path(folder), args)
+
+
+def allow_short_rope_tables() -> None:
+    """The first release gives the fused kernel such a table in its self-check, which is not timed."""
+    from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2 as kernel
+
+    def apply(states, cos, sin, positions, strict=kernel.apply):
+        copies = -(-states.shape[2] // cos.shape[2])
+        return strict(states, cos.repeat(1, 1, copies, 1), sin.repeat(1, 1, copies, 1), positions)
+
+    kernel.apply = staticmethod(apply)
 
 
 def check_clock(folder: Path) -> None:
@@ -87,7 +99,7 @@ def project(folder: Path, args: argparse.Namespace) -> None:
     upstream = {}
     for name, batch, acceptance in (CASES[index] for index in args.cases):
         if (name, batch) not in upstream:
-            upstream[name, batch] = upstream_speed(folder, name, batch, args.prompt_tokens, args.new_tokens)
+            upstream[name, batch] = upstream_speed(folder, name, batch, args.prompt_tokens, args.new_tokens, args.top_p)
         theirs, (ours, counts) = upstream[name, batch], our_speed(folder, name, batch, acceptance, args)
         widths = {"launches": 10, "uploads": 9, "blocking_uploads": 10, "read_backs": 12}
         spent = "".join(f"{counts[key]:{width}.1f}" for key, width in widths.items())

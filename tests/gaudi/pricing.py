@@ -91,7 +91,7 @@ def prompts(count, length, shift=0):
     return [(CYCLE + CYCLE)[start : start + length] for start in starts]
 
 
-def upstream_speed(folder, name, batch, prompt_tokens, new_tokens):
+def upstream_speed(folder, name, batch, prompt_tokens, new_tokens, top_p=None):
     """Tokens a second of optimum-habana's `generate`, with the flags of its published figures."""
     from optimum.habana.transformers.generation import GaudiGenerationConfig
 
@@ -100,6 +100,7 @@ def upstream_speed(folder, name, batch, prompt_tokens, new_tokens):
     model.generation_config = GaudiGenerationConfig(
         use_cache=True, static_shapes=True, bucket_size=-1, reuse_cache=True, trim_logits=True, attn_softmax_bf16=True,
         max_new_tokens=new_tokens, pad_token_id=0, eos_token_id=0,
+        **({"do_sample": True, "top_p": top_p, "top_k": 0} if top_p else {}),
     )  # fmt: skip
     for _ in ("capture", "time"):
         began, ids = clock.now(), torch.tensor(prompts(batch, prompt_tokens)).to("hpu")
