@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from gaudi_spec.decoding.drafter import Budget, Proposal
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling.device_chain import DeviceChain
 from gaudi_spec.decoding.sampling.host_sampler import HostChain
-from gaudi_spec.drafters.block_heads import BlockHeads
 from gaudi_spec.drafters.trained import TrainedDrafter
+from gaudi_spec.models.trained.block_heads import BlockHeads
 from gaudi_spec.models.trained.spec import DFlash
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.runners.trained import TrainedRunner
@@ -22,6 +25,7 @@ class BlockDrafter(TrainedDrafter):
         spec = runner.spec
         assert isinstance(spec, DFlash)
         self._heads = BlockHeads(spec, runner.host_heads, runner.token_ids)
+        self._estimates = spec.confidence_head and not runner.queue
         self._most = min(spec.most_drafts, MAX_DRAFTS)
         # A block's positions see each other, so a block does not shrink with the drafts that are wanted.
         self._usual = self._most if runner.traits.accelerator else min(self._most, _CPU_BLOCK - (not spec.from_anchor))
@@ -30,10 +34,14 @@ class BlockDrafter(TrainedDrafter):
         return min(super().room(row), self._size(row))
 
     def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
-        reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1)
+        runner, size = self.runner, max(map(self._size, rows))
+        reads = self._catch_up(rows, runner.traits.chunk if len(rows) == 1 and not runner.queue else MAX_DRAFTS + 1)
         windows = [self._window(row, start, ids, 0) for row, (start, ids) in zip(rows, reads, strict=True)]
-        logits, hidden = self.runner.draft_blocks(windows, max(map(self._size, rows)))
-        chain = HostChain(self.runner, rows, self.runner.vocab_size, runner_ups=False)
+        chain = self._sampler.chain(rows, runner.vocab_size, runner_ups=False)
+        if isinstance(chain, DeviceChain):
+            return self._proposal(rows, chain.blocks(*runner.plan_blocks(windows, size), budget.lengths), steps=1)
+        assert isinstance(chain, HostChain)
+        logits, hidden = runner.draft_blocks(windows, size)
         drafts, memories = chain.drafts(), [self._heads.begin() for _ in rows]
         drafting = list(range(len(rows)))
         for depth in range(max(budget.lengths)):
@@ -41,12 +49,13 @@ class BlockDrafter(TrainedDrafter):
             if depth and any(rows[at].uses_rejection for at in drafting) and not budget.go_on(drafts):
                 drafting = [at for at in drafting if not rows[at].uses_rejection]
             for at in (drafting := [at for at in drafting if depth < budget.lengths[at]]):
-                row, draft = rows[at], drafts[at]
-                previous = (draft.tokens or row.ids)[-1]
-                scores, confidence = self._heads.score(logits[at, depth], hidden[at, depth], previous, memories[at])
+                row, draft, scores = rows[at], drafts[at], logits[at, depth]
+                previous = torch.tensor((draft.tokens or row.ids)[-1])
+                if not runner.queue:  # a card has applied the heads itself
+                    scores = self._heads.score(scores, hidden[at, depth], previous, memories[at])
                 chain.append(row, draft, scores.numpy())
-                if confidence is not None:
-                    draft.evidence[-1] = confidence
+                if self._estimates:
+                    draft.evidence[-1] = float(self._heads.confidence(hidden[at, depth], previous))
         return self._proposal(rows, drafts, steps=1)
 
     def _size(self, row: Row) -> int:

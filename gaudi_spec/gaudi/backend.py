@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi import software
 from gaudi_spec.gaudi.classes import convert_class, is_optimized, is_unpatched, optimized_class_serves, unpatched_class
 from gaudi_spec.gaudi.detect import check_mode
-from gaudi_spec.gaudi.graph_runner import GraphRunner
+from gaudi_spec.gaudi.graph_runner import GraphDrafter, GraphRunner
 from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import adopt_device, open_device, place
@@ -27,6 +27,8 @@ from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.torch.trained.runner import TorchDrafter
+from gaudi_spec.runners.torch.trained.step import DrafterStep
 from gaudi_spec.runners.torch.weights import Group
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,19 @@ class GaudiBackend(TorchBackend):
         adopt_device()
         return _Paths(type(model).__name__, model, options, assistant, self.group).first_passing(None)
 
+    def drafter_runner(self, step: DrafterStep, options: LoadOptions) -> TorchDrafter:
+        """It has no self-check, since no draft can change the answer. Its graphs prove themselves in warm-up."""
+        fix_expert_shapes(step)
+        if (launcher := _fastest_launcher(options)) is GraphLauncher:
+            return GraphDrafter(step, cast(Step, step), options.gaudi, None, assistant=True)
+        return TorchDrafter(step, step, partial(launcher, gaudi=options.gaudi))
+
+
+def _fastest_launcher(options: LoadOptions) -> type[HpuLauncher]:
+    if software.compiles(options):
+        return CompiledLauncher
+    return GraphLauncher if software.captures_graphs(options) else HpuLauncher
+
 
 def _is_remote(config: Any, options: LoadOptions) -> bool:
     return options.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -79,7 +94,7 @@ class _Paths:
 
     def _fastest_first(self, read_again: Callable[[], Any] | None) -> Iterator[type[HpuLauncher]]:
         """From optimum-habana's class to transformers' own, then from graphs to none. It changes `model` on the way."""
-        fastest = self._fastest_launcher()
+        fastest = _fastest_launcher(self._options)
         if is_optimized(self.model) and optimized_class_serves(self.model.config):
             yield fastest
         self._move_to_unpatched_class(read_again)
@@ -98,11 +113,6 @@ class _Paths:
         )
         runner.description += f", {self._class_name()}"
         return runner
-
-    def _fastest_launcher(self) -> type[HpuLauncher]:
-        if software.compiles(self._options):
-            return CompiledLauncher
-        return GraphLauncher if software.captures_graphs(self._options) else HpuLauncher
 
     def _attempt(self, launcher: type[HpuLauncher]) -> TorchRunner | None:
         path = self._class_name() + {GraphLauncher: " with HPU graphs", CompiledLauncher: ", compiled"}.get(

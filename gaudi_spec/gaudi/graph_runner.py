@@ -18,6 +18,7 @@ from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import TOLERANCES, behind_placeholders, distances
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.torch.trained.runner import TorchDrafter
 from gaudi_spec.runners.torch.weights import Group
 
 
@@ -56,8 +57,11 @@ class GraphRunner(TorchRunner):
         windows, drafted = behind_placeholders(self._launcher, windows)
         step = self._pass(windows, shape)
         # The graph goes first, or it would find the right keys and values in the cache without writing them.
+        # A trained drafter gives -inf for the tokens that it does not score.
         got, expected = (
-            self._run(way, step, self._launcher.upload([step.inputs]), drafted)[0].cpu()[: shape.batch]
+            self._run(way, step, self._launcher.upload([step.inputs]), drafted)[0]
+            .cpu()[: shape.batch]
+            .nan_to_num(torch.nan, neginf=0)
             for way in (self._launcher, self._ungraphed)
         )
         error, tolerance = float(distances(got, expected).max()), TOLERANCES[self.precision]
@@ -74,3 +78,7 @@ class GraphRunner(TorchRunner):
         self._launcher = self._ungraphed
         gc.collect()  # a graph that is destroyed later would end another model's capture
         self.reserve(self.rows, self.capacity)  # a wrong graph may have left NaN in the cache
+
+
+class GraphDrafter(GraphRunner, TorchDrafter):
+    """A trained drafter over such graphs."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.host import launch
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.parallel.group import Group
 from gaudi_spec.runners.base import Pass, Runner, Window
 from gaudi_spec.runners.queue import Queue
@@ -25,11 +26,12 @@ class ShardedRunner(Runner):
     Only rank 0 reads a clock, draws noise or looks at logits, so the ranks have nothing to disagree about.
     """
 
-    def __init__(self, shard: Runner, group: Group) -> None:
+    def __init__(self, shard: Runner, group: Group, checkpoint: Checkpoint | None = None) -> None:
         for name in _SHARED:
             setattr(self, name, getattr(shard, name))
         self.shard = shard
         self.group = group
+        self.checkpoint = checkpoint  # if the model was read from one
         self._turns = 0  # open on rank 0, one inside another
         self._closed = False
 

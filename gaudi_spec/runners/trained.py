@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Pass, Runner, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,5 +48,13 @@ class TrainedRunner(Runner):
         """For a block drafter, whose `step` gives no logits: read the windows, and draft on from their last tokens.
 
         The block is as short as gives so many drafts. It may reach past `capacity`, and is not kept.
+        """
+        raise NotImplementedError
+
+    def plan_blocks(self, windows: Sequence[Window], drafts: int) -> tuple[Pass, int]:
+        """`draft_blocks` as a pass to `launch`, for windows of at most 16 tokens, and its logits for each window.
+
+        Only a runner with a `queue` needs it. Such a runner applies the `host_heads` itself, along the best path, and
+        its `Blocks` have no hidden states.
         """
         raise NotImplementedError

@@ -17,7 +17,8 @@ from gaudi_spec.models.trained.spec import Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from tests.support import drafters, speculators_cases
 
-RUNNERS = ["native"]
+# Dialects, traps and decoding settings are handled before any runner, so the slower one takes one case of each network.
+ON_TORCH = ["mtp-moe", "dflash-muse", "gemma4", "eagle3-norms-before", "eagle3.1", "dflash", "dspark", "dflash2"]
 NEW_TOKENS = 14
 _SHARED = random.Random(0).choices(range(8, 300), k=70)  # longer than a chunk
 PROMPTS = [[*_SHARED, 11, 12, 13], [*_SHARED[:66], 20], [30, *_SHARED[1:17]], [5]]
@@ -67,8 +68,11 @@ def _compare(case, rounds):
             )
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize("name", [*map(_in_its_environment, drafters.CASES | speculators_cases.CASES)])
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [_in_its_environment(name, "native") for name in drafters.CASES | speculators_cases.CASES]
+    + [_in_its_environment(name, "torch") for name in ON_TORCH],
+)
 def test_draft_logits_are_the_oracles_through_rejections_batches_and_shared_prefixes(
     name, runner, case_named, monkeypatch, caplog
 ):
@@ -144,18 +148,20 @@ TRAPS = [
 ]
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize(("name", "trap", "plant"), [_in_its_environment(*trap) for trap in TRAPS])
-def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plant, runner, case_named, monkeypatch):
+def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plant, case_named, monkeypatch):
     case = case_named(name)
     plant(monkeypatch)
-    rounds = _rounds(_load(case, runner, assistant_quantize="none"), case, monkeypatch, PROMPTS[2:3])
+    rounds = _rounds(_load(case, "native", assistant_quantize="none"), case, monkeypatch, PROMPTS[2:3])
     with pytest.raises(AssertionError, match="not close"):
         _compare(case, rounds)
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize("name", [*map(_in_its_environment, ["mtp", "dflash-muse", "gemma4", "eagle3", "dspark"])])
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [_in_its_environment(name, "native") for name in ("mtp", "dflash-muse", "gemma4", "eagle3", "dspark")]
+    + [("dflash-muse", "torch")],
+)
 def test_the_text_is_that_of_the_target_alone(name, runner, case_named):
     case, precision = case_named(name), {"quantize": "int8"} if runner == "native" else {}
     alone, engine = gaudi_spec.load(case.target, runner=runner, **precision), _load(case, runner, **precision)

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from gaudi_spec.runners.native.trained.shortlist import COMMON, shortlist
 from safetensors.torch import load_file
 from scipy.stats import chisquare
 
@@ -22,7 +23,6 @@ from gaudi_spec.loading import siblings
 from gaudi_spec.loading.assistants import prepare_assistant
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.native.trained.shortlist import COMMON, shortlist
 from tests.support.drafters import muse, rewrite
 
 FIXED = {"num_assistant_tokens": 3, "max_new_tokens": 40, "ignore_eos": True, "prompt_lookup": False}

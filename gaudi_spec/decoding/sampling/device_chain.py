@@ -74,7 +74,36 @@ class DeviceChain:
     def drafts(self) -> list[Draft]:
         if self._noted:
             self._launch()
-        drafts = self._launched()
+        return self._settled(self._launched())
+
+    def blocks(self, step: Pass, stride: int, lengths: Sequence[int]) -> list[Draft]:
+        """In place of all other calls: drafts of these lengths, from one pass with `stride` positions for each row."""
+        queue, rows, table, count = self._queue, self._rows, self._drawn_from, step.positions
+        runs = [range(lane * stride, lane * stride + length) for lane, length in enumerate(lengths)]
+        parts = [step.inputs]
+        if self._mode is not Mode.GREEDY:
+            parts.append(fields := settings_fields(count, rows, runs, table is not None))
+            keys = [row.draft_key(depth) for row, run in zip(rows, runs, strict=True) for depth in range(len(run))]
+            set_keys(fields, [at for run in runs for at in run], keys)
+            if table is not None:
+                fields[:, graphs.FIELDS] = range(count)
+        scores, tape = self._runner.launch(step, queue.upload(parts), None)
+        if self._penalized:  # a grammar's mask is known only for the first draft
+            pairs = zip(rows, runs, strict=True)
+            positions = [
+                Position(at, row, ()) for row, run in pairs for at in run[: 1 if row.penalties.constraint else None]
+            ]
+            scores = queue.run(graphs.penalize, scores, *upload_penalties(queue, scores, positions))
+        record = UnreadRecord(
+            queue, *queue.run(graphs.draft, scores, tape, self._mode, table, count, self._size), count
+        )
+        drafts = [Draft("assistant", list(map(placeholder, run)), [0.0] * len(run), unread=record) for run in runs]
+        for row, run, draft in zip(rows, runs, drafts, strict=True):
+            if table is not None and row.uses_rejection:
+                draft.drawn_from = [Line(table, at) for at in run]
+        return self._settled(drafts)
+
+    def _settled(self, drafts: list[Draft]) -> list[Draft]:
         for row, draft in zip(self._rows, drafts, strict=True):
             if not self._same_ids or row.penalties.constraint:  # the host must translate it, or hold it to the grammar
                 draft.settle()

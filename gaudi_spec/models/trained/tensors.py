@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from gaudi_spec.errors import require
 from gaudi_spec.models.tensors import EMBEDDING, HEAD
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
+
+_log = logging.getLogger(__name__)
 
 MTP_PREFIX = "mtp."
 _RENAMED = (
@@ -65,6 +68,11 @@ class DrafterTensors(Mapping[str, torch.Tensor]):
         for own, theirs in (("embed_tokens.weight", embedding), ("lm_head.weight", head or embedding)):
             if own in self and theirs and torch.equal(self[own], target[theirs].to(self[own].dtype)):
                 del self._names[own]
+
+    def warn_of_unused(self, used: Iterable[str]) -> None:
+        """They are the mark of a variant that is not known here, which would draft badly and show no other sign."""
+        if unused := sorted({*self} - {*used, *self.host_heads(), "d2t", _ORDERING}):
+            _log.warning("%s has tensors that are not used, such as %s, so it may draft badly.", self.name, unused[0])
 
     def token_ids(self) -> torch.Tensor | None:
         """The token that each row of its output layer scores. None if the rows are the vocabulary."""

@@ -6,14 +6,19 @@ from typing import Any
 
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.models.checkpoint import Checkpoint
+from gaudi_spec.models.trained.spec import DrafterSpec
+from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.backend import Backend
+from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.checks import find_problem
 from gaudi_spec.runners.torch import support
-from gaudi_spec.runners.torch.launch import CompilingLauncher
+from gaudi_spec.runners.torch.launch import CompilingLauncher, Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.torch.trained.runner import TorchDrafter, attach
+from gaudi_spec.runners.torch.trained.step import DrafterStep
 from gaudi_spec.runners.torch.weights import Group, read_model, use_threads
 
 
@@ -39,6 +44,22 @@ class TorchBackend(Backend):
         if options.threads:
             use_threads(options)
         return self._checked_runner(model, options, assistant)
+
+    def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:
+        if options.assistant_quantize not in (None, "none"):
+            raise UnsupportedError(
+                f"It runs on the target's torch runner, which has no {options.assistant_quantize} weights. "
+                "Leave the assistant_quantize option out."
+            )
+
+    def load_drafter(
+        self, target: Runner, spec: DrafterSpec, tensors: DrafterTensors, options: LoadOptions, quantize: str
+    ) -> TorchDrafter:
+        assert isinstance(target, TorchRunner)
+        return self.drafter_runner(attach(target, spec, tensors), options).beside(target, target)
+
+    def drafter_runner(self, step: DrafterStep, options: LoadOptions) -> TorchDrafter:
+        return TorchDrafter(step, step, CompilingLauncher if options.torch_compile else Launcher)
 
     def _checked_runner(self, model: Any, options: LoadOptions, assistant: bool) -> TorchRunner:
         family = model.config.model_type

@@ -59,16 +59,24 @@ class Buffer:
 
     def write(self, states: Tensor) -> Tensor:
         """Store [batch, heads, width, head size], and return the step's rows: [batch, heads, span, head size]."""
-        cursor = self.cursor
-        batch, heads, _, size = states.shape
+        self.store(states)
+        return self.read(None if len(states) == self.cursor.row_count else self.cursor.rows, self.cursor.span)
+
+    def store(self, states: Tensor) -> None:
         if not self.heads:
-            self.heads = heads
-            self._zero(states)
-        self.lines.index_copy_(0, cursor.indices(heads), states.reshape(-1, size))
-        stored = self.lines.view(cursor.row_count, heads, cursor.slot_count, size)
-        if cursor.span < cursor.slot_count:
-            stored = stored[:, :, : cursor.span]
-        return stored if batch == cursor.row_count else stored.index_select(0, cursor.rows)
+            self.learn(states.shape[1], states)
+        self.lines.index_copy_(0, self.cursor.indices(self.heads), states.reshape(-1, states.shape[-1]))
+
+    def read(self, rows: Tensor | None, span: int) -> Tensor:
+        """None stands for all rows, which need no copy."""
+        stored = self.lines.view(self.cursor.row_count, self.heads, self.cursor.slot_count, self.lines.shape[-1])
+        if span < self.cursor.slot_count:
+            stored = stored[:, :, :span]
+        return stored if rows is None else stored.index_select(0, rows)
+
+    def learn(self, heads: int, like: Tensor) -> None:
+        self.heads = heads
+        self._zero(like)
 
     def copy_row(self, source: Tensor, row: Tensor, length: int) -> None:
         lanes = torch.arange(self.heads, device=row.device)[:, None] * self.cursor.slot_count
@@ -92,10 +100,11 @@ class SlotCache(Cache):
         self.layers: list[Any] = []
         self.cursor = Cursor(1, 1)
         self.buffers: dict[int, tuple[Buffer, Buffer]] = {}
+        self.features: list[Buffer] = []  # one for each trained drafter
 
     @property
     def slot_bytes(self) -> int:
-        return sum(buffer.slot_bytes for pair in self.buffers.values() for buffer in pair)
+        return sum(buffer.slot_bytes for buffer in self._all_buffers())
 
     def nbytes(self, rows: int, slots: int) -> int:
         return rows * (slots * self.slot_bytes + (self.recurrence.row_bytes if self.recurrence else 0))
@@ -103,17 +112,15 @@ class SlotCache(Cache):
     def allocate(self, rows: int, slots: int) -> None:
         for size in ((0, 0), (rows, slots)):  # let go of all the old memory before taking new
             self.cursor = Cursor(*size)
-            for pair in self.buffers.values():
-                for buffer in pair:
-                    buffer.allocate(self.cursor)
+            for buffer in self._all_buffers():
+                buffer.allocate(self.cursor)
             if self.recurrence:
                 self.recurrence.allocate(size[0])
 
     def copy_row(self, source: Tensor, row: Tensor, length: int) -> None:
         """The rows are tensors, [1], so that one graph serves any two."""
-        for pair in self.buffers.values():
-            for buffer in pair:
-                buffer.copy_row(source, row, length)
+        for buffer in self._all_buffers():
+            buffer.copy_row(source, row, length)
 
     def layer(self, index: int) -> tuple[Buffer, Buffer]:
         if index not in self.buffers:
@@ -132,3 +139,6 @@ class SlotCache(Cache):
 
     def __len__(self) -> int:
         return max(len(self.buffers), 1)  # models test a cache's truth to see whether there is one
+
+    def _all_buffers(self) -> list[Buffer]:
+        return [buffer for pair in self.buffers.values() for buffer in pair] + self.features

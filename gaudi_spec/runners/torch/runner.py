@@ -54,7 +54,7 @@ class TorchRunner(Runner):
         with torch.no_grad():
             tape = tapes.write(1, [pack([Window(0, 0, [0], 1)], shape)])
             logits = taped(shape, torch.from_numpy(tape).to(self.device))
-        if not step.cache.slot_bytes:
+        if step.stores and not step.cache.slot_bytes:
             raise UnsupportedError("it ignores the cache that it is given, so its state cannot be rolled back")
         self.vocab_size = logits.shape[-1]
 
@@ -127,7 +127,7 @@ class TorchRunner(Runner):
     def _allocate(self, rows: int, capacity: int) -> None:
         self.release()
         launcher, self._warm = self._launcher, False
-        self._shapes = launcher.shapes(rows, capacity, self._assistant)
+        self._shapes = self._new_shapes(rows, capacity)
         launcher.rows, launcher.sizes = rows, sorted({shape.picks for shape in self._shapes.to_warm_up()})
         logits_bytes = 2 * 4 * self.vocab_size * sum(launcher.sizes)  # float32, before and after penalties
         launcher.require_memory(self.cache_bytes(rows, capacity) + logits_bytes)
@@ -136,6 +136,9 @@ class TorchRunner(Runner):
         launcher.flush()
         if recurrence := self.module.cache.recurrence:
             self._history = RecurrentHistory(recurrence, rows, self._launcher.flush)
+
+    def _new_shapes(self, rows: int, capacity: int) -> Shapes:
+        return self._launcher.shapes(rows, capacity, self._assistant)
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         parts: dict[int, Tensor] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,35 +11,50 @@ from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.config import caps_attention, max_context
-from gaudi_spec.runners.torch.cache import SlotCache
+from gaudi_spec.runners.torch.cache import Buffer, SlotCache
 from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
 from gaudi_spec.runners.torch.masks import Masks
-from gaudi_spec.runners.torch.rope import settle_ropes
+from gaudi_spec.runners.torch.rope import SwitchedRope, settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
+from gaudi_spec.runners.torch.taps import Taps
 from gaudi_spec.runners.torch.twin import twin
 
 
-class Step(nn.Module):
+class SlotStep(nn.Module):
+    """A module over a cache of slots, whose `forward` takes what `Step.forward` does."""
+
+    stores = True  # keys and values of its own
+
+    def __init__(self, cache: SlotCache, max_context: int) -> None:
+        super().__init__()
+        self.cache, self.max_context = cache, max_context
+        self.ropes: list[SwitchedRope] = []
+        self.capacity = 1
+
+    def allocate(self, rows: int, capacity: int) -> None:
+        self.cache.allocate(rows, slots_for(capacity))
+        self.capacity = min(capacity, self.max_context)
+
+
+class Step(SlotStep):
     """Tokens and their slots in, logits out. Nothing in it depends on a tensor's values.
 
     It runs a twin of the model, so the model itself stays as its owner knows it.
     """
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = twin(model).eval()
-        text = self.model.config.get_text_config()
+        own = twin(model).eval()
+        text = own.config.get_text_config()
+        super().__init__(SlotCache(adapt_recurrent_layers(own)), max_context(text))
+        self.model = own
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
-        self.max_context = max_context(text)
         self.masks = Masks(text, self.dtype)
         self.windows = self.masks.windows
         self.ropes = settle_ropes(self.model)
         adapt_attention(self.model)
-        self.cache = SlotCache(adapt_recurrent_layers(self.model))
-        self.capacity = 1
+        self.taps: list[Taps] = []
         self.picks: Tensor | None = None
-        # transformers 5 is renaming this argument.
-        self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self._cache_name = cache_keyword(self.model)
 
         head = self.model.get_output_embeddings()
         if head is None:
@@ -50,8 +66,23 @@ class Step(nn.Module):
             self._lift_gpt2_mask()
 
     def allocate(self, rows: int, capacity: int) -> None:
-        self.cache.allocate(rows, slots_for(capacity))
-        self.capacity = min(capacity, self.max_context)
+        for taps in self.taps:
+            taps.on_allocate()
+        super().allocate(rows, capacity)
+
+    def tap(self, taps: Sequence[int], join: Callable[[list[Tensor]], Tensor], like: Tensor) -> Taps:
+        """Keep a feature for each slot from now on, of the size and precision of `like`."""
+        added = Taps(self.model, taps, join, Buffer(self.cache.cursor))
+        added.buffer.learn(1, like)
+        self.taps.append(added)
+        self.cache.features.append(added.buffer)
+        return added
+
+    def untap(self, taps: Taps) -> None:
+        if taps in self.taps:
+            taps.unhook()
+            self.taps.remove(taps)
+            self.cache.features.remove(taps.buffer)
 
     def forward(
         self, tokens: Tensor, slots: Tensor, rows: Tensor, picks: Tensor, is_long: Tensor | None, span: int
@@ -70,6 +101,8 @@ class Step(nn.Module):
                 rope.is_long = is_long
         positions = torch.where(slots < self.capacity, slots, torch.zeros_like(slots))  # padding reads slot 0
         logits = self._call_model(tokens.reshape(slots.shape), positions, self.attention_mask(positions, span))
+        for taps in self.taps:
+            taps.store()
         return logits.reshape(picks.shape[0], -1).float()
 
     def attention_mask(self, positions: Tensor, span: int) -> Any:
@@ -91,3 +124,8 @@ class Step(nn.Module):
         for module in self.model.modules():
             if "bias" in module._buffers:
                 module.bias = everything
+
+
+def cache_keyword(module: nn.Module) -> str:
+    """transformers 5 is renaming this argument."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"

@@ -11,33 +11,36 @@ from torch import Tensor, nn
 from gaudi_spec.runners import tape as tapes
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.shapes import Shape
-from gaudi_spec.runners.torch.step import Step
+from gaudi_spec.runners.torch.step import SlotStep
 
 
-def pack(windows: Sequence[Window], shape: Shape) -> np.ndarray:
-    """Each window takes a lane, in the order of the rows. The other lanes are padding, in rows that have no window."""
+def pack(windows: Sequence[Window], shape: Shape, notes: Sequence[int] = (), idle: int = 0) -> np.ndarray:
+    """Each window takes a lane, in the order of the rows. The other lanes are padding, in rows that have no window.
+
+    A lane has one number for the step's own use: its window's note, or `idle`. By default that is `Window.long`.
+    """
     batch, width = shape.batch, shape.width
     rows = [window.row for window in windows]
     if len(rows) < batch:
         rows += sorted(set(range(batch)).difference(rows))[: batch - len(rows)]
     rows.sort()
     lanes = dict(zip(rows, range(batch), strict=True))
-    starts, lengths, is_long, tokens = [0] * batch, [0] * batch, [0] * batch, [0] * (batch * width)
+    starts, lengths, noted, tokens = [0] * batch, [0] * batch, [idle] * batch, [0] * (batch * width)
     picks: list[int] = []
-    for row, start, ids, wanted, long, *_ in windows:
+    for at, (row, start, ids, wanted, long, *_) in enumerate(windows):
         lane = lanes[row]
-        starts[lane], lengths[lane], is_long[lane] = start, len(ids), long
+        starts[lane], lengths[lane], noted[lane] = start, len(ids), notes[at] if notes else long
         end = lane * width + len(ids)
         tokens[lane * width : end] = ids
         picks += range(end - wanted, end)
     picks += [0] * (shape.picks - len(picks))
-    return np.array(rows + starts + lengths + is_long + picks + tokens, np.float32)
+    return np.array(rows + starts + lengths + noted + picks + tokens, np.float32)
 
 
 class TapedStep(nn.Module):
     """What a device captures or compiles."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: SlotStep) -> None:
         super().__init__()
         self.step = step
         # DeepSpeed leaves its process group on the layers that it has split.
@@ -52,7 +55,7 @@ class TapedStep(nn.Module):
         batch, width, picks, span = shape
         count = 4 * batch + picks + batch * width
         inputs = tapes.read(tape, count)
-        rows, starts, lengths, is_long, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
+        rows, starts, lengths, notes, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
         tokens = inputs[4 * batch + picks :]
         if drafted is not None:
             record = tapes.merged_record(tape, drafted)
@@ -60,7 +63,7 @@ class TapedStep(nn.Module):
         columns = torch.arange(width, device=tape.device)
         padding = self.step.cache.cursor.slot_count - width  # the row's last slots, which are spare
         slots = torch.where(columns < lengths[:, None], starts[:, None], padding) + columns
-        logits = self.step(tokens.long(), slots, rows, wanted, is_long if self.step.ropes else None, span)
+        logits = self.step(tokens.long(), slots, rows, wanted, notes, span)
         if out is None:
             return logits
         out.copy_(logits)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gaudi_spec.models.trained.shortlist import shortlist
 from gaudi_spec.models.trained.spec import DrafterSpec, Gemma4Assistant
 from gaudi_spec.runners.native.abi import PANEL, round_up
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.recorder import Buffer
 from gaudi_spec.runners.native.trained.plans import Plans, output_buffer
-from gaudi_spec.runners.native.trained.shortlist import shortlist
 from gaudi_spec.runners.native.trained.target import TappedRunner
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from gaudi_spec.host.memory import require_memory
+from gaudi_spec.models.trained.shortlist import COMMON
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.base import Traits, Window
@@ -24,11 +24,8 @@ from gaudi_spec.runners.native.runner import NativeRunner, bytes_read
 from gaudi_spec.runners.native.tensors import Tensors
 from gaudi_spec.runners.native.trained.head import Head
 from gaudi_spec.runners.native.trained.plans import output_buffer, record_drafter
-from gaudi_spec.runners.native.trained.shortlist import COMMON
 from gaudi_spec.runners.native.trained.target import TappedRunner
 from gaudi_spec.runners.trained import Blocks, TrainedRunner
-
-_log = logging.getLogger(__name__)
 
 
 class _Bound(NamedTuple):
@@ -54,7 +51,7 @@ class NativeDrafter(TrainedRunner):
         self._library, self._order = loan.library, None if order is None else order.numpy()
         self._plans = plans = record_drafter(spec, Tensors(weights), loan, quantize)
         layout = Layout(chain(*plans))
-        _warn_of_unused(tensors, layout)
+        tensors.warn_of_unused(part.name for weight in layout.offsets for part in weight.parts)
         require_memory(layout.nbytes, f"the weights of {tensors.name}", "use --assistant_quantize int4")
         packed = pack(layout, Tensors(weights), loan.library, loan.threads, tensors.name)
         self.target = TappedRunner(base, spec.taps, plans.keeping, layout, packed)
@@ -174,10 +171,3 @@ class NativeDrafter(TrainedRunner):
 def _block(window: Window, mask: int, width: int) -> list[Token]:
     anchor, ids = window.end - 1, [window.tokens[-1], *[mask] * (width - 1)]
     return [(token, window.row, slot, slot, 0, anchor) for slot, token in enumerate(ids, anchor)]
-
-
-def _warn_of_unused(tensors: DrafterTensors, layout: Layout) -> None:
-    """They are the mark of a variant that is not known here, which would draft badly and show no other sign."""
-    used = {part.name for weight in layout.offsets for part in weight.parts} | {*tensors.host_heads()}
-    if unused := sorted({*tensors} - used - {"d2t", "masked_embedding.token_ordering"}):
-        _log.warning("%s has tensors that are not used, such as %s, so it may draft badly.", tensors.name, unused[0])

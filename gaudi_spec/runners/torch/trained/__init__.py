@@ -1,0 +1,1 @@
+"""Trained drafters on the torch runner. models/trained/spec.py has their maths."""

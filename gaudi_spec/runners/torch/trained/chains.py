@@ -1,0 +1,195 @@
+"""The drafters that draft a token a step."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from gaudi_spec.models.trained.spec import DrafterSpec, Eagle3, Gemma4Assistant, Sight
+from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.step import cache_keyword
+from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
+from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
+
+
+class ChainStep(DrafterStep):
+    def forward(self, tokens: Tensor, slots: Tensor, rows: Tensor, picks: Tensor, anchors: Tensor, span: int) -> Tensor:
+        """As `Step.forward`. anchors: [batch], the slot of the text's last token, or -1 where no logits are wanted."""
+        batch, width = slots.shape
+        lengths = (slots < self.capacity).long().sum(-1)  # padding is past the capacity
+        last = width * torch.arange(batch, device=slots.device) + (lengths - 1).clamp(min=0)
+        slots, positions = self._enter(rows, slots, span)
+        inputs = tokens.reshape(batch, width), self.taps.read(rows, positions)
+        outputs, fed_back = self._advance(*inputs, slots, anchors, last)
+        self.taps.overwrite(rows, slots.reshape(-1).index_select(0, last).masked_fill(anchors < 0, -1), fed_back)
+        return self._logits(outputs.index_select(0, picks // width))
+
+    def _advance(
+        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For the `last` token of each lane: the input of the output layer, and what stands in for its feature."""
+        raise NotImplementedError
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return self.spread(self.score(outputs))
+
+    def _mask(self, sight: Sight, slots: Tensor, anchors: Tensor) -> Tensor:
+        keys = torch.arange(self.cache.cursor.span, device=slots.device)
+        hidden = (keys > slots[:, :, None]) | (keys == 0) | beyond_window(sight, slots, anchors, keys)
+        return additive(hidden, self.dtype)
+
+
+class MtpStep(ChainStep):
+    def __init__(self, spec: DrafterSpec, tensors: DrafterTensors, target: Borrowed) -> None:
+        super().__init__(spec, tensors, target)
+        self.layers, self.norm, self.rotary = _transformers_parts(spec.config, target)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = copy.deepcopy(self.norm), copy.deepcopy(self.norm)
+        self.fc = nn.Linear(2 * spec.target_hidden, spec.target_hidden, bias=False)
+        self._cache_name = cache_keyword(self.layers[0])
+
+    def _advance(
+        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        hidden = self.fc(
+            torch.cat([self.pre_fc_norm_embedding(self.embed(tokens)), self.pre_fc_norm_hidden(features)], -1)
+        )
+        hidden = self.layers[0](
+            hidden,
+            position_embeddings=self.rotary(hidden, slots),
+            attention_mask=self._mask(self.spec.sights[0], slots, anchors),
+            **{self._cache_name: self.cache},
+        )
+        outputs = self.norm(pick(hidden, last))
+        return outputs, outputs
+
+    def _stored(self, name: str) -> Tensor | None:
+        """Experts may be stored one by one."""
+        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+        if name in self.tensors or not stacked:
+            return super()._stored(name)
+        parts, experts = stacked[2].split("_"), range(self.spec.config.num_experts)
+        names = [f"{stacked[1]}.{expert}.{part}_proj.weight" for expert in experts for part in parts]
+        if not all(one in self.tensors for one in names):
+            return None
+        self._used += names
+        return torch.cat([self.tensors[one] for one in names]).unflatten(0, (len(experts), -1))
+
+
+class EagleLayer(Layer):
+    def forward(
+        self, residual: Tensor, normed: Tensor, angles: Angles, mask: Tensor, cache: tuple[Buffer, Buffer]
+    ) -> Tensor:
+        keys, values = self.self_attn.keys_and_values(normed, angles)
+        hidden = residual + self.self_attn(normed, angles, cache[0].write(keys), cache[1].write(values), mask)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class Eagle3Step(ChainStep):
+    spec: Eagle3
+
+    def __init__(self, spec: Eagle3, tensors: DrafterTensors, target: Borrowed) -> None:
+        super().__init__(spec, tensors, target)
+        config, hidden, tapped = spec.config, spec.config.hidden_size, len(spec.taps) * spec.target_hidden
+        self.layers: Any = nn.ModuleList(
+            EagleLayer(config, hidden if at else 2 * hidden) for at in range(len(spec.sights))
+        )
+        self.layers[0].hidden_norm = Norm(hidden, config)
+        self.fc = nn.Linear(tapped, hidden, bias="fc.bias" in tensors)
+        self.input_norm = Norm(tapped, config) if spec.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(
+            Norm(spec.target_hidden, config) if spec.fc_norm else nn.Identity() for _ in spec.taps
+        )
+        self.norm, self.rope = Norm(hidden, config), Rope(config)
+
+    def feature(self, states: list[Tensor]) -> Tensor:
+        parts = self.input_norm(torch.cat(states, -1)).chunk(len(states), -1)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
+
+    def _advance(
+        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        angles, normed_features = self.rope(slots, self.dtype), self.layers[0].hidden_norm(features)
+        hidden = normed_features if self.spec.norm_before_residual else features
+        for index, (layer, sight) in enumerate(zip(self.layers, self.spec.sights, strict=True)):
+            if index:
+                normed = layer.input_layernorm(hidden)
+            else:
+                normed = torch.cat([layer.input_layernorm(self.embed(tokens)), normed_features], -1)
+            hidden = layer(hidden, normed, angles, self._mask(sight, slots, anchors), self.cache.layer(index))
+        hidden = pick(hidden, last)
+        outputs = self.norm(hidden)
+        return outputs, outputs if self.spec.norm_output else hidden
+
+
+class Gemma4Step(ChainStep):
+    spec: Gemma4Assistant
+    clusters: Tensor | None
+    stores = False
+
+    def __init__(self, spec: Gemma4Assistant, tensors: DrafterTensors, target: Borrowed) -> None:
+        super().__init__(spec, tensors, target)
+        self.layers, self.norm, self.rotary = _transformers_parts(spec.config, target)
+        hidden = spec.config.hidden_size
+        self.pre_projection = nn.Linear(2 * spec.target_hidden, hidden, bias=False)
+        self.post_projection = nn.Linear(hidden, spec.target_hidden, bias=False)
+        self.masked_embedding = nn.ModuleDict(
+            {"centroids": nn.Linear(hidden, spec.clusters, False)} if spec.clusters else {}
+        )
+        with torch.device("cpu"):
+            self.register_buffer("clusters", tensors.clusters(), persistent=False)
+
+    @property
+    def prefill_bytes(self) -> int:
+        return 0
+
+    @property
+    def step_bytes(self) -> int:
+        if not self.spec.clusters:
+            return super().step_bytes
+        return self._layer_bytes + nbytes(*self._head) * self.spec.chosen_clusters // self.spec.clusters
+
+    def can_shorten(self) -> bool:
+        return not self.spec.clusters and super().can_shorten()
+
+    def _advance(
+        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        hidden = self.pre_projection(pick(torch.cat([self.target.embedding(tokens), features], -1), last))[:, None]
+        cursor, positions = self.cache.cursor, anchors.clamp(min=0)[:, None]
+        keys, latest = torch.arange(cursor.span, device=slots.device), pick(slots[..., None], last) - 1
+        for layer, kind, sight, source in zip(
+            self.layers, self.spec.config.layer_types, self.spec.sights, self.spec.kv_layers, strict=True
+        ):
+            unseen = (keys >= positions[:, :, None]) | beyond_window(sight, latest, anchors - 1, keys)
+            shared = tuple(buffer.read(cursor.rows, cursor.span) for buffer in self.target.step.cache.buffers[source])
+            hidden = layer(
+                hidden,
+                shared_kv_states={kind: shared},
+                position_embeddings=self.rotary(hidden, positions, kind),
+                attention_mask=additive(unseen, self.dtype),
+            )
+        outputs = self.norm(hidden[:, 0])
+        return outputs, self.post_projection(outputs)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        if self.clusters is None or self.lm_head is None:
+            return super()._logits(outputs)
+        best = self.masked_embedding["centroids"](outputs).topk(self.spec.chosen_clusters).indices
+        tokens = self.clusters.index_select(0, best.reshape(-1)).reshape(len(outputs), -1)
+        scores = (nn.functional.embedding(tokens, self.lm_head.weight) @ outputs[:, :, None])[..., 0]
+        return self.unscored.repeat(len(outputs), 1).scatter(1, tokens, scores.float())
+
+
+def _transformers_parts(config: Any, target: Borrowed) -> tuple[Any, Any, Any]:
+    """The layers, the final norm and the rotary embedding of a family's own class."""
+    config = copy.deepcopy(config)
+    attention = target.step.model.config.get_text_config()._attn_implementation
+    model = transformers.AutoModel.from_config(config, attn_implementation=attention)
+    with torch.device("cpu"):  # its frequencies are in no checkpoint
+        return model.layers, model.norm, type(model.rotary_emb)(config)

@@ -1,0 +1,161 @@
+"""A trained drafter's runner, beside a torch runner's target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gaudi_spec.models.trained.shortlist import shortlist
+from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp
+from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window
+from gaudi_spec.runners.torch.launch import Launcher
+from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.shapes import NARROW, Shape, Shapes
+from gaudi_spec.runners.torch.taped_step import TapedStep, pack
+from gaudi_spec.runners.torch.trained.block import BlockStep
+from gaudi_spec.runners.torch.trained.chains import Eagle3Step, Gemma4Step, MtpStep
+from gaudi_spec.runners.torch.trained.shapes import BlockShapes
+from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep
+from gaudi_spec.runners.torch.twin import twin
+from gaudi_spec.runners.trained import Blocks, TrainedRunner
+
+_STEPS: dict[type, Callable[[Any, DrafterTensors, Borrowed], DrafterStep]] = {
+    Mtp: MtpStep,
+    Eagle3: Eagle3Step,
+    Gemma4Assistant: Gemma4Step,
+    DFlash: BlockStep,
+}
+
+
+def attach(
+    target: TorchRunner, spec: DrafterSpec, tensors: DrafterTensors, head: Callable[[], nn.Module] | None = None
+) -> DrafterStep:
+    """The drafter's step. The target keeps its features from now on. `head` replaces the target's output layer."""
+    model = target.model
+    borrowed = Borrowed(
+        target.module, twin(model.get_input_embeddings()), head or (lambda: twin(model.get_output_embeddings()))
+    )
+    with torch.device("meta"):
+        step = _STEPS[type(spec)](spec, tensors, borrowed)
+    step.fill()
+    target.release()  # its graphs lack the taps
+    like = torch.zeros(spec.feature_size, dtype=step.dtype, device=step.device)
+    step.taps = target.module.tap(spec.taps, step.feature, like)
+    target.module.allocate(1, 1)  # for the first token of the drafter's runner
+    return step
+
+
+class TorchDrafter(TorchRunner, TrainedRunner):
+    """It is of no use until it is put `beside` the runner that its step was attached to."""
+
+    def __init__(
+        self,
+        model: DrafterStep,
+        step: Any,
+        launcher: Callable[[TapedStep], Launcher] = Launcher,
+        *,
+        assistant: bool = True,
+    ) -> None:
+        """The step is its own model."""
+        TrainedRunner.__init__(self, model.spec, model.tensors)
+        TorchRunner.__init__(self, model, step, launcher, assistant=assistant)
+        # A shortlist changes shape with the text, so it cannot go into a graph.
+        model.shortens = self._launcher.shapes is Shapes and model.can_shorten()
+        self._texts = np.zeros((0, 0), np.int64)
+        self.prefill_bytes = model.prefill_bytes
+        self.description = f"{self.spec.kind}, {self.description}"
+        model.taps.on_allocate = self.release
+
+    def beside(self, tapped: TorchRunner, target: Runner) -> TorchDrafter:
+        """On several ranks `tapped` is rank 0's shard of `target`. Otherwise they are one."""
+        self.target, self._tapped = target, tapped
+        target.rows = target.capacity = 0
+        return self
+
+    @property
+    def step_bytes(self) -> int:
+        return self.model.step_bytes
+
+    def plan_blocks(self, windows: Sequence[Window], drafts: int) -> tuple[Pass, int]:
+        self._check_all(windows, least_id=0)
+        shapes, shape = self._shapes, self._fit(windows)
+        if not (isinstance(shapes, BlockShapes) and shape.width <= NARROW and 0 < drafts <= self._most_drafts):
+            raise ValueError(f"cannot draft a block of {drafts} after a window of {shape.width}")
+        shape = shapes.with_block(shape, drafts)
+        return self._block_pass(windows, shape, drafts), shape.picks // shape.batch
+
+    def draft_blocks(self, windows: Sequence[Window], drafts: int) -> Blocks:
+        if wide := [one._replace(tokens=one.tokens[:-1], wanted=0) for one in windows if len(one.tokens) > NARROW]:
+            self.step(wide)
+        windows = [
+            one._replace(start=one.end - 1, tokens=one.tokens[-1:]) if len(one.tokens) > NARROW else one
+            for one in windows
+        ]
+        self._note(windows)
+        step, stride = self.plan_blocks(windows, drafts)
+        lines = self.launch_alone(step).cpu().unflatten(0, (-1, stride))[: len(windows), :drafts]
+        return Blocks(lines[..., : self.vocab_size], lines[..., self.vocab_size :])
+
+    def launch(self, step: Pass, tape: Tensor, drafted: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self.model.shortens:
+            self.model.shortlist = self._shortlist(step.windows)
+        return super().launch(step, tape, drafted)
+
+    def close(self) -> None:
+        super().close()
+        self._tapped.release()  # its graphs write the features
+        self.target.rows = self.target.capacity = 0
+        self._tapped.module.untap(self.model.taps)
+
+    @property
+    def _most_drafts(self) -> int:
+        return min(self.spec.most_drafts, MAX_DRAFTS) if isinstance(self.spec, DFlash) else 0
+
+    def _step(self, windows: Sequence[Window]) -> Tensor:
+        self._note(windows)
+        if self.module.stores or any(window.wanted for window in windows):
+            return super()._step(windows)
+        return torch.empty(0, self.vocab_size)
+
+    def _shortlist(self, windows: Sequence[Window]) -> Tensor | None:
+        """One for all of the windows' texts."""
+        lists = [shortlist(self._texts[one.row, : one.kept], self.vocab_size) for one in windows if one.wanted]
+        if not lists or any(tokens is None for tokens in lists):
+            return None
+        return torch.from_numpy(np.flatnonzero(np.bincount(np.concatenate(lists))))  # type: ignore[arg-type]
+
+    def _check(self, window: Window, least_id: float) -> None:
+        super()._check(window, least_id)
+        if window.wanted > 1:
+            raise ValueError("only the last token of a trained drafter's window may want logits")
+
+    def _allocate(self, rows: int, capacity: int) -> None:
+        super()._allocate(rows, capacity)
+        self._texts = np.zeros((rows, capacity), np.int64)
+
+    def _copy_prefix(self, source: int, row: int, length: int) -> None:
+        self._texts[row, :length] = self._texts[source, :length]
+        super()._copy_prefix(source, row, length)
+
+    def _note(self, windows: Sequence[Window]) -> None:
+        for window in windows:
+            self._texts[window.row, window.start : window.end] = window.tokens
+
+    def _new_shapes(self, rows: int, capacity: int) -> Shapes:
+        shapes = super()._new_shapes(rows, capacity)
+        return BlockShapes(shapes, self._most_drafts) if self._most_drafts else shapes
+
+    def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
+        if self._most_drafts:
+            return self._block_pass(windows, shape, shape.picks // shape.batch)
+        anchors = [window.kept - 1 if window.wanted else -1 for window in windows]
+        return Pass(windows, shape.picks, pack(windows, shape, anchors, idle=-1), shape)
+
+    def _block_pass(self, windows: Sequence[Window], shape: Shape, drafts: int) -> Pass:
+        windows = [window._replace(wanted=int(shape.picks > 1)) for window in windows]
+        return Pass(windows, shape.picks, pack(windows, shape, [drafts] * len(windows), idle=drafts), shape)

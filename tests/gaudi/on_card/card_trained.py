@@ -1,0 +1,88 @@
+"""Trained drafters on the card, against the torch runner on a CPU, which tests/drafters holds to its oracles."""
+
+import habana_frameworks
+import pytest
+from habana_frameworks import card
+
+import gaudi_spec
+from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.runners.torch.self_check import Verdict
+from tests.gaudi.on_card.card_round import steady_rounds
+from tests.gaudi.on_card.models import PROMPTS, load
+from tests.support import drafters
+from tests.support.random_drafters import KINDS, drafts_of, random_drafter, same_drafts
+
+SAMPLING = {"do_sample": True, "top_p": 0.9, "seed": 5}
+
+
+@pytest.fixture
+def pair(checkpoint, tmp_path):
+    def make(kind):
+        if kind not in KINDS:
+            return drafters.CASES[kind](tmp_path)[:2]
+        folder, model = checkpoint("qwen2")
+        return folder, random_drafter(tmp_path, kind, model.config, draft_vocab_size=None if "dflash" in kind else 100)
+
+    return make
+
+
+def on_host(target, drafter):
+    return gaudi_spec.load(target, drafter, device="cpu", runner="torch")
+
+
+def with_optimum(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.gaudi_env) for kind in kinds]
+
+
+@pytest.mark.parametrize("kind", [*with_optimum("eagle3", "dflash"), "dflash2", "mtp-moe", "gemma4"])
+def test_drafts_are_a_cpus_and_stay_on_the_card(pair, kind, no_warm_up):
+    names = pair(kind)
+    with load(*names) as engine:
+        assert "HPU graphs" in engine.assistant.description
+        for settings in ({}, SAMPLING)[: 1 + (kind in ("eagle3", "dflash"))]:
+            (got, drafts), (expected, theirs) = (
+                drafts_of(one, PROMPTS, batch_size=2, **settings) for one in (engine, on_host(*names))
+            )
+            assert got == expected and same_drafts(drafts, theirs)
+        _, spent = steady_rounds(engine, Settings(200, ignore_eos=True, num_assistant_tokens=4, prompt_lookup=False))
+        targets = 2 + (7 if "optimum" in engine.target.description else 0)
+        for counts in spent:
+            assert (counts["uploads"], counts["blocking_uploads"], counts["read_backs"]) == (2, 0, 1)
+            assert (counts["operations"], counts["sorted"], counts["graphs"]) == (0, 0, 0)
+            assert counts["launches"] <= targets + (2 if kind.startswith("d") else 8)
+
+
+def test_no_graph_is_made_after_warm_up(pair):
+    names = pair("dspark")
+    with load(*names) as engine:
+        engine.reserve(1, 128)
+        assert "no graphs" not in engine.assistant.description
+        before = card.counts["graphs"]
+        for settings in ({}, SAMPLING, {"repetition_penalty": 1.3}, {"num_assistant_tokens": None}):
+            assert (
+                drafts_of(engine, PROMPTS[:1], **settings)[0] == drafts_of(on_host(*names), PROMPTS[:1], **settings)[0]
+            )
+        assert card.counts["graphs"] == before
+
+
+def test_blocks_serve_the_rejection_rule_a_grammar_and_a_card_that_chooses_wrongly(pair, no_warm_up):
+    names = pair("dflash")
+    rejection = SAMPLING | {"acceptance": "rejection", "top_p": 1.0}
+    with load(*names) as engine:
+        for settings in (rejection, {"regex": "[a-f ]{30}", "ignore_eos": False}):
+            assert drafts_of(engine, PROMPTS, **settings)[0] == drafts_of(on_host(*names), PROMPTS, **settings)[0]
+    with load(*(names := pair("dspark"))) as engine:
+        engine.assistant.queue.chooses = False
+        assert same_drafts(drafts_of(engine, PROMPTS)[1], drafts_of(on_host(*names), PROMPTS)[1])
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_the_same_modules_compile(pair, kind, no_warm_up, monkeypatch):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
+    monkeypatch.setattr(habana_frameworks, "lazy", False)
+    names = pair(kind)
+    monkeypatch.setattr("gaudi_spec.gaudi.backend.self_check", lambda *_: Verdict(0, 0, 1))  # tracing it is slow
+    with load(*names, torch_compile=True) as engine:
+        assert "torch.compile" in engine.assistant.description
+        (got, drafts), (expected, theirs) = (drafts_of(one, PROMPTS[1:2]) for one in (engine, on_host(*names)))
+        assert got == expected and same_drafts(drafts, theirs)
