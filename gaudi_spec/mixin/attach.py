@@ -12,7 +12,7 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.generate import AssistedGenerationMixin
-from gaudi_spec.mixin.loaded import LoadedSource, require_causal
+from gaudi_spec.mixin.loaded import LoadedSource, require_assistant, require_causal
 from gaudi_spec.mixin.source import Source
 from gaudi_spec.options import LoadOptions, read_options
 
@@ -37,7 +37,7 @@ def adapt(
     require(checked.runner != "stock", "runner='stock' is the model's own generate. Leave the model unadapted for it.")
     require_causal(model, "model")
     if assistant_model is not None:
-        require_causal(assistant_model, "assistant_model")
+        require_assistant(assistant_model)
     inner = _unwrap(model)
     require("generate" not in vars(inner), "This model has a generate of its own. Delete it first: del model.generate.")
     if not isinstance(inner, AssistedGenerationMixin):

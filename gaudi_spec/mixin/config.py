@@ -16,6 +16,7 @@ _SERVED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "bad_words_ids"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "num_return_sequences", "return_dict_in_generate"),
     *("output_scores", "output_logits", "num_assistant_tokens", "num_assistant_tokens_schedule", "static_shapes"),
+    *("use_mtp", "speculation_type"),
 }
 # transformers' own processors do these, on the host.
 _ON_HOST = {
@@ -69,6 +70,8 @@ def check_served(config: Any) -> None:
         raise UndraftableError("guidance_scale")
     if config.cache_implementation not in _EXACT_CACHES:
         raise UnsupportedError(f"cache_implementation={config.cache_implementation!r}")
+    if getattr(config, "speculation_type", None) not in (None, "dflash"):
+        raise UnsupportedError(f"speculation_type={config.speculation_type!r}")
     others = changed_fields(config).keys() - _SERVED - _ON_HOST - _TUNING - _UNREAD
     others.discard("guidance_scale")
     if others:

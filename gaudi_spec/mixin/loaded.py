@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
-from gaudi_spec.mixin import changes, habana
+from gaudi_spec.mixin import changes, habana, trained
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.config import UndraftableError
 from gaudi_spec.mixin.parent import can_draft
@@ -27,6 +29,9 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel import backend as parallel
 from gaudi_spec.parallel.engine import ShardedEngine
 from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.trained import TrainedRunner
+
+_LoadDrafter = Callable[[LoadOptions], Runner]
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,8 @@ class LoadedSource(Source):
 
     def _engine_for(self, model: Any, call: Call, assistant: Any, tokenizer: Any, assistant_tokenizer: Any) -> Engine:
         if assistant is not None:
-            require_causal(assistant, "assistant_model")
+            require_assistant(assistant)
+        wanted = trained.wanted_drafter(model, assistant, call.config)
         require(
             tokenizer is not None or assistant_tokenizer is None,
             "assistant_tokenizer needs the model's tokenizer beside it. Pass tokenizer= too.",
@@ -80,14 +86,16 @@ class LoadedSource(Source):
         if changes.has_routed_adapters(model):
             raise UndraftableError("adapters that depend on the row or the position")
         sharded = parallel.is_sharded(model)
-        drafts = assistant is not None or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
+        assisted = assistant is not None or wanted is not None
+        drafts = assisted or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
         by_optimum = model.device.type == "hpu" and habana.is_patched() and stock_decodes_plainly(call.settings)
         if by_optimum and self._options.runner == "auto" and not (drafts or call.needs_loop or sharded):
             raise UnsupportedError("nothing drafts")
         options = self._options_for(model, call)
         target = self._runner("target", model, options)
-        drafts_here = assistant is not None and (launch.is_leader() or not sharded)
-        drafter = self._assistant(model, call, assistant, options) if drafts_here else None
+        drafter = None
+        if assisted and (launch.is_leader() or not sharded):
+            drafter = self._assistant(model, call, assistant, options, partial(wanted.load, target) if wanted else None)
         # Calls with and without the assistant often alternate, and each engine keeps the costs that it has measured.
         key = (id(drafter), id(tokenizer), id(assistant_tokenizer))
         if key not in self._engines:
@@ -99,10 +107,15 @@ class LoadedSource(Source):
             engine.reset()  # a hook may have acted otherwise when the cached prefix was read
         return engine
 
-    def _assistant(self, model: Any, call: Call, assistant: Any, options: LoadOptions) -> Runner | None:
+    def _assistant(
+        self, model: Any, call: Call, assistant: Any, options: LoadOptions, load: _LoadDrafter | None
+    ) -> Runner | None:
+        """`load` is for a trained drafter."""
         try:
+            if load and assistant is None:
+                return self._runner("mtp", model, options, load)
             require(not parallel.is_sharded(assistant), "The assistant runs on rank 0 alone. Do not shard it.")
-            return self._runner("assistant", assistant, options)
+            return self._runner("assistant", assistant, options, load)
         except UnsupportedError as error:
             plain_call = len(call.batch) == 1 and not call.needs_loop and options.quantize == "none"
             if plain_call and can_draft(model, assistant):
@@ -110,20 +123,26 @@ class LoadedSource(Source):
             self._say(logging.WARNING, f"Decoding without the assistant. {error}")
             return None
 
-    def _runner(self, role: str, model: Any, options: LoadOptions) -> Runner:
+    def _runner(self, role: str, model: Any, options: LoadOptions, load: _LoadDrafter | None = None) -> Runner:
         options = replace(options, device=model.device.type)
         built = self._built.get(role)
         if built is None or built.model() is not model or built.state != (options, changes.state(model)):
             if built is not None:
-                self._engines, self.engine = {}, None
-                if isinstance(built.outcome, Runner):
-                    built.outcome.close()
-                del built, self._built[role]  # its memory is needed for the new one
-            outcome = _build(role, model, options)
+                del built  # its memory is needed for the new one
+                self._drop(role)
+            outcome = _build(role, model, options, load)
             built = self._built[role] = _Built(weakref.ref(model), (options, changes.state(model)), outcome)
         if isinstance(built.outcome, str):
             raise UnsupportedError(built.outcome)
         return built.outcome
+
+    def _drop(self, role: str) -> None:
+        """A target takes its trained drafters with it."""
+        self._engines, self.engine = {}, None
+        tied = [other for other, built in self._built.items() if isinstance(built.outcome, TrainedRunner)]
+        for dropped in [*tied, role] if role == "target" else [role]:
+            if isinstance(outcome := self._built.pop(dropped).outcome, Runner):
+                outcome.close()
 
     def _options_for(self, model: Any, call: Call) -> LoadOptions:
         tuning = {name: call.tuning[name] for name in self._honoured(model, call)}
@@ -140,6 +159,11 @@ class LoadedSource(Source):
         return [name for name in call.tuning if name not in self._honoured(model, call)]
 
 
+def require_assistant(assistant: Any) -> None:
+    if not trained.is_drafter(assistant):
+        require_causal(assistant, "assistant_model")
+
+
 def require_causal(model: Any, argument: str) -> None:
     is_model = isinstance(model, torch.nn.Module) and hasattr(model, "generate")
     require(
@@ -148,7 +172,14 @@ def require_causal(model: Any, argument: str) -> None:
     )
 
 
-def _build(role: str, model: Any, options: LoadOptions) -> Runner | str:
+def _build(role: str, model: Any, options: LoadOptions, load: _LoadDrafter | None) -> Runner | str:
+    try:
+        return load(options) if load else _own_runner(role, model, options)
+    except UnsupportedError as error:
+        return str(error)
+
+
+def _own_runner(role: str, model: Any, options: LoadOptions) -> Runner:
     sharded = parallel.is_sharded(model)
     # The answer takes a second model on the meta device, and matters only where another runner than torch may serve.
     modified = (
@@ -156,7 +187,4 @@ def _build(role: str, model: Any, options: LoadOptions) -> Runner | str:
     )
     if not (sharded or changes.is_customized(model)):  # a hook may sit on the wrapper itself
         model = text_model(model)
-    try:
-        return choose.from_model(model, options, assistant=role == "assistant", sharded=sharded, modified=modified)
-    except UnsupportedError as error:
-        return str(error)
+    return choose.from_model(model, options, assistant=role == "assistant", sharded=sharded, modified=modified)
