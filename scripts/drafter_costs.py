@@ -28,12 +28,12 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.models.trained.dialects import built_in_mtp, read_drafter
+from gaudi_spec.models.trained.shortlist import COMMON
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.native.backend import NativeBackend
-from gaudi_spec.runners.native.trained.shortlist import COMMON
 from gaudi_spec.runners.trained import TrainedRunner
 
 DRAFTS, COMMITTED, PROMPT = 7, 4, 256  # each timed round first catches up on COMMITTED tokens

@@ -14,8 +14,8 @@ import numpy as np
 
 import gaudi_spec
 from gaudi_spec.bench.workload import BUILT_IN
+from gaudi_spec.models.trained.shortlist import COMMON, shortlist
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
-from gaudi_spec.runners.native.trained.shortlist import COMMON, shortlist
 
 VOCABULARIES = {"Qwen3": 151_936, "Qwen3.5": 248_320}
 PROMPTS = {

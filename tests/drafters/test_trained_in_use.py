@@ -9,7 +9,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from gaudi_spec.runners.native.trained.shortlist import COMMON, shortlist
 from safetensors.torch import load_file
 from scipy.stats import chisquare
 
@@ -22,6 +21,7 @@ from gaudi_spec.errors import InputError
 from gaudi_spec.loading import siblings
 from gaudi_spec.loading.assistants import prepare_assistant
 from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.models.trained.shortlist import COMMON, shortlist
 from gaudi_spec.options import LoadOptions
 from tests.support.drafters import muse, rewrite
 
