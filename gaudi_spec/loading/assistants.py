@@ -83,14 +83,19 @@ def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssis
     }
     for found, what in known.items():
         try:
-            if found:  # it is fetched now, while there is something to fall back on
-                prepared = _prepare_named(found, target, choice).fetch()
+            if found:
+                prepared = _prepare_found(found, target, choice)
                 _log.info("The assistant is %s, %s.", found, what)
                 return replace(prepared, optional=True) if isinstance(prepared, PreparedDrafter) else prepared
         except GaudiSpecError as error:
             _log.warning("Passing over %s, %s: %s", found, what, error)
     _log.info("No assistant is known for %s that can be used, so drafts come from lookup.", target.name)
     return None
+
+
+def _prepare_found(name: str, target: Checkpoint, choice: Choice) -> AnyAssistant:
+    """It is fetched now, while there is something to fall back on, unless it comes with the target's weights."""
+    return prepare_mtp(target, choice) if name == "mtp" else _prepare_named(name, target, choice).fetch()
 
 
 def _prepare_named(name: str, target: Checkpoint, chosen: Choice) -> AnyAssistant:

@@ -17,6 +17,7 @@ DFLASH = LAYER | {"num_hidden_layers": 5, "dflash_config": {"block_size": 16, "m
 
 def test_an_ordinary_model_is_no_drafter():
     assert not is_trained_drafter(LAYER | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]})
+    assert not is_trained_drafter({"model_type": "eagle_chat", "architectures": ["Eagle2ChatModel"]})
 
 
 def test_default_taps_are_those_published_for_qwen3_8b():

@@ -77,7 +77,8 @@ def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
         return _dflash
     if "draft_vocab_size" in stored or "eagle3" in architecture:
         return _eagle3
-    return _unknown if "eagle" in architecture else None
+    # EAGLE 1 and 2. Some vision models have the name too, with a family of their own.
+    return _unknown if "eagle" in architecture and family in ("llama", "qwen2", "qwen3") else None
 
 
 def _unknown(keys: Keys, target: Any) -> DrafterSpec:
