@@ -66,7 +66,7 @@ def skewed(rank, target, assistant):
         with pytest.raises(gaudi_spec.GaudiSpecError, match="empty"):
             engine.generate("")
         broadcasts.clear()
-        completion = engine.generate(PROMPTS[2], GREEDY, num_assistant_tokens=3)
+        completion = engine.generate(PROMPTS[2], GREEDY, num_assistant_tokens=3, prompt_lookup=False)
         return found | {"broadcasts": broadcasts[:], "completion": completion}
 
 

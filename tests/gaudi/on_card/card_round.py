@@ -16,6 +16,34 @@ ROUNDS = 4
 DECODING = {"greedy": {}, "top-p": {"do_sample": True, "top_p": 0.9, "seed": 5}}
 
 
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_mixed_rows_that_come_and_go_and_outgrow_a_span_give_the_cpus_text(checkpoint, no_warm_up, tmp_path, drafts):
+    """It comes first, since `models` leaves the stand-in in eager mode until the module ends."""
+    folder, assistant = (
+        save_family(tmp_path / str(noise), "llama", noise, max_position_embeddings=600)[0] for noise in (0, 0.03)
+    )
+    common = {"max_new_tokens": 20, "ignore_eos": True, "seed": 2}
+    cases = [
+        (245, {}),
+        (70, {"do_sample": True, "top_p": 0.8, "max_new_tokens": 7}),
+        (250, {"do_sample": True, "top_k": 9, "presence_penalty": 1.0}),
+        (20, {"regex": "(ab|c[0-9]){3,}"}),
+        (130, {"logprobs": 2, "prompt_logprobs": True}),
+    ]
+
+    def decode(engine, drafts):
+        requests = [
+            engine.prompts.request(
+                list(range(at + 1, at + length)), Settings(**common | changes, num_assistant_tokens=drafts)
+            )
+            for at, (length, changes) in enumerate(cases)
+        ]
+        done = {token.request: token.completion for token in engine.run(requests, batch_size=3)}
+        return [done[request].token_ids for request in requests]
+
+    assert decode(load(folder, assistant), drafts) == decode(gaudi_spec.load(folder, device="cpu", runner="torch"), 0)
+
+
 @pytest.fixture(scope="module", params=[pytest.param("graphs", marks=pytest.mark.both_envs), "compiled"])
 def models(request, checkpoint, tmp_path_factory):
     """An engine on the card, the same target on a CPU, and transformers' own. Tracing is slow, so layers are few."""
@@ -91,30 +119,3 @@ def test_the_simulated_clock_gives_optimum_habana_its_published_speed(tmp_path):
     adapt_transformers()
     with pricing.Pricing(pricing.FITS["two-term"]).applied():
         assert pricing.upstream_speed(tmp_path, "Mistral-7B", 1, 7, 100) == pytest.approx(135, rel=0.05)
-
-
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_mixed_rows_that_come_and_go_and_outgrow_a_span_give_the_cpus_text(checkpoint, no_warm_up, tmp_path, drafts):
-    folder, assistant = (
-        save_family(tmp_path / str(noise), "llama", noise, max_position_embeddings=600)[0] for noise in (0, 0.03)
-    )
-    common = {"max_new_tokens": 20, "ignore_eos": True, "seed": 2}
-    cases = [
-        (245, {}),
-        (70, {"do_sample": True, "top_p": 0.8, "max_new_tokens": 7}),
-        (250, {"do_sample": True, "top_k": 9, "presence_penalty": 1.0}),
-        (20, {"regex": "(ab|c[0-9]){3,}"}),
-        (130, {"logprobs": 2, "prompt_logprobs": True}),
-    ]
-
-    def decode(engine, drafts):
-        requests = [
-            engine.prompts.request(
-                list(range(at + 1, at + length)), Settings(**common | changes, num_assistant_tokens=drafts)
-            )
-            for at, (length, changes) in enumerate(cases)
-        ]
-        done = {token.request: token.completion for token in engine.run(requests, batch_size=3)}
-        return [done[request].token_ids for request in requests]
-
-    assert decode(load(folder, assistant), drafts) == decode(gaudi_spec.load(folder, device="cpu", runner="torch"), 0)
