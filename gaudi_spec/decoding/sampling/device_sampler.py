@@ -48,7 +48,7 @@ class DeviceSampler:
         queue = self._queue_for(rows)
         if not queue or any(row.request.processor for row in rows) or not all(map(_drawn_on_device, drafts)):
             return self._host.verify(_settled(windows, drafts), rows, drafts, run_ahead=False)
-        unread = _leave_on_device(windows, rows, drafts)
+        unread = _leave_on_device(rows, drafts)
 
         if ahead and (verified := _verified_ahead(ahead, windows, rows, drafts)):
             choosings = [self._queue_round(queue, ahead.step, verified, run_ahead, logits=ahead.logits)]
@@ -106,15 +106,15 @@ class DeviceSampler:
         return choosing
 
 
-def _leave_on_device(windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft]) -> UnreadRecord | None:
+def _leave_on_device(rows: Sequence[Row], drafts: Sequence[Draft]) -> UnreadRecord | None:
     """The record that the step takes its drafts from. Those that the host needs for penalties are read first."""
-    records = {draft.unread for draft in drafts if draft.unread}
+    records = {draft.unread for draft in drafts if isinstance(draft.unread, UnreadRecord)}
     if len(records) > 1:
         raise ValueError("only one drafter in a round may leave its drafts on the device")
     for row, draft in zip(rows, drafts, strict=True):
         if draft.unread and row.penalties.follows_drafts:
             draft.settle()
-    return records.pop() if records else None  # type: ignore[return-value]
+    return records.pop() if records else None
 
 
 def _verified(step: Pass, asked: dict[int, tuple[Row, Draft]]) -> list[Verified]:
