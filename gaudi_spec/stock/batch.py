@@ -24,7 +24,7 @@ from gaudi_spec.runners.torch.twin import twin
 class Library:
     """transformers' `generate`. optimum-habana's is a subclass."""
 
-    asynchronous = False  # reading a token back stalls the device
+    on_card = False  # there its classes take arguments of their own, and a read-back for each token would stall it
     finish: Callable[[], None] | None = None
     profiled = True
 

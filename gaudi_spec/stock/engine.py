@@ -57,7 +57,7 @@ class StockEngine(BaseEngine):
 
     @contextmanager
     def session(self, rows: int, capacity: int) -> Iterator[StockSession]:
-        session = StockSession(1 if self._library.asynchronous else rows, lambda request: self._steps([request]))
+        session = StockSession(1 if self._library.on_card else rows, lambda request: self._steps([request]))
         with self._exclusive():
             try:
                 yield session
@@ -83,11 +83,11 @@ class StockEngine(BaseEngine):
     @cached_property
     def _takes_batches(self) -> bool:
         """On a card, optimum-habana's classes take arguments of their own, and the check would compile graphs."""
-        return self._library.asynchronous or takes_batches(self.model)
+        return self._library.on_card or takes_batches(self.model)
 
     def _steps(self, requests: Sequence[Request]) -> Steps:
         library = self._library
-        kind = Batch if library.asynchronous or library.keywords else SteppedBatch
+        kind = Batch if library.on_card or library.keywords else SteppedBatch
         return kind(library, requests, self.prompts).steps()
 
     @contextmanager
