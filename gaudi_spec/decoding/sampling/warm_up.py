@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from gaudi_spec.decoding.request import Choice, Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import graphs, host_sampler
 from gaudi_spec.decoding.sampling.choosing import Choosing, Verified
+from gaudi_spec.decoding.sampling.device_chain import Line
 from gaudi_spec.decoding.sampling.graphs import Mode
 from gaudi_spec.decoding.sampling.positions import mode_for, set_keys, settings_fields, upload_penalties
 from gaudi_spec.decoding.settings import Settings
@@ -43,7 +45,8 @@ def warm_up_sampler(runner: Runner, drafts_among: int | None) -> None:
     if queue.chooses and (problem := find_problem(partial(check, _GREEDY))):
         queue.chooses = False
         report(FailedCheck("choosing tokens on the device", problem, "Logits go to the host instead, which is slower."))
-    if queue.chooses and queue.samples and (problem := find_problem(partial(check, _SAMPLED))):
+    rejection = partial(_check_rejection, queue, runner.vocab_size, drafts_among)
+    if queue.chooses and queue.samples and (problem := find_problem(lambda: check(_SAMPLED) or rejection())):
         queue.samples = False  # most likely the noise's hash, which needs int32 products that wrap around
         report(
             FailedCheck("sampling on the device", problem, "Sampled rounds send logits to the host, which is slower.")
@@ -66,6 +69,40 @@ def _check_all(queue: Queue, width: int, drafts_among: int | None, cases: tuple[
                     if not _agree(got, expected):
                         return f"at {count} positions it chose {got.token}, and the host {expected.token}."
     return None
+
+
+def _check_rejection(queue: Queue, width: int, drafts_among: int | None) -> str | None:
+    """At one size only, as few requests use this rule. Each side of the table of distributions is checked alone."""
+    draw = np.random.default_rng(0)
+    for count, line in product(queue.sizes[:1], range(2)):
+        logits = 2 * draw.standard_normal((count, width), np.float32)
+        row = _row(Settings(do_sample=True, acceptance="rejection", seed=line), width)
+        if drafts_among and not _keeps_distribution(queue, logits, row, line, drafts_among):
+            return "under the rejection rule it did not keep the distribution of a draft."
+        if not (drafts_among or _judges_draft(queue, logits, row, line)):
+            return "under the rejection rule it chose another token than the host."
+    return None
+
+
+def _keeps_distribution(queue: Queue, logits: np.ndarray, row: Row, line: int, size: int) -> bool:
+    table = queue.send(np.zeros((2, size), np.float32))
+    fields = settings_fields(1, [row], [range(1)], rejection=True)
+    fields[0, graphs.FIELDS] = line
+    queue.run(graphs.draft, queue.send(logits), queue.upload([fields]), Mode.WHOLE, table, 1, size)
+    expected = torch.from_numpy(logits[0, :size]).softmax(-1).numpy()
+    return np.abs(queue.fetch(table)()[line] - expected).sum() < 0.01
+
+
+def _judges_draft(queue: Queue, logits: np.ndarray, row: Row, line: int) -> bool:
+    """The draft is accepted by the table's first line, and rejected by its second."""
+    token, table = int(logits[0].argmin()), np.full((2, logits.shape[1]), 1 / logits.shape[1], np.float32)
+    table[:, token] = 0, 1
+    on_host = Draft("assistant", [token], drawn_from=[table[line]])
+    on_device = replace(on_host, drawn_from=[Line(queue.send(table), line)])
+    choosing = Choosing(queue, len(logits), [Verified(row, on_device, range(1))])
+    choosing.launch(queue.send(logits), queue.upload(choosing.inputs))
+    expected = host_sampler.choose(torch.from_numpy(logits[[0, 0]]), [row], [on_host])[0]
+    return next(choosing.read(None)[row]).token == next(expected).token
 
 
 def _chosen(queue: Queue, logits: np.ndarray, rows: dict[int, Row]) -> Iterator[tuple[Choice, Choice]]:

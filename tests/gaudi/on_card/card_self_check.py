@@ -12,6 +12,7 @@ from habana_frameworks.graph import Graph
 import gaudi_spec
 from gaudi_spec.decoding import noise
 from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.gaudi import optimized_step
 from gaudi_spec.gaudi.backend import GaudiBackend
 from gaudi_spec.gaudi.classes import adapt_transformers
@@ -124,6 +125,24 @@ def test_integers_that_do_not_wrap_move_only_sampled_rounds_to_the_host(checkpoi
     assert engine.generate(PROMPTS[0], **settings).token_ids == on_host.generate(PROMPTS[0], **settings).token_ids
     assert "SELF-CHECK FAILED for sampling on the device" in caplog.text
     assert (engine.target.queue.chooses, engine.target.queue.samples) == (True, False)
+
+
+@pytest.mark.parametrize(("fault", "sound"), [("choose", (False, True)), ("draft", (True, False))])
+def test_a_card_that_loses_the_rejection_rules_distributions_leaves_that_to_the_host(
+    checkpoint, monkeypatch, caplog, fault, sound
+):
+    healthy = getattr(graphs, fault)
+
+    def with_another_table(scores, tape, mode, table, *more):
+        return healthy(scores, tape, mode, table if table is None else table * 0, *more)
+
+    monkeypatch.setattr(graphs, fault, with_another_table)
+    engine = load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0])
+    settings = Settings(12, do_sample=True, seed=1, acceptance="rejection", num_assistant_tokens=2, prompt_lookup=False)
+    on_host = gaudi_spec.load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0], device="cpu", runner="torch")
+    assert engine.generate(PROMPTS[0], settings).token_ids == on_host.generate(PROMPTS[0], settings).token_ids
+    assert "under the rejection rule" in caplog.text
+    assert (engine.target.queue.samples, engine.assistant.queue.samples) == sound
 
 
 def test_a_wrong_sampler_sends_logits_to_the_host(checkpoint, monkeypatch):
