@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.models.config import rope_switch
+from gaudi_spec.models.config import max_context, rope_switch
+from gaudi_spec.runners.torch.angles import keep_angles_small
 from gaudi_spec.runners.torch.twin import twin
 
 
@@ -31,12 +32,14 @@ class SwitchedRope(nn.Module):
         return tuple(torch.where(self.is_long[:, None, None] > 0, long, short) for long, short in pairs)
 
 
-def settle_ropes(model: nn.Module) -> list[SwitchedRope]:
+def settle_ropes(model: Any) -> list[SwitchedRope]:
     """Replace the model's length-dependent rotary embeddings, and return those that a step must switch."""
     switched = []
     for parent in list(model.modules()):
         for name, rope in list(parent.named_children()):
             kind = getattr(rope, "rope_type", None)
+            if kind and model.device.type != "cpu":
+                keep_angles_small(rope, max_context(model.config.get_text_config()))
             if isinstance(kind, dict) and "longrope" in kind.values():
                 raise UnsupportedError("it switches its RoPE factors separately for each kind of layer")
             if kind == "longrope":

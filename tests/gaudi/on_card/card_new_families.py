@@ -1,12 +1,15 @@
 """Hybrids, experts and Gemma 4 in HPU graphs, on transformers 5."""
 
+import habana_frameworks.torch  # noqa: F401
 import pytest
 import torch
 from habana_frameworks import card
 
 from gaudi_spec import Settings
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.angles import within_a_turn
 from gaudi_spec.runners.torch.recurrent import Recurrence
+from gaudi_spec.runners.torch.step import Step
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.families import new_checkpoint, new_model
 
@@ -55,6 +58,26 @@ def test_drafts_and_reused_prefixes_need_no_new_graph_after_warm_up(name, tmp_pa
 @pytest.mark.parametrize("name", ["gemma4-moe", "lfm3", "gpt_oss", "llama4"])
 def test_the_step_can_be_captured_and_passes_the_self_check(name, tmp_path):
     assert load(new_checkpoint(tmp_path, name)).target.description == "float32, HPU graphs, transformers' class"
+
+
+@pytest.mark.parametrize(("name", "compiled"), [("qwen3_5_moe", False), ("gemma4-e2b", True), ("llama4", False)])
+def test_rope_is_exact_at_positions_where_the_cards_sine_is_not(name, compiled, request):
+    def rotations(device):
+        model = new_model(name, max_position_embeddings=2**20, **LAYERS.get(name, {})).to(device)
+        rope = Step(model).model.model.rotary_emb
+        kind = [_FULL] if name.startswith("gemma") else []
+        call = torch.compile(rope, backend="hpu_backend", fullgraph=True) if compiled and device == "hpu" else rope
+        found = call(torch.zeros(1).to(device), torch.tensor([[3, 150_001, 2**20 - 1]]).to(device), *kind)
+        return torch.stack(found or (rope.cos, rope.sin)).cpu()
+
+    if compiled:
+        request.getfixturevalue("upstream_torch")
+    assert torch.allclose(rotations("cpu"), rotations("hpu"), atol=1e-4)
+
+
+def test_whole_turns_are_taken_off_an_angle_without_moving_its_sine():
+    angles = torch.linspace(0, 2**20, 1001)
+    assert torch.allclose(within_a_turn(angles).sin().double(), angles.double().sin(), atol=1e-4)
 
 
 def test_a_recurrent_steps_plan_compiles_for_the_card(upstream_torch):

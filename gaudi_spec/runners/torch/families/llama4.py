@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gaudi_spec.runners.torch.angles import within_a_turn
 from gaudi_spec.runners.torch.experts import route_llama4_experts
 
 
@@ -44,7 +45,7 @@ class _Positions(nn.Module):
 
     def forward(self, _: Tensor, position_ids: Tensor) -> None:
         self.positions = position_ids[..., None].float()
-        angles = self.positions[..., None] * self.rope.inv_freq.float()
+        angles = within_a_turn(self.positions[..., None] * self.rope.inv_freq.float())
         self.cos, self.sin = angles.cos() * self.rope.attention_scaling, angles.sin() * self.rope.attention_scaling
 
     def rotate(self, _: nn.Module, __: Any, states: Tensor) -> Tensor:
