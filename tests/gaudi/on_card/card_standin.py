@@ -72,6 +72,17 @@ def test_the_stand_in_replays_without_python_and_overwrites_its_output():
     assert first.tolist() == [2, 2]
 
 
+def test_the_source_of_an_upload_may_change_only_once_the_host_has_waited():
+    source = torch.zeros(2)
+    source.to("hpu", non_blocking=True)
+    hpu.synchronize()
+    source += 1
+    source.to("hpu", non_blocking=True)
+    source += 1
+    with pytest.raises(card.DeviceError, match="under way"):
+        hpu.synchronize()
+
+
 def test_integers_have_32_bits():
     large = torch.tensor([2**30]).to("hpu")
     assert (large * 6).tolist() == graphed(lambda x: x * 6)(large).tolist() == [-(2**31)]

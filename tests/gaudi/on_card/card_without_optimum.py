@@ -3,15 +3,20 @@
 import json
 import logging
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from habana_frameworks import card
 from habana_frameworks.torch.hpu import metrics
 
 import gaudi_spec
 from gaudi_spec.cli import main
-from gaudi_spec.gaudi import placing
+from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
+from gaudi_spec.gaudi import backend, placing
+from gaudi_spec.gaudi.launch import CompiledLauncher
+from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch import self_check
 from tests.gaudi.on_card.models import PROMPTS, load, save_family
 from tests.gaudi.rig import ROOT
@@ -45,6 +50,24 @@ def test_on_upstreams_torch_hpu_graphs_become_torch_compile(upstream_torch, no_w
     assert answer.token_ids == greedy_reference(reference, PROMPTS[0], 4)
     assert engine.target.description == "float32, torch.compile, transformers' class"
     assert "Using eager mode with torch.compile" in log.text
+
+
+def test_a_compiled_step_reads_only_its_row_and_span_of_the_cache(upstream_torch, no_warm_up, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "self_check", lambda *_: self_check.Verdict(0, 0, 1))  # each shape is slow to trace
+    runner = load(save_family(tmp_path, "llama", 0, num_hidden_layers=1, max_position_embeddings=4096)[0]).target
+    runner.reserve(4, 4096)
+    before = card.counts["cache_bytes"]
+    runner.step([Window(2, 600, [5], 1)])
+    assert "torch.compile" in runner.description
+    assert card.counts["cache_bytes"] - before == 1024 * runner.module.cache.slot_bytes
+
+
+@pytest.mark.parametrize("drafts_among", [None, 1200], ids=["target", "assistant"])
+def test_the_compiled_sampler_makes_the_hosts_choices_in_every_mode(upstream_torch, drafts_among):
+    queue, before = CompiledLauncher(torch.nn.Identity(), gaudi_spec.GaudiOptions()), card.counts["operations"]
+    queue.sizes = [2]
+    warm_up_sampler(SimpleNamespace(queue=queue, vocab_size=1300), drafts_among)
+    assert (queue.chooses, queue.samples, card.counts["operations"]) == (True, True, before)
 
 
 @pytest.mark.parametrize("drafts", [False, True])

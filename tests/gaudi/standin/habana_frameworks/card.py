@@ -2,6 +2,8 @@
 
 - they do not mix with the host's tensors, and `meter.py` counts every transfer and operation;
 - a read-back that does not block arrives only once the host has waited for it;
+- the host leaves the source of such an upload alone until it has waited;
+- no sine or cosine of an angle past 150,000, where a card's are inexact;
 - no read-back and no shape that depends on values inside a graph;
 - no float8 in scatter, gather or where, and no index written twice;
 - int64 is computed in 32 bits, and so is float64.
@@ -17,6 +19,7 @@ from habana_frameworks.meter import counts, flush, recipes
 __all__ = ["counts", "flush", "recipes"]
 HPU, CPU = torch.device("hpu", 0), torch.device("cpu")
 under_way = []  # read-backs that have not arrived: (the host's tensor, what it will hold)
+_leaving = []  # uploads that the host has not waited for: (its tensor, the bytes that it held)
 
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "__contains__"}
 MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
@@ -54,15 +57,35 @@ def place(value):
 def wait_for(arrivals, moment):
     with clock, torch._C.DisableTorchFunction():
         clock.wait_until(moment)
+        _check_uploads()
         for destination, values in arrivals:
             destination.copy_(values)
         under_way[:] = [one for one in under_way if not any(one is arrived for arrived in arrivals)]
+
+
+def _upload(source, blocking):
+    meter.upload(source.nbytes, blocking)
+    if not blocking:
+        _leaving.append((source, _bytes(source).clone()))
+
+
+def _check_uploads():
+    changed = not all(torch.equal(_bytes(source), held) for source, held in _leaving)
+    _leaving.clear()
+    if changed:
+        raise DeviceError("the host changed the source of an upload that may still have been under way")
+
+
+def _bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
 
 
 def _read_back(tensor, blocking=True):
     if meter.capturing:
         raise DeviceError("a value was read back during capture")
     meter.read_back(tensor.nbytes, blocking)
+    if blocking:
+        _check_uploads()
 
 
 def _narrow(result):
@@ -84,6 +107,8 @@ def run(name, function, args, kwargs):
         raise DeviceError(f"{name} does not take float8")
     if name in ("cumsum", "cumprod") and args[0].dtype == torch.bool:
         raise DeviceError(f"{name} does not take bool")
+    if name in ("sin", "cos") and (args[0].abs() > 150_000).any():
+        raise DeviceError(f"{name} is inexact for so large an angle")
     if name in ("sort", "argsort") and kwargs.get("stable"):
         raise DeviceError("a stable sort falls back to the CPU")
     if name in ("index_copy", "index_copy_", "scatter_", "scatter") and args[2].ndim:
@@ -142,7 +167,7 @@ class Card(TorchFunctionMode):
 
     def _transfer(self, destination, source, non_blocking=False):
         if on_card(destination):
-            meter.upload(source.nbytes, not non_blocking)
+            _upload(source, not non_blocking)
             return _narrow(destination.copy_(source))
         _read_back(source, not non_blocking)
         if not non_blocking:
@@ -160,7 +185,7 @@ class Card(TorchFunctionMode):
             _read_back(tensor)
         moved = tensor.to(CPU if will else device, dtype, copy=copy or was != will)
         if will and not was:
-            meter.upload(tensor.nbytes, not non_blocking)
+            _upload(tensor, not non_blocking)
             _narrow(moved.detach())
         elif will and moved is not tensor and not meter.capturing:
             meter.note("to", [tensor], [moved])
