@@ -1,5 +1,7 @@
 """Hybrids, experts and Gemma 4 in HPU graphs, on transformers 5."""
 
+from dataclasses import replace
+
 import habana_frameworks.torch  # noqa: F401
 import pytest
 import torch
@@ -53,6 +55,38 @@ def test_drafts_and_reused_prefixes_need_no_new_graph_after_warm_up(name, tmp_pa
         for row in (0, 1):
             engine.target.copy_prefix(1, row, len(PROMPTS[0]))
         assert len(card.recipes) == recipes
+
+
+def test_a_step_that_ran_ahead_leaves_a_recurrent_state_fit_to_go_on_from(tmp_path, no_warm_up):
+    """A row is cancelled, stopped, or left running, and a new one takes its text as a prefix, up to the last slot."""
+    name = "qwen3_5_moe"
+    engine, model = load(new_checkpoint(tmp_path, name, **LAYERS[name])), new_model(name, **LAYERS[name])
+    settings = Settings(30, ignore_eos=True, num_assistant_tokens=0)
+    request, answers = engine.prompts.request(list(range(1, 100)), replace(settings, max_new_tokens=29)), []
+    with engine.session(2, 128) as loop:
+
+        def advance(request, tokens):
+            while True:
+                for token in loop.advance():
+                    if token.request is request and (len(token.completion.token_ids) == tokens or token.finish_reason):
+                        answers.append(token.completion)
+                        return [*request.prompt_ids, *token.completion.token_ids]
+
+        loop.submit(request)
+        for ending in ("cancel", "stop", "none", "length"):
+            text = advance(request, 30 if ending == "length" else 4)
+            if ending == "cancel":
+                loop.cancel(request)
+            if ending != "length":
+                request = engine.prompts.request([*text, 7], replace(settings, max_new_tokens=127 - len(text)))
+                if ending == "cancel":
+                    request = replace(request, should_stop=lambda ids: len(ids) == 108)
+                loop.submit(request)
+    assert [answer.cached_tokens for answer in answers] == [0, 102, 107, 112]
+    assert [answer.finish_reason for answer in answers[1:]] == ["stop", "length", "length"]
+    for answer in answers:
+        logits = model(torch.tensor([answer.prompt_ids + answer.token_ids]), use_cache=False).logits
+        assert logits[0, len(answer.prompt_ids) - 1 : -1].argmax(-1).tolist() == answer.token_ids
 
 
 @pytest.mark.parametrize("name", ["gemma4-moe", "lfm3", "gpt_oss", "llama4"])
