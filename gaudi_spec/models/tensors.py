@@ -23,7 +23,22 @@ _EMBEDDING_NAMES = {  # where it is not model.embed_tokens
 }
 
 
-class StoredTensors(Mapping[str, torch.Tensor]):
+class RenamedTensors(Mapping[str, torch.Tensor]):
+    """It tells which tensors there are without reading any."""
+
+    _names: dict[str, str]  # the stored name of each
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class StoredTensors(RenamedTensors):
     """Each tensor under its stored name."""
 
     def __init__(self, files: Sequence[Path]) -> None:
@@ -35,15 +50,6 @@ class StoredTensors(Mapping[str, torch.Tensor]):
         stored = self._names[name]
         source = self._sources[stored]
         return source[stored] if isinstance(source, dict) else source.get_tensor(stored)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 class ModelTensors(StoredTensors):

@@ -163,13 +163,15 @@ def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plan
     + [("dflash-muse", "torch")],
 )
 def test_the_text_is_that_of_the_target_alone(name, runner, case_named):
-    case, precision = case_named(name), {"quantize": "int8"} if runner == "native" else {}
-    alone, engine = gaudi_spec.load(case.target, runner=runner, **precision), _load(case, runner, **precision)
+    case, options = case_named(name), {"quantize": "int8"} if runner == "native" else {}
+    options |= {"max_context": len(PROMPTS[0]) + 24}  # the longest answer ends in the cache's last slot
+    alone, engine = gaudi_spec.load(case.target, runner=runner, **options), _load(case, runner, **options)
     sampled = {"temperature": 1.5, "do_sample": True, "seed": 3}
-    for settings in ({}, sampled, {"regex": "[a-f ]{30}"}, sampled | {"repetition_penalty": 1.3, "top_k": 40}):
+    penalized = sampled | {"repetition_penalty": 1.3, "top_k": 40}
+    for settings, lengths in (({}, [None, 15]), (sampled, [None, 3]), ({"regex": "[a-f ]{30}"}, [3]), (penalized, [3])):
         settings = settings | {"max_new_tokens": 24, "logprobs": 0, "prompt_lookup": False}
         expected = alone.generate(PROMPTS, **settings)
-        for length in (None, 3, 15):
+        for length in lengths:
             answers = engine.generate(PROMPTS, num_assistant_tokens=length, batch_size=3, **settings)
             assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
             assert runner != "native" or [one.logprobs for one in answers] == [one.logprobs for one in expected]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from gaudi_spec.errors import require
-from gaudi_spec.models.tensors import EMBEDDING, HEAD
+from gaudi_spec.models.tensors import EMBEDDING, HEAD, RenamedTensors
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 _ORDERING = "masked_embedding.token_ordering"
 
 
-class DrafterTensors(Mapping[str, torch.Tensor]):
+class DrafterTensors(RenamedTensors):
     """They are named as in z-lab's DFlash, speculators' EAGLE-3 and Qwen's MTP, with no `model.` or `mtp.` prefix.
 
     `embed_tokens.weight` and `lm_head.weight` are there only if the checkpoint has its own. A Gemma 4 assistant's
@@ -52,15 +52,6 @@ class DrafterTensors(Mapping[str, torch.Tensor]):
         if self._spec.interleaved_rope and _TURNED.fullmatch(name):  # each head's even channels, then its odd ones
             return tensor.unflatten(0, (-1, self._spec.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
     def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
         """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""
