@@ -44,7 +44,7 @@ class BlockDrafter(TrainedDrafter):
         logits, hidden = runner.draft_blocks(windows, size)
         drafts, memories = chain.drafts(), [self._heads.begin() for _ in rows]
         drafting = list(range(len(rows)))
-        for depth in range(max(budget.lengths)):
+        for depth in range(min(max(budget.lengths), logits.shape[1])):
             # Under the rejection rule all drafts are verified, so the pacer has its say before each one is drawn.
             if depth and any(rows[at].uses_rejection for at in drafting) and not budget.go_on(drafts):
                 drafting = [at for at in drafting if not rows[at].uses_rejection]

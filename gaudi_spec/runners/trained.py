@@ -55,6 +55,6 @@ class TrainedRunner(Runner):
         """`draft_blocks` as a pass to `launch`, for windows of at most 16 tokens, and its logits for each window.
 
         Only a runner with a `queue` needs it. Such a runner applies the `host_heads` itself, along the best path, and
-        its `Blocks` have no hidden states.
+        its `Blocks` have no hidden states. For many windows, it may give fewer drafts than are asked for.
         """
         raise NotImplementedError

@@ -77,9 +77,9 @@ class DeviceChain:
         return self._settled(self._launched())
 
     def blocks(self, step: Pass, stride: int, lengths: Sequence[int]) -> list[Draft]:
-        """In place of all other calls: drafts of these lengths, from one pass with `stride` positions for each row."""
+        """In place of all other calls: drafts up to these lengths, from one pass with `stride` positions a row."""
         queue, rows, table, count = self._queue, self._rows, self._drawn_from, step.positions
-        runs = [range(lane * stride, lane * stride + length) for lane, length in enumerate(lengths)]
+        runs = [range(lane * stride, lane * stride + min(length, stride)) for lane, length in enumerate(lengths)]
         parts = [step.inputs]
         if self._mode is not Mode.GREEDY:
             parts.append(fields := settings_fields(count, rows, runs, table is not None))

@@ -9,6 +9,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.runners.torch.self_check import Verdict
 from tests.gaudi.on_card.card_round import steady_rounds
 from tests.gaudi.on_card.models import PROMPTS, load
+from tests.gaudi.rig import ROOT
 from tests.support import drafters
 from tests.support.random_drafters import KINDS, drafts_of, random_drafter, same_drafts
 
@@ -76,6 +77,14 @@ def test_blocks_serve_the_rejection_rule_a_grammar_and_a_card_that_chooses_wrong
         assert same_drafts(drafts_of(engine, PROMPTS)[1], drafts_of(on_host(*names), PROMPTS)[1])
 
 
+def test_many_rows_get_shorter_blocks(pair, no_warm_up):
+    names, prompts = pair("dflash"), [[20 + row, 9] for row in range(32)]
+    with load(*names) as engine:
+        got, drafts = drafts_of(engine, prompts, batch_size=32, max_new_tokens=6)
+    assert got == drafts_of(on_host(*names), prompts, batch_size=32, max_new_tokens=6, num_assistant_tokens=0)[0]
+    assert max(len(draft.tokens) for draft in drafts.values()) == 3
+
+
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_the_same_modules_compile(pair, kind, no_warm_up, monkeypatch):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
@@ -86,3 +95,16 @@ def test_the_same_modules_compile(pair, kind, no_warm_up, monkeypatch):
         assert "torch.compile" in engine.assistant.description
         (got, drafts), (expected, theirs) = (drafts_of(one, PROMPTS[1:2]) for one in (engine, on_host(*names)))
         assert got == expected and same_drafts(drafts, theirs)
+
+
+@pytest.mark.gaudi_env
+def test_a_drafter_stays_in_bf16_beside_an_fp8_target(checkpoint, generate, tmp_path, monkeypatch, no_warm_up):
+    monkeypatch.chdir(tmp_path)
+    target, model = checkpoint("llama")
+    monkeypatch.setenv("QUANT_CONFIG", str(ROOT / "quantization_config/maxabs_measure.json"))
+    generate("--model", target, "--bf16")
+    monkeypatch.setenv("QUANT_CONFIG", str(ROOT / "quantization_config/maxabs_quant.json"))
+    with load(target, random_drafter(tmp_path / "drafter", "dflash", model.config), bf16=True) as engine:
+        assert (engine.target.precision, engine.assistant.precision) == ("float8", "bfloat16")
+        (drafted, drafts), (plain, _) = (drafts_of(engine, PROMPTS[:1], num_assistant_tokens=count) for count in (4, 0))
+        assert drafted == plain and all(0 < draft.evidence[0] <= 1 for draft in drafts.values()) and drafts

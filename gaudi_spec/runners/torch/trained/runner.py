@@ -87,7 +87,8 @@ class TorchDrafter(TorchRunner, TrainedRunner):
         if not (isinstance(shapes, BlockShapes) and shape.width <= NARROW and 0 < drafts <= self._most_drafts):
             raise ValueError(f"cannot draft a block of {drafts} after a window of {shape.width}")
         shape = shapes.with_block(shape, drafts)
-        return self._block_pass(windows, shape, drafts), shape.picks // shape.batch
+        stride = shape.picks // shape.batch
+        return self._block_pass(windows, shape, min(drafts, stride)), stride
 
     def draft_blocks(self, windows: Sequence[Window], drafts: int) -> Blocks:
         if wide := [one._replace(tokens=one.tokens[:-1], wanted=0) for one in windows if len(one.tokens) > NARROW]:

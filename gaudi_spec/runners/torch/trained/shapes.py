@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.torch.shapes import NARROW, FixedShapes, Shape, Shapes
+from gaudi_spec.runners.torch.shapes import NARROW, CardShapes, FixedShapes, Shape, Shapes
+
+# Past so many positions a card is bound by arithmetic, and the target could not afford to verify whole blocks either.
+_CHEAP_POSITIONS = 128
+_SHORTEST_BLOCK = 4
 
 
 class BlockShapes(Shapes):
@@ -23,7 +27,10 @@ class BlockShapes(Shapes):
         return self._shapes.fit(count, max(width, NARROW) if self._fixed else width, 0, end)._replace(picks=1)
 
     def with_block(self, shape: Shape, drafts: int) -> Shape:
-        return shape._replace(picks=shape.batch * (self._most if self._fixed else max(drafts, 2)))
+        depth = self._most if self._fixed else max(drafts, 2)
+        if isinstance(self._shapes, CardShapes):
+            depth = min(depth, max(_CHEAP_POSITIONS // shape.batch, _SHORTEST_BLOCK) - 1)
+        return shape._replace(picks=shape.batch * depth)
 
     def span(self, end: int) -> int:
         return self._shapes.span(end)
