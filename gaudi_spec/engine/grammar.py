@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.chat.lark import JSON_OPTIONS
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.engine.trial import danger
 from gaudi_spec.errors import InputError, first_line, require
 
 if TYPE_CHECKING:
@@ -66,10 +67,12 @@ def _vocabulary(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> LLTok
 
 
 @lru_cache(maxsize=16)
-def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, str]:
+def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher | None, str]:
     """Rows only copy the matcher, so requests share it."""
     from llguidance import LLMatcher, LLParserLimits
 
+    if problem := danger(grammar):
+        return None, problem
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # a grammar that no text meets fails only here
     return matcher, " ".join(matcher.get_error().split())[:300].rstrip(".")
