@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from gaudi_spec.chat.markers import Markers
+from gaudi_spec.errors import require
 
 TEXT = "/(?s:.*)/"  # it takes no marker that is a token
 # One line, spaced as models write it. Free white space would leave fewer tokens forced, and lets small models loop.
@@ -16,8 +18,8 @@ JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 class Lark:
     """Each method returns an expression to use in further rules."""
 
-    def __init__(self, markers: Markers) -> None:
-        self._markers = markers
+    def __init__(self, markers: Markers, control_ids: Collection[int]) -> None:
+        self._markers, self._control_ids = markers, control_ids
         self._lines: list[str] = []
 
     def finish(self, start: str) -> str:
@@ -52,6 +54,20 @@ class Lark:
         body = self.terminal(f"{self.without(marker, text)} {quoted(marker)}")
         return self.define(self.declare(), body, "[lazy]")
 
+    def reasoning(self, marker: str, budget: int | None) -> str:
+        """Up to `budget` tokens of text, then the marker. llguidance's own `max_tokens` cannot take drafts back."""
+        if budget is None:
+            return self.until(marker)
+        token = self.token_but(marker, *self._control_ids)
+        return f"{token}{{0,{budget}}} {self.literal(marker)}" if budget else self.literal(marker)
+
+    def token_but(self, marker: str, *others: int) -> str:
+        require(
+            marker in self._markers.ids,
+            f"This model writes {marker} as ordinary text, so its reasoning cannot be limited. Drop the budget.",
+        )
+        return self.rule(f"<[^{','.join(map(str, sorted({self._markers.ids[marker], *others})))}]>")
+
     def without(self, marker: str, text: str = TEXT) -> str:
         if marker in self._markers.ids:
             return self.terminal(text)
@@ -59,7 +75,8 @@ class Lark:
 
     def json(self, schema: dict[str, Any], *, strict: bool) -> str:
         """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS | {'lenient': not strict}})}")
+        options = JSON_OPTIONS | schema.get("x-guidance", {}) | {"lenient": not strict}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
 
 def quoted(text: str) -> str:

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TOOLS = 512
+PLAIN_NAME = re.compile(r"[a-z][A-Za-z_]{0,31}")  # fit for a log: anything else could be a key, or part of a prompt
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"  # every format can write these without quoting
 
 
@@ -27,6 +28,7 @@ class ChatOptions:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None  # None: if it is the assistant's
+    reasoning_budget: int | None = None  # the most tokens of reasoning
 
     def __post_init__(self) -> None:
         require(isinstance(self.tools, list | tuple), "tools must be a list of function definitions.")
@@ -47,6 +49,10 @@ class ChatOptions:
         require(
             self.reasoning_effort in (None, *EFFORTS),
             f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {self.reasoning_effort!r:.40}.",
+        )
+        require(
+            self.reasoning_budget is None or (type(self.reasoning_budget) is int and self.reasoning_budget >= 0),
+            f"reasoning_budget must be a whole number of at least 0, not {self.reasoning_budget!r:.40}.",
         )
         require(
             isinstance(self.chat_template_kwargs, Mapping)
@@ -81,7 +87,7 @@ class ChatOptions:
 
     @property
     def constrains(self) -> bool:
-        """Whether the model must be held to something that it might not do unasked."""
+        """Whether the model must be held, in its calls, to something that it might not do unasked."""
         strict = any(function.get("strict") for function in self.functions.values())
         return bool(self.tools) and (self.tool_choice != "auto" or not self.parallel_tool_calls or strict)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from gaudi_spec.chat.control import ControlTokens
@@ -14,11 +14,12 @@ from gaudi_spec.chat.formats.base import Layout
 from gaudi_spec.chat.formats.detect import FAMILIES, detect
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.messages import one_call_a_turn
-from gaudi_spec.chat.options import ChatOptions, Json
+from gaudi_spec.chat.options import PLAIN_NAME, ChatOptions, Json
 from gaudi_spec.decoding.text import added_tokens
 from gaudi_spec.errors import InputError, first_line, require
 
 _log = logging.getLogger(__name__)
+_MOST_WARNINGS = 32  # or a server's clients could fill its log
 
 # A sample chat, whose words show what the template keeps and what it writes around them.
 _TOOL, _RESULT, _QUESTION, _ANSWER = "sample_tool", "sample result", "sample question", "sample answer"
@@ -36,6 +37,7 @@ _CALLED = [
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._warned: set[str] = set()
         source = tokenizer.chat_template or ""
         self._source: str = "\n".join(source.values()) if isinstance(source, dict) else source
         self._added = {one.content: token for token, one in added_tokens(tokenizer).items()}
@@ -144,7 +146,8 @@ class ChatTemplate:
         for name in variables:
             require(name == "documents" or name not in reserved, f"chat_template_kwargs cannot set {name}. Drop it.")
             if name not in self._source:
-                _warn_once(f"This model's chat template has no variable {name!r:.60}, so that changes nothing.")
+                shown = repr(name) if PLAIN_NAME.fullmatch(name) else "of one of the given names"
+                self._warn_once(f"This model's chat template has no variable {shown}, so that changes nothing.")
         if effort := options.reasoning_effort:
             asked: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             if isinstance(self.layout, harmony.Harmony):
@@ -152,11 +155,16 @@ class ChatTemplate:
             elif effort == "none" and "enable_thinking" in self._source:
                 del asked["reasoning_effort"]
             if not (known := {name: value for name, value in asked.items() if name in self._source}):
-                _warn_once(
+                self._warn_once(
                     "This model's chat template has no setting for reasoning, so reasoning_effort changes nothing."
                 )
             variables = known | variables
         return variables
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(message)
+            _log.warning("%s", message)
 
 
 def _in_parts(message: Json) -> Json:
@@ -173,8 +181,3 @@ def _is_continued(messages: list[Json], options: ChatOptions) -> bool:
         'The last message calls tools. Add their results, each as a message with the role "tool".',
     )
     return continued
-
-
-@lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)

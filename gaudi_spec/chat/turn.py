@@ -21,6 +21,7 @@ _TAIL = 16  # tokens: enough for the markers with which a template opens a turn
 class Turn:
     def __init__(self, template: ChatTemplate, tokenizer: Any, prompt_ids: Sequence[int], options: ChatOptions) -> None:
         self._layout, self._markers, self._options = template.layout, template.markers, options
+        self._control_ids = template.control.ids.values()
         self._tail: str = tokenizer.decode(list(prompt_ids[-_TAIL:]), clean_up_tokenization_spaces=False)
 
     @property
@@ -29,18 +30,21 @@ class Turn:
         return ReplyFormat(self._markers.as_stand_ins, parser)
 
     def constrain(self, settings: Settings) -> Settings:
-        """With one grammar for the turn: free reasoning, then calls or the text that the settings allow."""
-        if not settings.constraint and not self._options.constrains:
+        """With one grammar for the turn: reasoning, then calls or the text that the settings allow."""
+        options = self._options
+        if (options.reasoning_budget or 0) >= settings.max_new_tokens:  # it cannot be reached
+            options = replace(options, reasoning_budget=None)
+        if not settings.constraint and not options.constrains and options.reasoning_budget is None:
             return settings
-        lark = Lark(self._markers)
+        lark = Lark(self._markers, self._control_ids)
         try:
             answer = _answer(lark, settings)
-            turn = self._layout.grammar(lark, self._tail, self._options, answer)
+            turn = self._layout.grammar(lark, self._tail, options, answer)
         except InputError:
             raise
         except MALFORMED as error:
             raise InputError(f"A schema is not valid: {first_line(error)} Mend it.") from None
-        if turn == answer:
+        if turn is None or turn == answer:
             return settings
         return replace(settings, json_schema=None, regex=None, choices=(), grammar=lark.finish(turn))
 

@@ -101,7 +101,7 @@ class PromptEncoder:
         if chat and self.tokenizer is not None:
             turn = Turn(self._template, self.tokenizer, ids, chat)
             settings, reply_format = turn.constrain(settings), turn.reply_format
-            asked = " with ".join(filter(None, (asked, "tools" if chat.tools else None)))
+            asked = " with ".join(filter(None, (asked, "tools" if chat.tools else None))) or "reasoning_budget"
         elif self.tokenizer is not None:  # without its markers, an answer's channels would run together
             reply_format = ReplyFormat(self._template.markers.as_spellings)
         ends = self.end_tokens(ids, chat=bool(chat)) if settings.eos_token_ids is None else settings.eos_token_ids
@@ -138,6 +138,9 @@ class PromptEncoder:
     def _encode_chat(self, messages: list[Any], options: ChatOptions) -> list[int]:
         messages = read_messages(messages)
         self._check_length(sum(len(str(message["content"])) for message in messages))
+        # Each takes a token at least, and the time to render them may grow with the square of their number.
+        if (count := sum(1 + len(one.get("tool_calls", ())) for one in messages)) > max(self.max_context, 4096):
+            raise self._too_long(f"{count:,} messages and calls")
         text = self._template.render(messages, options, parse_special_tokens=self.parse_special_tokens)
         self._check_text(text)
         if self.parse_special_tokens:

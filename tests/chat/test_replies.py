@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,6 +88,22 @@ def test_the_parts_do_not_depend_on_how_the_text_is_cut(family, data):
         return [sum((delta.tool_calls for delta in deltas), ()), *("".join(d[at] for d in deltas) for at in (0, 1))]
 
     assert parse(text) == parse([text])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@given(data=st.data())
+def test_a_damaged_answer_gives_only_parts_that_can_be_sent(family, data):
+    template = ChatTemplate(chat_tokenizer(family))
+    text = data.draw(st.sampled_from([answer for name, answer, *_ in ANSWERS if name == family]))
+    scraps = st.sampled_from([*template.layout.markers, *'{}[]",:\\\n', "", "\\ud800", "1e999", "9" * 5000, "[" * 2000])
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(text)))
+        text = text[:at] + data.draw(scraps) + text[at + data.draw(st.integers(0, 3)) :]
+    functions = {one["function"]["name"]: one["function"] for one in TOOLS}
+    delta = template.layout.parser(template.markers, "", functions).feed(template.markers.seen(text), True)
+    calls = [(call.name, call.arguments) for call in delta.tool_calls]
+    assert json.dumps([delta.text, delta.reasoning, calls], ensure_ascii=False, allow_nan=False).encode()
+    assert all(name in functions and isinstance(arguments, dict) for name, arguments in calls)
 
 
 def test_text_is_streamed_before_the_answer_ends():

@@ -140,3 +140,40 @@ def test_a_chat_that_comes_as_ids_may_reason_before_its_constraint_too():
 def test_a_constrained_answer_can_be_sent_to_other_ranks():
     answer = reciting("qwen", WRITTEN["qwen"]).generate(ASKED, tools=TOOLS, tool_choice="required")
     assert answer.tool_calls and pickle.loads(pickle.dumps(answer)).message == answer.message
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma", "harmony"])
+def test_a_budget_ends_the_reasoning_and_leaves_the_calls_free(family):
+    said = THOUGHT[family] + WRITTEN[family]
+    engine = reciting(family, said)
+    roomy = engine.generate(ASKED, tools=TOOLS, reasoning_budget=20, max_new_tokens=300, num_assistant_tokens=3)
+    assert (roomy.reasoning, len(roomy.tool_calls), roomy.finish_reason) == ("Hm.", 1, "eos")
+    long = said.replace("Hm.", "The quick brown fox. " * 9)
+    cut, drafted = (
+        reciting(family, long).generate(
+            ASKED, reasoning_budget=20, max_new_tokens=60, num_assistant_tokens=drafts, prompt_lookup=True
+        )
+        for drafts in (0, 3)
+    )
+    assert cut.reasoning.startswith("The quick") and len(chat_tokenizer(family).encode(cut.reasoning)) <= 20
+    assert cut.token_ids == drafted.token_ids
+
+
+def test_a_budget_is_refused_where_it_cannot_be_kept_and_idle_without_reasoning():
+    with pytest.raises(InputError, match="cannot be limited"):
+        allows("hermes", "", reasoning_budget=5)
+    assert reciting("smollm", "Hello.").generate(ASKED, reasoning_budget=0).text == "Hello."
+
+
+def test_a_schema_may_free_its_white_space_after_reasoning_too():
+    schema = {"type": "array", "x-guidance": {"whitespace_flexible": True}}
+    assert allows("qwen", "[\n1]", Settings(json_schema=schema))
+
+
+def test_a_flood_of_variables_or_calls_costs_little(caplog):
+    encoder = PromptEncoder(chat_tokenizer("llama"), 4096, (0,))
+    names = ["sk-0123hush", *(f"{first}{'x' * length}_" for first in "abcd" for length in range(30))]
+    encoder.encode(ASKED, chat=ChatOptions(chat_template_kwargs=dict.fromkeys(names, 1)))
+    assert len(caplog.messages) == 32 and "hush" not in caplog.text
+    with pytest.raises(InputError, match="messages and calls"):
+        encoder.encode([{"role": "assistant", "tool_calls": [{"name": "time"}] * 5000}, *ASKED])

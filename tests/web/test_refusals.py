@@ -21,6 +21,12 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
     ("path", "fields", "param", "code"),
     [
         (TEXT, {"best_of": 2}, "best_of", UNSUPPORTED),
+        (TEXT, {"tools": [{"name": "f"}]}, "tools", UNSUPPORTED),
+        (CHAT, {"system": "Be brief."}, "system", UNSUPPORTED),
+        (CHAT, {"reasoning": {"effort": "none"}}, "reasoning", UNSUPPORTED),
+        (RESPONSES, {"response_format": {"type": "json_object"}}, "response_format", UNSUPPORTED),
+        (RESPONSES, {"n": 2}, "n", UNSUPPORTED),
+        (TEXT, {"guided_choice": []}, "guided_choice", INVALID),
         (TEXT, {"mirostat": 2}, "mirostat", UNSUPPORTED),
         (TEXT, {"frequency_penalty": 3}, "frequency_penalty", INVALID),
         (TEXT, {"logit_bias": {"5": 101}}, "logit_bias.5", INVALID),

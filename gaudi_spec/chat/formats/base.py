@@ -36,8 +36,8 @@ class Layout(Protocol):
 
     def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> Parser: ...
 
-    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str:
-        """An expression for the whole turn. `answer` is one for its text, or None if that is free."""
+    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str | None:
+        """An expression for the whole turn. `answer` is one for its text. Either is None if it is free."""
 
 
 class Parts:

@@ -41,9 +41,9 @@ class Declared:
             return self.without_tools.parser(markers, tail, functions)
         return _Parser(self.tokenizer, markers, tail, functions)
 
-    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str:
+    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str | None:
         require(
-            not options.functions,
+            not (options.functions and (answer or options.constrains)),
             'This model\'s calls can be read but not enforced. Leave tool_choice at "auto", allow parallel calls, '
             "and give neither strict tools nor a schema for the answer.",
         )

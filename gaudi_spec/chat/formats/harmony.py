@@ -28,7 +28,8 @@ class Harmony:
 
     def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str:
         def aside(channel: str) -> str:
-            return f"({lark.literal(CHANNEL + channel + MESSAGE)} {lark.until(END)} {lark.literal(_NEXT)})?"
+            body = lark.reasoning(END, options.reasoning_budget if channel == "analysis" else None)
+            return f"({lark.literal(CHANNEL + channel + MESSAGE)} {body} {lark.literal(_NEXT)})?"
 
         calls = (
             either(*(_call(lark, Arguments(one)) for one in options.functions.values())) if options.functions else ""

@@ -73,12 +73,16 @@ class Tagged:
     def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> _Parser:
         return _Parser(*self._thinking_after(tail), self.calls if functions else None, markers, functions)
 
-    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str:
-        rest = self._rest(lark, options, answer)
+    def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str | None:
+        rest = self._rest(lark, options, answer) if answer or options.constrains else None
         thinking, opened = self._thinking_after(tail)
         if thinking is None:
             return rest
-        thought = f"{lark.until(thinking.closing)} {_GAP}"
+        thought = lark.reasoning(thinking.closing, options.reasoning_budget)
+        if rest is None:  # only the reasoning is limited
+            rest = f"{lark.token_but(thinking.opening)}*"
+        else:
+            thought += f" {_GAP}"
         return (
             f"{thought} {rest}" if opened else f"({lark.literal(thinking.opening + thinking.label)} {thought})? {rest}"
         )

@@ -6,6 +6,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
@@ -32,6 +33,7 @@ from gaudi_spec.web.server.exchange import Exchange
 from gaudi_spec.web.server.gate import Gate, read_body
 from gaudi_spec.web.server.generation import Generation
 from gaudi_spec.web.server.options import ServerOptions
+from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Body, BodyParser, Json
 from gaudi_spec.web.server.spelling import token_bytes
 from gaudi_spec.web.service import Service
@@ -77,6 +79,8 @@ class _Endpoints:
         self._prompts, self._dispatcher, self._options = prompts, dispatcher, options
         self.draining = asyncio.Event()
         self._parser = BodyParser()
+        # A grammar may take a second, so grammars have threads of their own, and other requests do not wait for them.
+        self._compilers = ThreadPoolExecutor(2, "grammar")
         self._spell = lru_cache(maxsize=1 << 14)(partial(token_bytes, prompts.tokenizer))
         self._card = {
             "id": options.model_name,
@@ -87,13 +91,15 @@ class _Endpoints:
         }
 
     def generating(self, kind: type[_Generation], writer: Callable[[Answer, _Generation], Writer]) -> _Endpoint:
-        def prepare(body: _Generation) -> Writer:
-            query = body.query(self._options.drafting)
+        def prepare(body: _Generation, query: Query) -> Writer:
             self._dispatcher.check_room(query.samples * len(query.prompts))  # before the work of tokenizing
             return writer(Answer(self._options.model_name, query, query.requests(self._prompts), self._spell), body)
 
         async def generate(request: Request) -> Response:
-            return Exchange(self._dispatcher, await self._handle(request, kind, prepare))
+            body, query = await self._handle(request, kind, lambda body: (body, body.query(self._options.drafting)))
+            threads = self._compilers if query.compiles else None
+            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, body, query)
+            return Exchange(self._dispatcher, prepared)
 
         return generate
 

@@ -49,6 +49,7 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = dict[Annotated[int, Strict(False), Field(ge=0, le=UNLIMITED)], Annotated[float, Field(ge=-100, le=100)]]
 _Schema = Annotated[Json, BeforeValidator(lambda schema: from_json(schema) if isinstance(schema, str) else schema)]
 _Grammar = Annotated[str, AfterValidator(_as_lark)]
+_Choices = Annotated[Items[str], Field(min_length=1)]
 
 
 class Format(Object):
@@ -80,7 +81,7 @@ class _StructuredOutputs(Object):
     json_: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] | None = None
+    choice: _Choices | None = None
     grammar: _Grammar | None = None
 
 
@@ -99,9 +100,22 @@ class Generation(Body):
         **dict.fromkeys(("best_of", "length_penalty", "typical_p", "repeat_penalty"), (1,)),
         **dict.fromkeys(("n_predict", "top_n_sigma"), (-1,)),
         "skip_special_tokens": (True,),
+        # Some of the APIs have these. The others must not pass over them as unknown.
+        **dict.fromkeys(("prompt", "messages", "input", "system", "instructions", "suffix"), ("",)),
+        **dict.fromkeys(("tools", "functions", "stop_sequences"), ([],)),
+        **dict.fromkeys(("response_format", "output_format"), ({"type": "text"},)),
+        **dict.fromkeys(("text", "output_config", "reasoning", "thinking", "chat_template_kwargs"), ({},)),
+        **dict.fromkeys(("reasoning_effort", "continue_final_message", "add_generation_prompt"), ()),
+        **dict.fromkeys(("previous_response_id", "thinking_token_budget"), ()),
+        **dict.fromkeys(("logprobs", "top_logprobs", "echo"), (False,)),
+        **dict.fromkeys(("n", "parallel_tool_calls"), (1,)),
+        "tool_choice": ("auto",),
     }
 
     stream: bool = False
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    max_output_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: _Share = 1.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -119,7 +133,7 @@ class Generation(Body):
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: _Schema | None = None
     guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
+    guided_choice: _Choices | None = None
     guided_grammar: _Grammar | None = None
     # llama.cpp's
     json_schema: _Schema | None = None
@@ -129,7 +143,11 @@ class Generation(Body):
     def query(self, drafting: Settings) -> Query:
         """`drafting` says how the server drafts."""
 
-    def _settings(self, drafting: Settings, length: int, output: Format | None) -> Settings:
+    def _settings(self, drafting: Settings, output: Format | None, usual_length: int = UNLIMITED) -> Settings:
+        given = self.model_dump(include={"max_tokens", "max_completion_tokens", "max_output_tokens"}, exclude_none=True)
+        if len(set(given.values())) > 1:
+            raise ApiError(400, f"{' and '.join(given)} differ. Give one of them.", param=next(iter(given)))
+        length = min(given.values(), default=usual_length)
         if self.min_tokens > length:
             raise ApiError(400, f"min_tokens must not exceed max_tokens, which is {length}.", param="min_tokens")
         drafts = self.num_assistant_tokens

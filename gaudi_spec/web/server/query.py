@@ -24,6 +24,12 @@ class Query:
     samples: int = 1  # choices for each prompt
     echo: bool = False  # the answer begins with the prompt
 
+    @property
+    def compiles(self) -> bool:
+        """Whether it may need a grammar."""
+        chat = self.chat
+        return bool(self.settings.constraint or (chat and (chat.constrains or chat.reasoning_budget is not None)))
+
     def requests(self, encoder: PromptEncoder) -> list[Request]:
         """One for each choice. This tokenizes and compiles grammars, so it is not for the event loop."""
         more = self.settings.constraint or self.settings.logit_bias or (self.chat and self.chat.tools)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import threading
 from codecs import BOM_UTF8
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError, from_json
 
 from gaudi_spec.chat.messages import join_parts
+from gaudi_spec.chat.options import PLAIN_NAME
 from gaudi_spec.web.server.errors import ApiError, invalid
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a long list of bad items makes as many errors
 
 _MOST_UNKNOWN = 32
-_PLAIN_NAME = re.compile(r"[a-z][A-Za-z_]{0,31}")  # anything else could be a key, or part of a prompt
 
 
 class Object(BaseModel):
@@ -33,6 +32,7 @@ class Object(BaseModel):
     # Fields that cannot change the answer, whatever their value.
     harmless: ClassVar[set[str]] = set()
     # Fields that would change it and are not implemented, each with the values that ask for nothing.
+    # A class takes one that it inherits here by declaring it.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
@@ -43,10 +43,12 @@ class Object(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         given = {name: value for name, value in fields.items() if value is not None}
         for name, value in given.items():
+            if name in known:
+                continue
             if name in cls.unsupported:
                 if value not in cls.unsupported[name]:
                     raise PydanticCustomError("unsupported", "{name}", {"name": name})
-            elif name not in known and name not in cls.harmless and info.context is not None:
+            elif name not in cls.harmless and info.context is not None:
                 info.context.append(name)
         return given
 
@@ -87,7 +89,7 @@ class BodyParser:
             body = kind.model_validate(fields, context=unknown)
         except ValidationError as error:
             raise _refusal(error.errors(include_url=False, include_input=False)[0]) from None
-        self._log({name if _PLAIN_NAME.fullmatch(name) else "(name not shown)" for name in unknown})
+        self._log({name if PLAIN_NAME.fullmatch(name) else "(name not shown)" for name in unknown})
         return body
 
     def _log(self, names: set[str]) -> None:

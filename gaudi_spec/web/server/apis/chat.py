@@ -13,7 +13,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.server.answer import Event, Part
 from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter, finite
 from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.generation import UNLIMITED, Alternatives, Length
+from gaudi_spec.web.server.generation import Alternatives, Length
 from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
@@ -64,6 +64,7 @@ class Conversation(Object):
     chat_template_kwargs: Json = {}
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    thinking_token_budget: Length | None = None
 
     @field_validator("messages")
     @classmethod
@@ -89,6 +90,7 @@ class Conversation(Object):
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             continue_final_message=continued,
+            reasoning_budget=self.thinking_token_budget,
         )
 
 
@@ -96,25 +98,20 @@ class ChatBody(ChoicesBody, Conversation):
     harmless: ClassVar = ChoicesBody.harmless | {"prediction"}
     unsupported: ClassVar = ChoicesBody.unsupported | {
         **dict.fromkeys(("audio", "web_search_options"), ()),
-        **dict.fromkeys(("functions", "documents"), ([],)),
-        **dict.fromkeys(("echo", "add_special_tokens"), (False,)),
+        "documents": ([],),
+        "add_special_tokens": (False,),
         "function_call": ("none",),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
 
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
     def query(self, drafting: Settings) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        lengths = {length for length in (self.max_tokens, self.max_completion_tokens) if length is not None}
-        if len(lengths) > 1:
-            raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one of them.", param="max_tokens")
-        settings = self._settings(drafting, min(lengths, default=UNLIMITED), self.response_format)
+        settings = self._settings(drafting, self.response_format)
         settings = replace(settings, logprobs=self.top_logprobs if self.logprobs else None)
         return Query([self.chat_messages()], "messages", settings, self.stream, self.options(), self.n)
 

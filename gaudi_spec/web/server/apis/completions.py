@@ -12,16 +12,15 @@ from pydantic import field_validator
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.server.answer import Answer, Choice, Event
 from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter, finite
-from gaudi_spec.web.server.generation import Alternatives, Length
+from gaudi_spec.web.server.generation import Alternatives
 from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Json
 
 
 class CompletionsBody(ChoicesBody):
-    unsupported: ClassVar = ChoicesBody.unsupported | {"suffix": ("",), "add_special_tokens": (True,)}
+    unsupported: ClassVar = ChoicesBody.unsupported | {"tool_choice": ("auto", "none"), "add_special_tokens": (True,)}
 
     prompt: list[Any]
-    max_tokens: Length = 16
     logprobs: Alternatives | None = None
     echo: bool = False
 
@@ -34,7 +33,7 @@ class CompletionsBody(ChoicesBody):
         raise ValueError("Give a text, a list of token ids, or a list of those")
 
     def query(self, drafting: Settings) -> Query:
-        settings = self._settings(drafting, self.max_tokens, self.response_format)
+        settings = self._settings(drafting, self.response_format, usual_length=16)
         settings = replace(settings, logprobs=self.logprobs, prompt_logprobs=self.echo and self.logprobs is not None)
         return Query(self.prompt, "prompt", settings, self.stream, samples=self.n, echo=self.echo)
 

@@ -15,7 +15,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.web.server.answer import Answer, Event, Part, Writer, new_id
 from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.generation import UNLIMITED, Format, Generation, Length, Stops
+from gaudi_spec.web.server.generation import Format, Generation, Length, Stops
 from gaudi_spec.web.server.query import Query, encoding
 from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
@@ -90,9 +90,10 @@ class _ToolChoice(Object):
 
 
 class _Thinking(Object):
-    harmless: ClassVar = {"budget_tokens", "display"}  # a budget is a hint, and only max_tokens a limit
+    harmless: ClassVar = {"display"}
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Length | None = None
 
 
 class _OutputConfig(Object):
@@ -104,11 +105,10 @@ class CountBody(Generation):
     """To count tokens, no length is needed."""
 
     harmless: ClassVar = Generation.harmless | {"cache_control", "inference_geo", "speed", "diagnostics"}
-    unsupported: ClassVar = Generation.unsupported | {"container": (), "mcp_servers": ([],), "stop": ()}
+    unsupported: ClassVar = Generation.unsupported | {"container": (), "mcp_servers": ([],)}
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Text = ""
-    max_tokens: Length = UNLIMITED
     stop_sequences: Stops = []
     tools: Items[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
@@ -127,9 +127,10 @@ class CountBody(Generation):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=({"enable_thinking": True} if thinks else {}) | self.chat_template_kwargs,
             reasoning_effort="none" if self.thinking and not thinks else self.output_config.effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
         )
-        settings = self._settings(drafting, self.max_tokens, self.output_config.format or self.output_format)
-        return Query([messages], "messages", replace(settings, stop=self.stop_sequences), self.stream, chat)
+        settings = self._settings(drafting, self.output_config.format or self.output_format)
+        return Query([messages], "messages", replace(settings, stop=self.stop_sequences + self.stop), self.stream, chat)
 
     def answer(self, encoder: PromptEncoder) -> Json:
         query = self.query(Settings())

@@ -12,7 +12,7 @@ from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.server.answer import Answer, Event, Part, Writer, new_id
 from gaudi_spec.web.server.errors import ApiError, invalid
-from gaudi_spec.web.server.generation import UNLIMITED, Format, Generation, Length
+from gaudi_spec.web.server.generation import Format, Generation
 from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
@@ -63,11 +63,10 @@ class _Reasoning(Object):
 class ResponsesBody(Generation):
     harmless: ClassVar = Generation.harmless | {"stream_options", "max_tool_calls"}  # it limits only built-in tools
     unsupported: ClassVar = Generation.unsupported | {
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
+        "conversation": (),
         "background": (False,),
         "context_management": ([],),
         "include": ([], ["reasoning.encrypted_content"]),
-        "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
 
@@ -77,7 +76,6 @@ class ResponsesBody(Generation):
         BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
     ]
     instructions: str | None = None
-    max_output_tokens: Length | None = None
     tools: Items[_Tool] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -97,8 +95,7 @@ class ResponsesBody(Generation):
             reasoning_effort=self.reasoning.effort,
             continue_final_message=None if self.input[-1].type == "message" else False,
         )
-        length = UNLIMITED if self.max_output_tokens is None else self.max_output_tokens
-        return Query([self._messages()], "input", self._settings(drafting, length, self.text.format), self.stream, chat)
+        return Query([self._messages()], "input", self._settings(drafting, self.text.format), self.stream, chat)
 
     def _messages(self) -> list[Json]:
         """An assistant's turn comes as several items: its reasoning, its text and each call."""
