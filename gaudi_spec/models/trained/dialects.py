@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.models.config import FULL, SLIDING
+from gaudi_spec.models.trained.layer_config import Keys, flag, layer_config, positive, whole
 from gaudi_spec.models.trained.spec import (
     FINAL,
     BlockConvolution,
@@ -23,14 +25,7 @@ from gaudi_spec.models.trained.spec import (
 
 MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _MUSE = "muse_glimmer_assistant"
-_MAX_LAYERS, _MAX_BLOCK = 64, 64
-_LAYER_KEYS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
-    *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
-)
-
-Keys = Mapping[str, Any]
+_MAX_BLOCK = 64
 
 
 def is_trained_drafter(stored: Keys) -> bool:
@@ -73,6 +68,9 @@ def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
     family, architecture = stored.get("model_type"), str(stored.get("architectures")).lower()
     if family in ("gemma4_assistant", "gemma4_unified_assistant"):
         return _gemma4
+    # These have the keys of a kind below, and other layers or heads.
+    if re.search("peagle|domino|(gemma4|k3)(dspark|eagle3)", architecture):
+        return _unknown
     if family == _MUSE or "dflash_config" in stored or "dflash" in architecture or "dspark" in architecture:
         return _dflash
     if "draft_vocab_size" in stored or "eagle3" in architecture:
@@ -83,7 +81,7 @@ def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
 
 def _unknown(keys: Keys, target: Any) -> DrafterSpec:
     kind = keys.get("speculators_model_type") or keys["architectures"]
-    raise InputError(f"it is of the kind {kind}. Choose a DFlash, DSpark, EAGLE-3, MTP or Gemma 4 drafter.")
+    raise InputError(f"it is of the kind {kind}. Choose one of the kinds in docs/drafters.md, or auto.")
 
 
 def _mtp(keys: Keys, target: Any) -> Mtp:
@@ -94,29 +92,39 @@ def _mtp(keys: Keys, target: Any) -> Mtp:
 
 def _eagle3(keys: Keys, target: Any) -> Eagle3:
     layers, speculators = target.num_hidden_layers, "speculators_model_type" in keys
+    require(
+        flag(keys, "use_aux_hidden_state", True),
+        "it reads only the target's last state, as EAGLE 1 does. Choose one with use_aux_hidden_state.",
+    )
     if "target_layer_ids" in keys:  # DeepSpec's
         taps = _after_layers(keys["target_layer_ids"], layers)
     elif ids := keys.get("eagle_aux_hidden_state_layer_ids"):
-        # Only SpecForge nests them, and only it counts a layer's output.
-        taps = _after_layers(ids, layers) if "eagle_config" in keys and not speculators else _entering_layers(ids)
+        # SpecForge nests them and counts a layer's output. Exporters for vLLM nest them too, but count its input, which
+        # shows where they start at 2, as its default does, or go past the last layer's number.
+        nested = "eagle_aux_hidden_state_layer_ids" in keys.get("eagle_config", {}) and not speculators
+        taps = _after_layers(ids, layers) if nested and ids[0] != 2 and max(ids) < layers else _entering_layers(ids)
     else:
         taps = _entering_layers([2, layers // 2, layers - 3])
     qk_norms = keys.get("model_type") == "qwen3" and (speculators or "target_layer_ids" in keys)
-    config = _layer_config(keys, "qwen3" if qk_norms else "llama")
+    config = layer_config(keys, "qwen3" if qk_norms else "llama")
     flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
     return Eagle3(
         config=config,
         taps=taps,
         sights=tuple(Sight(window, anchored=speculators) for window in _windows(keys, config)),
-        **{flag: bool(keys.get(flag)) for flag in flags},
+        **{key: flag(keys, key) for key in flags},
         **_sizes(keys, config),
     )
 
 
 def _dflash(keys: Keys, target: Any) -> DFlash:
-    kind, config = keys.get("speculators_model_type"), _layer_config(keys, "qwen3")
+    kind, config = keys.get("speculators_model_type"), layer_config(keys, "qwen3")
     names = f"{kind} {keys.get('architectures')} {keys.get('projector_type')}".lower()
     dspark, second = "dspark" in names, "dflash2" in names
+    projector = keys.get("projector_type", "dflash")
+    require(projector in ("dflash", "dflash2", "dspark"), f"its projector_type is {projector!r}, which is not known.")
+    # z-lab's call the target's embedding module, and Gemma's scales its output.
+    scaled = "dflash_config" in keys and not kind and target.model_type.startswith("gemma")
     if kind:
         taps = _entering_layers(keys["aux_hidden_state_layer_ids"])
     else:
@@ -125,16 +133,16 @@ def _dflash(keys: Keys, target: Any) -> DFlash:
 
     def sight(window: int) -> Sight:
         if kind:
-            both_ways = not window or keys.get("sliding_window_non_causal", second)
+            both_ways = not window or flag(keys, "sliding_window_non_causal", second)
             return Sight(window and window + 1, anchored=True, both_ways=both_ways)
         if keys.get("model_type") == _MUSE:
             return Sight(window and window + 1, both_ways=True)
-        return Sight(window, both_ways=not keys.get("is_causal", bool(window)))
+        return Sight(window, both_ways=not flag(keys, "is_causal", bool(window)))
 
-    rank = int(keys.get("markov_rank", 256)) if dspark else 0
+    rank = whole(keys, "markov_rank", 256, least=0) if dspark else 0
     markov = keys.get("markov_head_type", "vanilla") if rank else None
     require(markov in (None, "vanilla", "gated", "rnn"), f"its markov_head_type is {markov!r}, which is not known.")
-    convolution = BlockConvolution(int(keys.get("conv_kernel_size", 2)), int(keys.get("conv_group_size", 16)))
+    convolution = BlockConvolution(whole(keys, "conv_kernel_size", 2, 0), whole(keys, "conv_group_size", 16, 0))
     require(
         not second or (convolution.taps > 0 and convolution.group > 0 and config.hidden_size % convolution.group == 0),
         "its conv_kernel_size or conv_group_size does not fit its hidden size. Mend its config.json.",
@@ -143,20 +151,20 @@ def _dflash(keys: Keys, target: Any) -> DFlash:
         config=config,
         taps=taps,
         sights=tuple(map(sight, _windows(keys, config))),
-        block_size=int(keys["block_size"]),
-        mask_token=int(keys["mask_token_id"]),
-        from_anchor=bool(keys.get("sample_from_anchor", dspark)),
-        embedding_scale=float(keys.get("input_embedding_scale", 1)),
-        logit_scale=float(keys.get("output_multiplier", 1)),
-        logit_cap=float(keys.get("final_logit_softcapping", 0)),
+        block_size=whole(keys, "block_size"),
+        mask_token=whole(keys, "mask_token_id", least=0),
+        from_anchor=flag(keys, "sample_from_anchor", dspark),
+        embedding_scale=positive(keys, "input_embedding_scale", target.hidden_size**0.5 if scaled else 1),
+        logit_scale=positive(keys, "output_multiplier", 1),
+        logit_cap=positive(keys, "final_logit_softcapping", 1) if keys.get("final_logit_softcapping") else 0,
         convolution=convolution if second else None,
         markov_head=markov,
         markov_rank=rank,
-        confidence_head=dspark and bool(keys.get("enable_confidence_head", kind)),
-        confidence_with_markov=bool(rank and keys.get("confidence_head_with_markov", True)),
-        selector_rank=int(keys.get("selector_rank", 256)) if second else 0,
-        selector_top_k=max(int(keys.get("selector_top_k", 16)), 1) if second else 0,
-        interleaved_rope=not keys.get("rope_is_neox_style", True),
+        confidence_head=dspark and flag(keys, "enable_confidence_head", bool(kind)),
+        confidence_with_markov=rank > 0 and flag(keys, "confidence_head_with_markov", True),
+        selector_rank=whole(keys, "selector_rank", 256, least=0) if second else 0,
+        selector_top_k=max(whole(keys, "selector_top_k", 16, least=0), 1) if second else 0,
+        interleaved_rope=not flag(keys, "rope_is_neox_style", True),
         **_sizes(keys, config),
     )
     require(0 < spec.most_drafts < _MAX_BLOCK, f"its block_size is {spec.block_size}. Mend its config.json.")
@@ -169,13 +177,13 @@ def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
         target.model_type.startswith("gemma4"),
         f"it reads the cache of a Gemma 4, and the target is a {target.model_type} model. Choose another drafter.",
     )
-    whole: Any = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(dict(keys)))
-    config, writers = whole.text_config, target.num_hidden_layers - target.num_kv_shared_layers
+    outer: Any = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(dict(keys)))
+    config, writers = outer.text_config, target.num_hidden_layers - target.num_kv_shared_layers
     last_of_kind = {kind: index for index, kind in enumerate(target.layer_types[:writers])}
     require(set(config.layer_types) <= set(last_of_kind), "it has a type of layer that the target lacks.")
-    clusters = whole.num_centroids if whole.use_ordered_embeddings else 0
+    clusters = outer.num_centroids if outer.use_ordered_embeddings else 0
     require(
-        not clusters or (config.vocab_size % clusters == 0 and 0 < whole.centroid_intermediate_top_k <= clusters),
+        not clusters or (config.vocab_size % clusters == 0 and 0 < outer.centroid_intermediate_top_k <= clusters),
         "its centroids do not divide its vocabulary. Mend its config.json.",
     )
     window = min(config.sliding_window, target.sliding_window)
@@ -183,64 +191,64 @@ def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
         config=config,
         taps=(FINAL,),
         sights=tuple(Sight(window if kind == SLIDING else 0, anchored=True) for kind in config.layer_types),
-        target_hidden=whole.backbone_hidden_size,
+        target_hidden=outer.backbone_hidden_size,
         draft_vocab_size=config.vocab_size,
         kv_layers=tuple(last_of_kind[kind] for kind in config.layer_types),
         clusters=clusters,
-        chosen_clusters=whole.centroid_intermediate_top_k,
+        chosen_clusters=outer.centroid_intermediate_top_k,
     )
 
 
 def _entering_layers(ids: list[int]) -> tuple[int, ...]:
-    require(min(ids) >= 0, f"it reads the states of layers {ids}, and the target has no such layers.")
-    return tuple(map(int, ids))
+    return _layer_ids(ids, least=0)
 
 
 def _after_layers(ids: list[int], layers: int) -> tuple[int, ...]:
     """These dialects index transformers' `hidden_states`, whose last entry is normed."""
-    return tuple(FINAL if tap == layers else tap for tap in _entering_layers([index + 1 for index in ids]))
+    return tuple(FINAL if index + 1 == layers else index + 1 for index in _layer_ids(ids, least=-1))
+
+
+def _layer_ids(ids: list[int], least: int) -> tuple[int, ...]:
+    require(
+        isinstance(ids, list) and ids and all(type(index) is int and index >= least for index in ids),
+        f"it reads the states of layers {ids!r}, and the target has no such layers. Mend its config.json.",
+    )
+    return tuple(ids)
 
 
 def _spread(count: int, layers: int) -> list[int]:
     return [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)] if count > 1 else [layers // 2]
 
 
-def _layer_config(keys: Keys, family: str) -> Any:
-    values = {key: copy.deepcopy(keys[key]) for key in _LAYER_KEYS if key in keys}
-    require(0 < keys["num_hidden_layers"] <= _MAX_LAYERS, f"it has {keys['num_hidden_layers']} layers.")
-    values.setdefault("head_dim", keys["hidden_size"] // keys["num_attention_heads"])
-    if rope := values.pop("rope_parameters", None):  # the older keys are read by every release of transformers
-        rope = rope.get(SLIDING, rope)  # of a Gemma's two, speculators takes this one
-        values["rope_theta"] = rope.pop("rope_theta", values.get("rope_theta", 10000.0))
-        values["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-        if "partial_rotary_factor" in rope:
-            values["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    return transformers.AutoConfig.for_model(family, **values)
-
-
 def _windows(keys: Keys, config: Any) -> list[int]:
     kinds = keys.get("layer_types") or [FULL] * config.num_hidden_layers
-    return [
-        max(int(keys.get("sliding_window", 0)), 0) if kinds[index] == SLIDING else 0
-        for index in range(config.num_hidden_layers)
-    ]
+    count = config.num_hidden_layers
+    require(
+        isinstance(kinds, list) and len(kinds) >= count, "its layer_types must list every layer. Mend its config.json."
+    )
+    return [max(whole(keys, "sliding_window", 0, least=-1), 0) if kind == SLIDING else 0 for kind in kinds[:count]]
 
 
 def _sizes(keys: Keys, config: Any) -> dict[str, Any]:
     return {
-        "target_hidden": int(keys.get("target_hidden_size", config.hidden_size)),
-        "draft_vocab_size": int(keys.get("draft_vocab_size", config.vocab_size)),
+        "target_hidden": whole(keys, "target_hidden_size", config.hidden_size),
+        "draft_vocab_size": whole(keys, "draft_vocab_size", config.vocab_size),
     }
 
 
 def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
     layers = target.num_hidden_layers
+    # In TorchSpec's and AngelSpec's configs, `num_target_layers` counts the taps.
+    stated = whole(
+        keys, "target_num_hidden_layers" if "target_num_hidden_layers" in keys else "num_target_layers", 0, 0
+    )
+    stated = 0 if stated == len(spec.taps) < max(spec.taps) else stated
     sizes = {
         "a hidden size of {}": (spec.target_hidden, target.hidden_size),
         "a vocabulary of {}": (spec.config.vocab_size, target.vocab_size),
-        "{} layers": (keys.get("num_target_layers", layers), layers),
+        "{} layers": (stated or layers, layers),
     }
-    if "num_target_layers" not in keys and max(spec.taps) > layers:
+    if not stated and max(spec.taps) > layers:
         sizes["at least {} layers"] = (max(spec.taps), layers)
     if isinstance(spec, Gemma4Assistant):
         for index, layer in enumerate(spec.kv_layers):
@@ -255,4 +263,5 @@ def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
         f"it was made for {trained_for or 'a model'} with {', '.join(differences)}. "
         "Choose a drafter that was trained for this target, or auto.",
     )
+    require(spec.draft_vocab_size <= target.vocab_size, "its draft_vocab_size is more than the target's vocabulary.")
     require(max(spec.taps) <= layers, f"it reads the states entering layer {max(spec.taps)} of {layers}.")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from operator import mod
 
 import torch
 
-from gaudi_spec.errors import require
+from gaudi_spec.errors import InputError, require
+from gaudi_spec.models.expansion import FP8, expand_fp8
 from gaudi_spec.models.tensors import EMBEDDING, HEAD, RenamedTensors
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 
@@ -29,6 +31,7 @@ _RENAMED = (
 )
 _FOR_TRAINING = re.compile(r"t2d|verifier_.*|.*\.inv_freq")
 _TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
+_SCALES = "_scale_inv"
 _ORDERING = "masked_embedding.token_ordering"
 
 
@@ -53,6 +56,20 @@ class DrafterTensors(RenamedTensors):
             return tensor.unflatten(0, (-1, self._spec.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
 
+    def expanded(self, name: str) -> torch.Tensor:
+        """As ordinary floats. The MTP layer of an FP8 target is quantized with the rest."""
+        levels, scales = self[name], self.get(name + _SCALES)
+        if scales is None and levels.is_floating_point() and levels.element_size() > 1:
+            return levels
+        unreadable = f"The tensor {name} of {self.name} is {levels.dtype}, with no scales that can be read."
+        if scales is None or levels.dtype not in FP8 or levels.ndim < 2:
+            raise InputError(unreadable)
+        if scales.numel() == 1:
+            scales = scales.reshape(1, 1).expand(*levels.shape[:-2], 1, 1)
+        fits = scales.ndim == levels.ndim and scales.shape[:-2] == levels.shape[:-2] and scales.numel()
+        require(fits and not any(map(mod, levels.shape, scales.shape)), unreadable)
+        return expand_fp8(levels.flatten(0, -2), scales.flatten(0, -2), slice(None)).view(levels.shape)
+
     def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
         """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""
         embedding, head = (next(filter(kind.search, target), None) for kind in (EMBEDDING, HEAD))
@@ -62,7 +79,9 @@ class DrafterTensors(RenamedTensors):
 
     def warn_of_unused(self, used: Iterable[str]) -> None:
         """They are the mark of a variant that is not known here, which would draft badly and show no other sign."""
-        if unused := sorted({*self} - {*used, *self.host_heads(), "d2t", _ORDERING}):
+        if unused := sorted(
+            {name.removesuffix(_SCALES) for name in self} - {*used, *self.host_heads(), "d2t", _ORDERING}
+        ):
             _log.warning("%s has tensors that are not used, such as %s, so it may draft badly.", self.name, unused[0])
 
     def token_ids(self) -> torch.Tensor | None:

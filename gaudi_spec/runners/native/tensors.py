@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.models.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
-from gaudi_spec.runners.native.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
 # The last is for a language model that was taken out of its wrapper and saved: transformers keeps the names.

@@ -78,7 +78,7 @@ class MtpStep(ChainStep):
         if not all(one in self.tensors for one in names):
             return None
         self._used += names
-        return torch.cat([self.tensors[one] for one in names]).unflatten(0, (len(experts), -1))
+        return torch.cat([self.tensors.expanded(one).to(self.dtype) for one in names]).unflatten(0, (len(experts), -1))
 
 
 class EagleLayer(Layer):

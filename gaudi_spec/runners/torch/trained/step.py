@@ -109,7 +109,7 @@ class DrafterStep(SlotStep):
 
     def _stored(self, name: str) -> Tensor | None:
         self._used.append(name)
-        return self.tensors.get(name)
+        return self.tensors.expanded(name) if name in self.tensors else None
 
     def _map_tokens(self, ids: Tensor | None) -> None:
         rows, unscored = torch.zeros(self.vocab_size, dtype=torch.long), torch.full((self.vocab_size,), -torch.inf)
