@@ -83,6 +83,19 @@ def test_rope_is_read_under_its_older_key_and_multimodal_rope_is_plain():
     assert rope_type(read(EAGLE | {"rope_scaling": {"type": "mrope", "mrope_section": [4, 4, 4]}}).config) == "default"
 
 
+def test_the_heads_need_not_divide_the_hidden_size():
+    layers = describe_layers(read(EAGLE | {"num_attention_heads": 6}))
+    assert (layers.hidden, layers.layers[0].mixer.head_size) == (64, 24)
+
+
+def test_a_gemma_assistants_sizes_are_checked_too(case_named, tmp_path):
+    case = case_named("gemma4")
+    assistant = shutil.copytree(case.assistant, tmp_path / "drafter")
+    rewrite(assistant, lambda config: config | {"text_config": config["text_config"] | {"num_key_value_heads": 0}})
+    with pytest.raises(InputError, match="num_key_value_heads is 0"):
+        gaudi_spec.load(case.target, str(assistant), runner="torch")
+
+
 def test_a_spoiled_config_is_refused_in_one_line_or_both_runners_can_build_its_layers():
     dice, accepted = random.Random(0), 0
     junk = [None, -1, 0, 3, 2.5, 10**12, float("nan"), True, "", "8", [], [0.5], ["a"], {}, {"type": "new"}]

@@ -11,7 +11,7 @@ import transformers
 
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.models.config import FULL, SLIDING
-from gaudi_spec.models.trained.layer_config import Keys, flag, layer_config, positive, whole
+from gaudi_spec.models.trained.layer_config import SIZES, Keys, flag, layer_config, positive, whole
 from gaudi_spec.models.trained.spec import (
     FINAL,
     BlockConvolution,
@@ -177,6 +177,8 @@ def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
         target.model_type.startswith("gemma4"),
         f"it reads the cache of a Gemma 4, and the target is a {target.model_type} model. Choose another drafter.",
     )
+    for key in (*SIZES, "sliding_window"):
+        whole(keys["text_config"], key, 1)
     outer: Any = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(dict(keys)))
     config, writers = outer.text_config, target.num_hidden_layers - target.num_kv_shared_layers
     last_of_kind = {kind: index for index, kind in enumerate(target.layer_types[:writers])}

@@ -15,7 +15,7 @@ from gaudi_spec.models.config import SLIDING, rope_parameters, rope_type
 Keys = Mapping[str, Any]
 
 _MAX_LAYERS = 64
-_SIZES = (
+SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim"),
 )
@@ -57,7 +57,7 @@ def layer_config(keys: Keys, family: str) -> Any:
     values = {key: copy.deepcopy(keys[key]) for key in _OTHERS if key in keys}
     heads = whole(keys, "num_attention_heads")
     defaults = {"num_key_value_heads": heads, "head_dim": whole(keys, "hidden_size") // heads}
-    values |= {key: whole(keys, key, defaults.get(key)) for key in _SIZES}
+    values |= {key: whole(keys, key, defaults.get(key)) for key in SIZES}
     require(values["num_hidden_layers"] <= _MAX_LAYERS, f"it has {values['num_hidden_layers']} layers.")
     require(
         heads % values["num_key_value_heads"] == 0 and values["head_dim"] % 2 == 0,
@@ -71,7 +71,9 @@ def layer_config(keys: Keys, family: str) -> Any:
         values["rope_scaling"] = None
     values |= {key: positive(values, key, usual) for key, usual in (("rope_theta", 10000), ("rms_norm_eps", 1e-6))}
     require(positive(values, "partial_rotary_factor", 1) <= 1, "its partial_rotary_factor is above 1.")
-    config = transformers.AutoConfig.for_model(family, **values)
+    # Llama's config wants the heads to divide the hidden size, which they need not with a `head_dim`.
+    config = transformers.AutoConfig.for_model(family, **values | {"hidden_size": heads * values["head_dim"]})
+    config.hidden_size = values["hidden_size"]
     require(config.hidden_act in ACT2FN, f"its hidden_act is {config.hidden_act!r}, which is not known.")
     if (kind := rope_type(config)) != "default":
         require(kind in ROPE_INIT_FUNCTIONS, f"its RoPE is {rope_parameters(config)}, which is not known.")
