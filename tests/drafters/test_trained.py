@@ -15,6 +15,9 @@ from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.loading.trained import PreparedDrafter
 from gaudi_spec.models.trained.spec import Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.native.recorder import Buffer
+from gaudi_spec.runners.native.trained import plans
+from gaudi_spec.runners.native.trained.runner import NativeDrafter
 from tests.support import drafters, speculators_cases
 
 # Dialects, traps and decoding settings are handled before any runner, so the slower one takes one case of each network.
@@ -117,12 +120,29 @@ def _keep_accepted_slots(monkeypatch):
     monkeypatch.setattr(TrainedDrafter, "_record", AssistantModel._record)
 
 
+def _feed_back_the_residual(monkeypatch):
+    feed = plans._feed_back
+    monkeypatch.setattr(plans, "_feed_back", lambda plan, spec, x: feed(plan, spec, Buffer("residual", x.width)))
+
+
+def _advance_positions(monkeypatch):
+    tokens = NativeDrafter._tokens
+
+    def advancing(own, window):
+        for wanted, (token, row, slot, _, *rest) in tokens(own, window):
+            yield wanted, (token, row, slot, slot + 1, *rest)
+
+    monkeypatch.setattr(NativeDrafter, "_tokens", advancing)
+
+
 _EARLIER_TAPS = _spec(lambda spec: {"taps": tuple(tap - 1 for tap in spec.taps)})
 TRAPS = [
     ("mtp", "state before the final norm", _spec(lambda spec: {"taps": (4,)})),
     ("mtp", "state before the embedding", _tensors("fc.weight", lambda fc: fc.roll(fc.shape[0], 1))),
     ("mtp", "norms that scale by w", _tensors("pre_fc_norm_hidden.weight", lambda gains: gains - 1)),
     ("mtp", "accepted slots kept", _keep_accepted_slots),
+    ("mtp", "output fed back before its norm", _feed_back_the_residual),
+    ("gemma4", "position that moves on", _advance_positions),
     ("gemma4", "state before the final norm", _spec(lambda spec: {"taps": (5,)})),
     ("gemma4", "cache of an earlier layer", _spec(lambda spec: {"kv_layers": (0, 0, 2)})),
     ("gemma4", "window that moves on", _sights(anchored=False)),
