@@ -13,9 +13,10 @@ from gaudi_spec.decoding.sampling.host_sampler import HostChain
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.loading.trained import PreparedDrafter
+from gaudi_spec.models.trained.block_heads import BlockHeads
 from gaudi_spec.models.trained.spec import Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
-from gaudi_spec.runners.native.recorder import Buffer
+from gaudi_spec.runners.native.recorder import Buffer, Recorder
 from gaudi_spec.runners.native.trained import plans
 from gaudi_spec.runners.native.trained.runner import NativeDrafter
 from tests.support import drafters, speculators_cases
@@ -136,6 +137,38 @@ def _advance_positions(monkeypatch):
 
 
 _EARLIER_TAPS = _spec(lambda spec: {"taps": tuple(tap - 1 for tap in spec.taps)})
+
+
+def _norm_the_context_again(monkeypatch):
+    norm = Recorder.norm
+
+    def twice(plan, name, *arguments, **numbers):
+        normed = norm(plan, name, *arguments, **numbers)
+        return norm(plan, "layers.0.input_layernorm", normed, normed) if name == "hidden_norm" else normed
+
+    monkeypatch.setattr(Recorder, "norm", twice)
+
+
+def _norm_the_embedding(monkeypatch):
+    embed = plans._embed
+
+    def normed(plan, *arguments):
+        out = embed(plan, *arguments)
+        plan.normalize(out, out, out.width, None)
+        return out
+
+    monkeypatch.setattr(plans, "_embed", normed)
+
+
+def _stay_on_the_anchor(monkeypatch):
+    score, anchors = BlockHeads.score, {}  # by the block's memory
+
+    def anchored(heads, logits, hidden, previous, memory):
+        return score(heads, logits, hidden, anchors.setdefault(memory, previous), memory)
+
+    monkeypatch.setattr(BlockHeads, "score", anchored)
+
+
 TRAPS = [
     ("mtp", "state before the final norm", _spec(lambda spec: {"taps": (4,)})),
     ("mtp", "state before the embedding", _tensors("fc.weight", lambda fc: fc.roll(fc.shape[0], 1))),
@@ -152,6 +185,8 @@ TRAPS = [
         _tensors("pre_projection.weight", lambda w: torch.cat([w[:, :64] / 8, w[:, 64:]], 1)),
     ),
     ("dflash-muse", "taps a layer early", _spec(lambda spec: {"taps": (0, 3, 6)})),
+    ("dflash-muse", "context through input_layernorm", _norm_the_context_again),
+    ("dflash-muse", "normed embedding", _norm_the_embedding),
     ("dflash-muse", "causal block", _sights(both_ways=False)),
     ("dflash-muse", "rows off by one", _flipped("from_anchor")),
     ("dflash-muse", "no window", _spec(lambda spec: {"sights": (Sight(both_ways=True),) * 2})),
@@ -162,6 +197,7 @@ TRAPS = [
     ("eagle3", "accepted slots kept", _keep_accepted_slots),
     ("dflash", "sliding layers both ways", _sights(both_ways=True)),
     ("dspark", "taps a layer early", _EARLIER_TAPS),
+    ("dspark", "Markov head that stays on the anchor", _stay_on_the_anchor),
     ("dspark", "rows off by one", _spec(lambda spec: {"from_anchor": False, "block_size": spec.block_size + 1})),
     ("dspark-specforge-interleaved", "the usual RoPE", _flipped("interleaved_rope")),
     ("dflash2", "convolutions swapped", _tensors("base_kernel", lambda kernels: kernels.flip(0))),
