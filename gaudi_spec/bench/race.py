@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from gaudi_spec.bench.timing import Run, Stopwatch
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.statistics import ratio
 
 Input = TypeVar("Input")
 
@@ -68,7 +69,7 @@ def engine_contender(
 
 def speedup(run: Run, baseline: Run) -> float:
     """Prefill included. It is a ratio of speeds, since texts that differ may differ in length."""
-    return run.throughput / baseline.throughput if baseline.throughput else 0.0
+    return ratio(run.throughput, baseline.throughput)
 
 
 def first_difference(run: Run, baseline: Run) -> Difference | None:

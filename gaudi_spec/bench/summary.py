@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gaudi_spec.bench.timing import Run, total
+from gaudi_spec.engine.statistics import ratio
 
 ALL = "all"
 
@@ -59,7 +60,7 @@ def _figures(name: str, results: Sequence[Result]) -> Figures:
     counts = whole.statistics
     return Figures(
         tokens_per_second=whole.decoding_speed,
-        speedup=_ratio(whole.decoding_speed, baseline.decoding_speed),
+        speedup=ratio(whole.decoding_speed, baseline.decoding_speed),
         speedup_low=low,
         speedup_high=high,
         acceptance=counts.acceptance if counts.drafted else None,
@@ -69,9 +70,5 @@ def _figures(name: str, results: Sequence[Result]) -> Figures:
         identical=sum(same),
         answers=len(same),
         seconds=whole.seconds,
-        time_ratio=_ratio(whole.seconds, baseline.seconds),
+        time_ratio=ratio(whole.seconds, baseline.seconds),
     )
-
-
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom else 0.0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gaudi_spec.decoding.request import Completion, Token
-from gaudi_spec.engine.statistics import Statistics
+from gaudi_spec.engine.statistics import Statistics, ratio
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Run:
     @property
     def throughput(self) -> float:
         """All new tokens over the whole time."""
-        return self.statistics.tokens / self.seconds if self.seconds else 0.0
+        return ratio(self.statistics.tokens, self.seconds)
 
     @property
     def decoding_speed(self) -> float:
-        return self.decoded_tokens / self.decoding_seconds if self.decoding_seconds else 0.0
+        return ratio(self.decoded_tokens, self.decoding_seconds)
 
 
 def total(runs: Sequence[Run]) -> Run:

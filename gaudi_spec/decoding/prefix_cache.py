@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from gaudi_spec.runners.base import Runner
 
+WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
+
 
 class PrefixCache:
     def __init__(self, runner: Runner) -> None:

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gaudi_spec.decoding.placement import Placement, message_boundaries
-from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
+from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
-
-_WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
 
 
 class Plan(NamedTuple):
@@ -97,7 +95,7 @@ class Scheduler:
         if not (others and traits.copies_prefix):
             return None
         _, at_hand = self._prefixes.find(row.index, row.ids, row.long)
-        least = at_hand + (1 if traits.ragged else _WORTH_A_STEP)
+        least = at_hand + (1 if traits.ragged else WORTH_A_STEP)
         coming = {
             other: shared
             for other in others

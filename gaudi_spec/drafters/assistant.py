@@ -7,15 +7,13 @@ from itertools import takewhile
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
-from gaudi_spec.decoding.prefix_cache import PrefixCache, chunk_end, common_prefix
+from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
-
-_WORTH_A_STEP = 16  # on a card, a shorter prefix is read again sooner than waited for
 
 
 @dataclass
@@ -153,7 +151,7 @@ class AssistantModel(Drafter):
 
     def _can_copy(self, row: Row, others: Sequence[Row]) -> bool:
         ids = self._states[row].text.ids
-        least = self._prefixes.find(row.index, ids)[1] + _WORTH_A_STEP
+        least = self._prefixes.find(row.index, ids)[1] + WORTH_A_STEP
         return any(common_prefix(self._states[other].text.ids, ids) >= least for other in others)
 
     def _lacks_more_than(self, row: Row, tokens: int) -> bool:

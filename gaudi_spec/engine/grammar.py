@@ -6,7 +6,7 @@ import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.chat.lark import JSON_OPTIONS
+from gaudi_spec.chat.lark import JSON_OPTIONS, quoted
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.trial import danger
 from gaudi_spec.errors import InputError, first_line, require
@@ -53,7 +53,7 @@ def _grammar(settings: Settings) -> str:
             return LLMatcher.grammar_from_json_schema(schema, JSON_OPTIONS, {"lenient": False})  # type: ignore[arg-type]
         if settings.regex is not None:
             return LLMatcher.grammar_from_regex(settings.regex)
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in settings.choices)
+        choices = " | ".join(map(quoted, settings.choices))
         return LLMatcher.grammar_from_lark(settings.grammar or f"start: CHOICE\nCHOICE: {choices}")
     except (RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{settings.constraint} cannot be read: {first_line(error)} Mend it.") from None

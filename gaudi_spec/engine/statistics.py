@@ -7,6 +7,11 @@ from dataclasses import dataclass, fields
 from gaudi_spec.decoding.request import Completion
 
 
+def ratio(top: float, bottom: float) -> float:
+    """0 where nothing has been counted or timed."""
+    return top / bottom if bottom else 0.0
+
+
 @dataclass
 class Statistics:
     """Sums over requests. `Completion` explains the fields that it shares."""
@@ -35,17 +40,17 @@ class Statistics:
     @property
     def acceptance(self) -> float:
         """The share of verified drafts that were committed."""
-        return self.accepted / self.drafted if self.drafted else 0.0
+        return ratio(self.accepted, self.drafted)
 
     @property
     def tokens_per_round(self) -> float:
         """1 for plain decoding. First tokens come from the prefill, and are left out."""
-        return max(self.tokens - self.requests, 0) / self.rounds if self.rounds else 0.0
+        return ratio(max(self.tokens - self.requests, 0), self.rounds)
 
     @property
     def tokens_per_second(self) -> float:
         """One row's speed, from the first token on."""
-        return max(self.tokens - self.requests, 0) / self.decoding_seconds if self.decoding_seconds else 0.0
+        return ratio(max(self.tokens - self.requests, 0), self.decoding_seconds)
 
 
 _SHARED = {one.name for one in fields(Statistics)} & {one.name for one in fields(Completion)}

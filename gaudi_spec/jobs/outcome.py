@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gaudi_spec.engine.statistics import Statistics
+from gaudi_spec.engine.statistics import Statistics, ratio
 from gaudi_spec.jobs.generation import Generation
 
 
@@ -31,20 +31,16 @@ class Outcome:
 
     @property
     def throughput(self) -> float:
-        return _ratio(self.statistics.tokens, self.seconds)
+        return ratio(self.statistics.tokens, self.seconds)
 
     @property
     def first_token_latency(self) -> float:
-        return _ratio(self.statistics.first_token_seconds, self.statistics.requests)
+        return ratio(self.statistics.first_token_seconds, self.statistics.requests)
 
     @property
     def rest_token_latency(self) -> float:
-        return _ratio(1, self.statistics.tokens_per_second)
+        return ratio(1, self.statistics.tokens_per_second)
 
     @property
     def e2e_latency(self) -> float:
-        return self.first_token_latency + _ratio(self.statistics.decoding_seconds, self.statistics.requests)
-
-
-def _ratio(total: float, count: float) -> float:
-    return total / count if count else 0.0
+        return self.first_token_latency + ratio(self.statistics.decoding_seconds, self.statistics.requests)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import mod
+
 import torch
 from torch import Tensor
 
@@ -22,3 +24,11 @@ def expand_fp8(levels: Tensor, scales: Tensor, rows: slice) -> Tensor:
     """Some rows of a matrix, in float32. `scales` is a grid of equal blocks over the whole matrix."""
     by_row = scales.float().repeat_interleave(len(levels) // len(scales), dim=0)[rows]
     return levels[rows].float().unflatten(1, (scales.shape[1], -1)).mul_(by_row[..., None]).flatten(1)
+
+
+def scale_grid(levels: Tensor, scales: Tensor) -> Tensor | None:
+    """The scales as a grid of equal blocks over each matrix, if they are one. A single scale is a grid of one block."""
+    if scales.numel() == 1:
+        scales = scales.reshape(1, 1).expand(*levels.shape[:-2], 1, 1)
+    fits = scales.ndim == levels.ndim and scales.shape[:-2] == levels.shape[:-2] and scales.numel()
+    return scales if fits and not any(map(mod, levels.shape, scales.shape)) else None

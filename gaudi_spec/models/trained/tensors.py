@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from operator import mod
 
 import torch
 
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.models.expansion import FP8, expand_fp8
+from gaudi_spec.models.expansion import FP8, expand_fp8, scale_grid
 from gaudi_spec.models.tensors import EMBEDDING, HEAD, RenamedTensors
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 
@@ -61,14 +60,9 @@ class DrafterTensors(RenamedTensors):
         levels, scales = self[name], self.get(name + _SCALES)
         if scales is None and levels.is_floating_point() and levels.element_size() > 1:
             return levels
-        unreadable = f"The tensor {name} of {self.name} is {levels.dtype}, with no scales that can be read."
-        if scales is None or levels.dtype not in FP8 or levels.ndim < 2:
-            raise InputError(unreadable)
-        if scales.numel() == 1:
-            scales = scales.reshape(1, 1).expand(*levels.shape[:-2], 1, 1)
-        fits = scales.ndim == levels.ndim and scales.shape[:-2] == levels.shape[:-2] and scales.numel()
-        require(fits and not any(map(mod, levels.shape, scales.shape)), unreadable)
-        return expand_fp8(levels.flatten(0, -2), scales.flatten(0, -2), slice(None)).view(levels.shape)
+        if scales is None or levels.dtype not in FP8 or levels.ndim < 2 or (grid := scale_grid(levels, scales)) is None:
+            raise InputError(f"The tensor {name} of {self.name} is {levels.dtype}, with no scales that can be read.")
+        return expand_fp8(levels.flatten(0, -2), grid.flatten(0, -2), slice(None)).view(levels.shape)
 
     def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
         """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from operator import mod
 from typing import NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.models.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4
+from gaudi_spec.models.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4, scale_grid
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
@@ -138,18 +137,15 @@ class Tensors:
         return levels, self._checked(f"{part.name}_scales", shape, (torch.uint8,))
 
     def _fp8(self, part: Part) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The levels and the grid of scales, if the part has those. A single scale is a grid of one block."""
+        """The levels and the grid of scales, if the part has those."""
         scales = self._find(name := f"{part.name}_scale_inv")
         if scales is None:
             return None
         levels = self._checked(part.name, part.shape, FP8)
         scales = self._checked(name, scales.shape)
-        if scales.numel() == 1:
-            scales = scales.reshape(1, 1).expand(*part.shape[:-2], 1, 1)
-        fits = scales.ndim == levels.ndim and scales.shape[:-2] == levels.shape[:-2] and scales.numel()
-        if part.transposed or not fits or any(map(mod, levels.shape, scales.shape)):
+        if part.transposed or (grid := scale_grid(levels, scales)) is None:
             raise UnsupportedError(f"The native runner cannot read {part.name}: its scales are {tuple(scales.shape)}.")
-        return levels, scales
+        return levels, grid
 
     def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = (*FORMATS,)) -> torch.Tensor:
         tensor = self._find(name)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, Strict
 from pydantic_core import from_json
 
-from gaudi_spec.decoding.settings import MAX_LOGPROBS, Settings
+from gaudi_spec.decoding.settings import MAX_BIAS, MAX_LOGPROBS, Settings
 from gaudi_spec.errors import first_line
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.web.server.errors import ApiError
@@ -46,7 +46,9 @@ Stops = Annotated[
 ]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Bias = dict[Annotated[int, Strict(False), Field(ge=0, le=UNLIMITED)], Annotated[float, Field(ge=-100, le=100)]]
+_Bias = dict[
+    Annotated[int, Strict(False), Field(ge=0, le=UNLIMITED)], Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
+]
 _Schema = Annotated[Json, BeforeValidator(lambda schema: from_json(schema) if isinstance(schema, str) else schema)]
 _Grammar = Annotated[str, AfterValidator(_as_lark)]
 _Choices = Annotated[Items[str], Field(min_length=1)]

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.models.config import max_context
+from gaudi_spec.models.config import FULL, SLIDING, max_context
 from gaudi_spec.runners.native.abi import Activation
 from gaudi_spec.runners.native.architecture import Architecture, Attention, Dense, FeedForward, Layer, Mixer
 from gaudi_spec.runners.native.rope import read_rope
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _ACTIVATIONS = {
     "relu": Activation.RELU,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from gaudi_spec.models.config import FULL
 from gaudi_spec.runners.native.architecture import (
     Architecture,
     Attention,
@@ -14,7 +15,7 @@ from gaudi_spec.runners.native.architecture import (
     FeedForward,
     Names,
 )
-from gaudi_spec.runners.native.families.common import FULL, QK_NORMS, attention, by_layer_type, decoder, refuse
+from gaudi_spec.runners.native.families.common import QK_NORMS, attention, by_layer_type, decoder, refuse
 
 _NAMES = Names(
     mixer_out_norm="post_attention_layernorm",

@@ -5,16 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from gaudi_spec.models.config import FULL
 from gaudi_spec.runners.native.architecture import Architecture, Attention, Dense, Experts, Names
-from gaudi_spec.runners.native.families.common import (
-    FULL,
-    QK_NORMS,
-    attention,
-    by_layer_type,
-    decoder,
-    refuse,
-    uniform_kind,
-)
+from gaudi_spec.runners.native.families.common import QK_NORMS, attention, by_layer_type, decoder, refuse, uniform_kind
 
 
 def llama(config: Any) -> Architecture:
