@@ -1,14 +1,16 @@
-"""The types and sizes of kernels/plan.h."""
+"""The types and sizes of kernels/plan.h and kernels/layout.h."""
 
 import ctypes
 from enum import IntEnum
 
 PANEL = 16
 GROUP = 32
+PLANES = 4
+SHIFT_UNIT = 4
 PAGE = 64
 MAX_TOKENS = 64
 MAX_HEAD = 512
-GROUP_BYTES = GROUP + 8
+GROUP_BYTES = GROUP + 12
 MAX_TAPS = 64
 MAX_EXPERTS = 4096
 MAX_CHOSEN = 32
@@ -35,6 +37,8 @@ class Format(IntEnum):
     BF16 = 2
     INT8 = 3
     INT4 = 4
+    INT4_SHIFTED = 5
+    INT4_CODED = 6
 
     @property
     def quantized(self) -> bool:
@@ -42,9 +46,10 @@ class Format(IntEnum):
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         groups = round_up(inputs, GROUP) // GROUP
-        channel = groups * GROUP * (32, 16, 16, 8, 4)[self] // 8
+        channel = groups * GROUP * (32, 16, 16, 8, 4, 4, 4)[self] // 8
         if self.quantized:
             channel += groups + 4  # the factors and the scale
+        channel += {Format.INT4_SHIFTED: groups, Format.INT4_CODED: 1}.get(self, 0)  # the shifts, or a panel's table
         return round_up(outputs, PANEL) * channel
 
 

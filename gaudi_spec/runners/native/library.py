@@ -43,7 +43,7 @@ class Library:
     def pack(self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int) -> Iterator[int]:
         """Pack a matrix of [outputs, inputs], with any strides. Yields the bytes done, a moment's work at a time."""
         (outputs, inputs), own = matrix.shape, FORMATS[matrix.dtype]
-        if packed.nbytes != format.matrix_bytes(outputs, inputs) or not (format.quantized or format == own):
+        if packed.nbytes != format.matrix_bytes(outputs, inputs) or format not in (own, Format.INT8, Format.INT4):
             raise ValueError(f"{packed.nbytes} bytes of {format.name} cannot hold {outputs} by {inputs} of {own.name}")
         job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs)
         panels, batch = round_up(outputs, PANEL) // PANEL, threads * (_SEGMENT_WEIGHTS // (PANEL * inputs) + 1)

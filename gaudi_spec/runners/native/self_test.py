@@ -9,6 +9,7 @@ import torch
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, ROUTING_BYTES, Activation, Format, Kind, Op, Pass
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, DeltaState, KeysAndValues
+from gaudi_spec.runners.native.levels import Levels
 from gaudi_spec.runners.native.library import Library
 
 _TOKENS, _INPUTS, _OUTPUTS, _HEAD = 9, 2 * GROUP, 21, 16
@@ -28,9 +29,13 @@ def self_test(library: Library) -> str | None:
     x = random.standard_normal((_TOKENS, _INPUTS), np.float32)
     weights = torch.from_numpy(random.standard_normal((_OUTPUTS, _INPUTS), np.float32))
     x[0], weights[0] = 1, 1  # the worst case for 16-bit sums
-    for format, dtype, tolerance in _CASES:
-        matrix = weights.to(dtype)
-        expected = x.astype(np.float64) @ matrix.double().numpy().T
+    cases: list[tuple[torch.Tensor | Levels, Format, float]]
+    cases = [(weights.to(dtype), format, tolerance) for format, dtype, tolerance in _CASES]
+    codes, steps = (weights * 4 + 8).clamp(0, 15).to(torch.uint8), weights[:, :2]
+    for levels in (Levels(codes, steps, shifts=weights[:, 2:4]), Levels(codes, steps, table=range(8, -8, -1))):
+        cases.append((levels, levels.format, 0.03))
+    for matrix, format, tolerance in cases:
+        expected = x.astype(np.float64) @ (matrix.floats() if isinstance(matrix, Levels) else matrix).double().numpy().T
         results = [multiply(library, matrix, format, x[:count], Activation.SILU) for count in range(_TOKENS, 0, -1)]
         if not _close(results[0], expected * _sigmoid(expected), tolerance):
             return f"a wrong product in {format.name.lower()}"
@@ -41,12 +46,19 @@ def self_test(library: Library) -> str | None:
 
 
 def multiply(
-    library: Library, matrix: torch.Tensor, format: Format, x: np.ndarray, activation: Activation = Activation.IDENTITY
+    library: Library,
+    matrix: torch.Tensor | Levels,
+    format: Format,
+    x: np.ndarray,
+    activation: Activation = Activation.IDENTITY,
 ) -> np.ndarray:
     """activation(x @ matrix.T) by the kernels, for contiguous float32 inputs that fill whole groups."""
-    outputs, inputs = matrix.shape
+    outputs, inputs = (matrix.codes if isinstance(matrix, Levels) else matrix).shape
     packed, y = np.zeros(format.matrix_bytes(outputs, inputs), np.uint8), np.zeros((len(x), outputs), np.float32)
-    list(library.pack(matrix, format, packed, threads=1))
+    if isinstance(matrix, Levels):
+        matrix.write(packed)
+    else:
+        list(library.pack(matrix, format, packed, threads=1))
     shared = {"inputs": inputs, "format": format}
     ops = [_op(Kind.QUANTIZE, x, y, **shared)] if format.quantized else []
     product = _op(Kind.MATMUL, x, y, weights=address(packed), outputs=outputs, activation=activation, **shared)
@@ -112,7 +124,7 @@ def _run(library: Library, ops: list[Op], x: np.ndarray, aside: Sequence[int] = 
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
+    return (1 + np.tanh(x / 2)) / 2
 
 
 def _close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:

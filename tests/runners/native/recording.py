@@ -21,7 +21,7 @@ from gaudi_spec.runners.native.packing import Layout
 from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.self_test import multiply
 from gaudi_spec.runners.native.tensors import FORMATS
-from tests.runners.native.rig import DTYPES, build, hard_cases, lossless_inputs, start, text
+from tests.runners.native.rig import DTYPES, LEVELS, build, hard_cases, lossless_inputs, random_levels, start, text
 from tests.support.drafters import gemma4, muse, rewrite
 
 _DFLASH2 = {"architectures": ["DFlash2DraftModel"], "conv_group_size": 4, "selector_rank": 4}
@@ -65,7 +65,7 @@ class Recorder:
 
 def record_calls():
     recorder = Recorder()
-    for format in Format:
+    for format in DTYPES:
         recorder.label, recorder.tolerance = f"a product in {format.name}", 1e-5
         matrix = torch.randn(37, 96, generator=torch.Generator().manual_seed(0)).to(DTYPES[format])
         for count in (*range(1, 10), 64):
@@ -74,6 +74,10 @@ def record_calls():
             list(recorder.pack(odd, format, np.zeros(format.matrix_bytes(*odd.shape), np.uint8), 1))
         recorder.tolerance = 0.01  # an activation on the edge between two levels may round either way
         multiply(recorder, torch.from_numpy(hard_cases()).to(DTYPES[format]), format, hard_cases())
+    for kind in LEVELS:
+        levels, recorder.label, recorder.tolerance = random_levels(kind, 37, 96), f"a product of {kind} levels", 1e-5
+        for count in (*range(1, 10), 64):
+            multiply(recorder, levels, levels.format, lossless_inputs(count, 96))
 
     names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
     names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss")

@@ -10,6 +10,7 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import Format
 from gaudi_spec.runners.native.backend import NativeBackend
+from gaudi_spec.runners.native.levels import Levels
 from tests.support.families import NEW_FAMILIES, new_model
 from tests.support.tiny import tiny_model
 
@@ -29,7 +30,13 @@ def scaling(kind, **rest):
     return {"rope_scaling": {"rope_type": kind, **rest}}
 
 
-DTYPES = dict.fromkeys(Format, torch.float32) | {Format.F16: torch.float16, Format.BF16: torch.bfloat16}
+DTYPES = dict.fromkeys([Format.F32, Format.INT8, Format.INT4], torch.float32)  # that the kernels pack each format from
+DTYPES |= {Format.F16: torch.float16, Format.BF16: torch.bfloat16}
+TABLES = {
+    "mxfp4": [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
+    "iq4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+}
+LEVELS = ["linear", "shifted", *TABLES]
 ORIGINAL = {"original_max_position_embeddings": 64}
 ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = scaling("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
@@ -108,6 +115,13 @@ def lossless_inputs(tokens, inputs):
     x = np.random.default_rng(tokens).integers(-30, 31, (tokens, inputs)).astype(np.float32)
     x[:, ::32], x[:, 1::32] = 127, -5
     return x
+
+
+def random_levels(kind, outputs, inputs):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, (outputs, inputs), generator=generator, dtype=torch.uint8)
+    steps, shifts = torch.randn(2, outputs, -(-inputs // 32), generator=generator) / 10
+    return Levels(codes, steps, 3 * shifts if kind == "shifted" else None, TABLES.get(kind))
 
 
 def hard_cases():

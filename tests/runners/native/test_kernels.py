@@ -1,17 +1,24 @@
 """Each instruction set that this machine has, against plain numpy and transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from gaudi_spec.runners.native.abi import Activation, Format
+from gaudi_spec.runners.native.abi import Activation, Format, Kind, Op, Pass
+from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.build import find_compiler, load_library
+from gaudi_spec.runners.native.levels import Levels, stored
 from gaudi_spec.runners.native.self_test import multiply
 from tests.runners.native.rig import (
     DTYPES,
+    LEVELS,
+    TABLES,
     build,
     hard_cases,
     lossless_inputs,
+    random_levels,
     read,
     reference,
     relative_error,
@@ -47,7 +54,7 @@ def unpack(library, matrix, format):
     return levels, weights.reshape(panels * 16, -1)[: len(matrix)]
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DTYPES)
 def test_product_is_exact_for_every_tile_size(library, format):
     matrix = random_matrix(37, 160).to(DTYPES[format])
     weights = unpack(library, matrix, format)[1] if format.quantized else matrix.double().numpy()
@@ -66,6 +73,37 @@ def test_sixteen_bit_sums_never_overflow(library, format, size):
     np.testing.assert_allclose(found / size, x @ weights.T, atol=0.02)
 
 
+@pytest.mark.parametrize("kind", LEVELS)
+def test_levels_keep_their_weights_in_products_and_embeddings(library, kind):
+    levels = random_levels(kind, 37, 150)
+    steps, shifts = stored(levels.steps, levels.shifts)
+    packed = np.zeros(levels.format.matrix_bytes(37, 150), np.uint8)
+    levels.write(packed)
+    weights, tokens = np.zeros((37, 150), np.float32), np.array([[id, 0, 0, 0, 0, 0] for id in range(37)], np.int32)
+    sizes = {"inputs": 150, "outputs": 37, "out_stride": 150, "format": levels.format}
+    embed = Op(out=address(weights), weights=address(packed), kind=Kind.EMBED, scale=1, **sizes)
+    library.replay((Op * 1)(embed), Pass(address(tokens), count=37, threads=1, grain=1))
+    found = torch.from_numpy(weights)
+    rounding = 0.012 if kind == "iq4" else 1e-6  # of the table; four bits themselves leave 0.08
+    assert relative_error(found, replace(levels, steps=steps, shifts=shifts).floats()) < rounding
+    assert relative_error(found, levels.floats()) < 0.015
+    for count in (*range(1, 18), 64):
+        x = lossless_inputs(count, 160)
+        x[:, 150:] = 0
+        np.testing.assert_allclose(
+            multiply(library, levels, levels.format, x), x[:, :150] @ weights.T, rtol=1e-4, atol=0.02
+        )
+
+
+@pytest.mark.parametrize("code", [7, 15])
+def test_a_tables_extreme_entries_never_overflow(library, code):
+    levels, x = (
+        Levels(torch.full((1, 32), code, dtype=torch.uint8), torch.ones(1, 1), table=TABLES["mxfp4"]),
+        hard_cases(),
+    )
+    np.testing.assert_allclose(multiply(library, levels, levels.format, x), x @ levels.floats().numpy().T, atol=0.3)
+
+
 def test_int4_leaves_less_error_than_scaling_by_the_extreme_weight(library):
     matrix = random_matrix(64, 256)
     groups = matrix.view(-1, 32)
@@ -74,7 +112,7 @@ def test_int4_leaves_less_error_than_scaling_by_the_extreme_weight(library):
     assert relative_error(torch.from_numpy(unpack(library, matrix, Format.INT4)[1]), matrix) < 0.96 * plain
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", DTYPES)
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
 def test_damaged_number_reaches_its_own_outputs_only(library, format, damage):
     matrix, x = random_matrix(20, 64).to(DTYPES[format]), lossless_inputs(3, 64)

@@ -10,35 +10,41 @@
      int4 slice       [PANEL][4 inputs], with 8 for zero; the second quad is in the bytes' upper halves
 
    After the planes, a quantized matrix has int8 factors, [panels][groups][PANEL], and float scales, [panels][PANEL].
-   A weight is its level, times its group's factor, times its channel's scale. */
+   A weight is its level, times its group's factor, times its channel's scale. Two kinds of int4 have more:
+     shifted   int8 shifts, like the factors. SHIFT_UNIT times its group's is added to a weight before the scale
+     coded     [panels][16] bytes: the level, as in int8, that each four-bit code stands for */
 #pragma once
 
 #include "plan.h"
 
-enum { PLANES = 4, SLICE = GROUP / PLANES };
+enum { PLANES = 4, SLICE = GROUP / PLANES, SHIFT_UNIT = 4 };
 
 typedef struct {
     char *slices;
     size_t plane, group; /* the bytes from a slice to the next in its group, and to its like in the next group */
     int8_t *factors;
     float *scales;
+    const int8_t *extra; /* the shifts or the table */
 } Panel;
 
-INLINE int is_quantized(Format format) { return format == INT8 || format == INT4; }
-INLINE int zero_point(Format format) { return format == INT8 ? 128 : 8; }
+INLINE int is_quantized(Format format) { return format >= INT8; }
+INLINE int has_byte_levels(Format format) { return format == INT8 || format == INT4_CODED; }
+INLINE int zero_point(Format format) { return has_byte_levels(format) ? 128 : 8; }
 INLINE size_t float_bytes(Format format) { return format == F32 ? 4 : 2; }
 
 INLINE size_t slice_bytes(Format format) {
-    return format == INT4 ? SLICE * PANEL / 2 : SLICE * PANEL * (format == INT8 ? 1 : float_bytes(format));
+    return format >= INT4 ? SLICE * PANEL / 2 : SLICE * PANEL * (format == INT8 ? 1 : float_bytes(format));
 }
 
 INLINE Panel find_panel(const void *matrix, Format format, int outputs, int inputs, int index) {
     size_t panels = divide_up(outputs, PANEL), groups = divide_up(inputs, GROUP), slice = slice_bytes(format);
-    Panel panel = {(char *)matrix + index * groups * slice, panels * groups * slice, slice, NULL, NULL};
+    Panel panel = {(char *)matrix + index * groups * slice, panels * groups * slice, slice, NULL, NULL, NULL};
     if (is_quantized(format)) {
         int8_t *factors = (int8_t *)matrix + PLANES * panel.plane;
         panel.factors = factors + index * groups * PANEL;
         panel.scales = (float *)(factors + panels * groups * PANEL) + index * PANEL;
+        panel.extra = factors + panels * (groups + sizeof(float)) * PANEL;
+        panel.extra += index * PANEL * (format == INT4_SHIFTED ? groups : format == INT4_CODED);
     }
     return panel;
 }
@@ -50,7 +56,7 @@ INLINE int place_in_slice(Format format, int input, int channel) {
 
 /* An f32 or f16 panel in one piece, [inputs][PANEL]. */
 INLINE Panel plain_panel(const void *data, Format format) {
-    return (Panel){(char *)data, slice_bytes(format), PLANES * slice_bytes(format), NULL, NULL};
+    return (Panel){(char *)data, slice_bytes(format), PLANES * slice_bytes(format), NULL, NULL, NULL};
 }
 
 INLINE char *find_slice(const Panel *panel, unsigned input) {

@@ -66,15 +66,17 @@ INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
         UNROLLED (int c = 0; c < COLUMNS; c++) store(sums[t] + c * LANES, totals[t][c]);
 }
 
-INLINE vu load_quad(Format format, const char *slice, int second, int column) {
+INLINE vu load_quad(Format format, const char *slice, const int8_t *table, int second, int column) {
     if (format == INT8) return (vu)load(slice + second * LINE + column * sizeof(vu));
-    return (vu)load(slice + column * sizeof(vu)) >> (second * 4) & 0x0f0f0f0f;
+    vu codes = (vu)load(slice + column * sizeof(vu)) >> (second * 4) & 0x0f0f0f0f;
+    return format == INT4_CODED ? look_up(table, codes) : codes;
 }
 
 /* The float sums stay in memory, which leaves the registers to the integer ones. */
 INLINE void quantized_tile(Format format, int count, Product product, Sums *sums) {
     const Group *x = product.x;
     const char *slices = product.panel.slices;
+    const int8_t *extra = product.panel.extra;
     const int8_t *factors = product.panel.factors, *end = factors + product.inputs / GROUP * PANEL;
     for (; factors < end; factors += PANEL, slices += slice_bytes(format), x += count, product.ahead -= product.lag) {
         vu dots[TILE][COLUMNS];
@@ -84,7 +86,7 @@ INLINE void quantized_tile(Format format, int count, Product product, Sums *sums
             const char *slice = slices + quad / 2 * product.panel.plane;
             if (format == INT8 || quad % 2 == 0) prefetch(slice, product.ahead + quad % 2 * LINE);
             vu weights[COLUMNS];
-            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_quad(format, slice, quad % 2, c);
+            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_quad(format, slice, extra, quad % 2, c);
             UNROLLED (int t = 0; t < count; t++) {
                 uint32_t values;
                 memcpy(&values, x[t].values + 4 * quad, sizeof values);
@@ -95,11 +97,14 @@ INLINE void quantized_tile(Format format, int count, Product product, Sums *sums
         FORGET(sums);
         UNROLLED (int c = 0; c < COLUMNS; c++) {
             vf factor = dot_factors(factors + c * LANES);
+            vf shift = format == INT4_SHIFTED ? load_i8(extra + c * LANES) * (float)SHIFT_UNIT : splat(0);
             UNROLLED (int t = 0; t < count; t++) {
-                float *sum = sums[t] + c * LANES;
-                store(sum, fused(dot_total(dots[t][c], factor), splat(x[t].scale), load(sum)));
+                float *to = sums[t] + c * LANES;
+                vf sum = fused(dot_total(dots[t][c], factor), splat(x[t].scale), load(to));
+                store(to, format == INT4_SHIFTED ? fused(shift, splat(x[t].total), sum) : sum);
             }
         }
+        if (format == INT4_SHIFTED) prefetch(extra += PANEL, 4 * LINE);
     }
 }
 
@@ -120,7 +125,10 @@ INLINE void tile_of(Format format, int count, const Product *product, Sums *sums
 
 /* sums[t] += panel x[t], for `count` <= TILE tokens. The channels' scales are left to the caller. */
 __attribute__((noinline)) static void multiply_tile(Format format, int count, const Product *product, Sums *sums) {
-    switch (format) { FOR_FORMAT(F32) FOR_FORMAT(F16) FOR_FORMAT(BF16) FOR_FORMAT(INT8) FOR_FORMAT(INT4) }
+    switch (format) {
+        FOR_FORMAT(F32) FOR_FORMAT(F16) FOR_FORMAT(BF16)
+        FOR_FORMAT(INT8) FOR_FORMAT(INT4) FOR_FORMAT(INT4_SHIFTED) FOR_FORMAT(INT4_CODED)
+    }
 }
 
 /* Tokens are dealt evenly to as few tiles as hold them. */

@@ -16,7 +16,7 @@ enum {
     RECORDS = 16,    /* of the latest tokens, kept beside a DeltaNet's state: more than there can be drafts */
 };
 
-typedef enum { F32, F16, BF16, INT8, INT4 } Format;
+typedef enum { F32, F16, BF16, INT8, INT4, INT4_SHIFTED, INT4_CODED } Format;
 typedef enum {
     EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND, SCALE, CONVOLVE, DELTA, ROUTE, MERGE,
     KEEP, RECALL, CONVOLVE_BLOCK
@@ -36,6 +36,7 @@ typedef struct {
     int8_t values[GROUP];
     float scale;
     int32_t offset; /* starts the dot product, and cancels the weights' zero point */
+    float total;    /* of the activations, for the weights' shifts */
 } Group;
 
 /* A token has a line in the experts' buffers for each of its choices. The lines are sorted by expert. */

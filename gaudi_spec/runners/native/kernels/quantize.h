@@ -6,7 +6,7 @@
      their product is at most 32761 in size, so whatever wraps on the way, the final sum is right.
    - A pair of activations sums to at most 128 in size. Times unsigned weights up to 255 that is 32640, so that
      vpmaddubsw never saturates.
-   Rounding adds at most 2 to a length and 1 to a pair, hence the limits below. int4 weights need neither rule. */
+   Rounding adds at most 2 to a length and 1 to a pair, hence the limits below. Levels of 4 bits need neither rule. */
 #pragma once
 
 #include "experts.h"
@@ -39,6 +39,7 @@ INLINE void quantize_group(Format format, const float *from, Group *group) {
     }
     sums = sum_pairs(sums);
     group->scale = scale + (squares[0] + squares[2]) * 0; /* a NaN or an infinity stays visible */
+    group->total = scale * (sums[0] + sums[2]);
     group->offset = dot_offset((int)sums[0], (int)sums[2], zero_point(format));
 }
 
@@ -53,7 +54,7 @@ static void quantize_groups(const void *context, int begin, int end) {
         for (int group = begin; group < end; group++) {
             for (int t = first; t < last; t++, to++) {
                 const float *from = op->in + (size_t)t * op->in_stride + group * GROUP;
-                op->format == INT8 ? quantize_group(INT8, from, to) : quantize_group(INT4, from, to);
+                has_byte_levels(op->format) ? quantize_group(INT8, from, to) : quantize_group(INT4, from, to);
             }
         }
     }

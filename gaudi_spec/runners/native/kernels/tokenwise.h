@@ -13,12 +13,16 @@ static vf unpack(const Op *op, int row, int at) {
     for (int i = 0; i < LANES; i++) {
         const uint8_t *slice = (const uint8_t *)find_slice(&panel, at + i);
         int place = (at + i) % SLICE, second = place / 4, within = 4 * channel + place % 4;
-        if (op->format == INT8) lanes[i] = slice[second * 4 * PANEL + within] - zero_point(INT8);
-        else if (op->format == INT4) lanes[i] = (slice[within] >> (second * 4) & 15) - zero_point(INT4);
-        else memcpy((char *)lanes + i * size, slice + place_in_slice(op->format, place, channel) * size, size);
+        if (panel.scales) {
+            uint8_t code = op->format == INT8 ? slice[second * 4 * PANEL + within] : slice[within] >> (second * 4) & 15;
+            lanes[i] = (op->format == INT4_CODED ? (uint8_t)panel.extra[code] : code) - zero_point(op->format);
+        } else {
+            memcpy((char *)lanes + i * size, slice + place_in_slice(op->format, place, channel) * size, size);
+        }
     }
     if (!panel.scales) return load_as(op->format, lanes);
-    return load(lanes) * (panel.factors[at / GROUP * PANEL + channel] * panel.scales[channel]);
+    int group = at / GROUP * PANEL + channel, shift = op->format == INT4_SHIFTED ? panel.extra[group] * SHIFT_UNIT : 0;
+    return load(lanes) * (panel.factors[group] * panel.scales[channel]) + shift * panel.scales[channel];
 }
 
 static void embed_tokens(const void *context, int begin, int end) {

@@ -3,7 +3,8 @@
    A header in isa/ defines LANES, TILE (how many tokens' sums fit the registers) and
      fused(a, b, c)               a * b + c
      at_least(x, bound), at_most  the bound, if either is a NaN
-     load_f16, store_f16, load_bf16, store_i8
+     load_f16, store_f16, load_bf16, load_i8, store_i8
+     look_up(table, codes)        for each byte, from 0 to 15, that byte of the table
      dot_add(sums, weights, quad) adds, in each lane, four unsigned weight bytes times the quad's four signed bytes
      dot_offset(even, odd, zero)  the sums to start from, given the totals of the quads' first and second pairs
      dot_factors(bytes)           LANES int8 factors, in the form that dot_total takes

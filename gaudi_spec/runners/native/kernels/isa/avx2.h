@@ -10,6 +10,11 @@ INLINE vf at_most(vf x, vf bound) { return _mm256_min_ps(x, bound); }
 INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_f16(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16); }
+INLINE vf load_i8(const void *from) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+
+INLINE vu look_up(const void *table, vu codes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)codes);
+}
 
 INLINE void store_i8(void *to, vi x) {
     __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -18,7 +23,7 @@ INLINE void store_i8(void *to, vi x) {
 
 #ifdef WITH_VNNI
 INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
-INLINE vf dot_factors(const void *bytes) { return to_float((vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes))); }
+INLINE vf dot_factors(const void *bytes) { return load_i8(bytes); }
 INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {

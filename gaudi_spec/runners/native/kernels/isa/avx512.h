@@ -11,10 +11,15 @@ INLINE void store_i8(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi
 INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_f16(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE vf load_bf16(const void *from) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16); }
+INLINE vf load_i8(const void *from) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
+
+INLINE vu look_up(const void *table, vu codes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)codes);
+}
 
 #ifdef WITH_VNNI
 INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
-INLINE vf dot_factors(const void *bytes) { return to_float((vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes))); }
+INLINE vf dot_factors(const void *bytes) { return load_i8(bytes); }
 INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {

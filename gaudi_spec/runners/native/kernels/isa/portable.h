@@ -9,6 +9,13 @@ typedef int16_t signed_halves __attribute__((vector_size(4 * LANES)));
 INLINE vf fused(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf at_least(vf x, vf bound) { return choose(x > bound, x, bound); }
 INLINE vf at_most(vf x, vf bound) { return choose(x < bound, x, bound); }
+INLINE vf load_i8(const int8_t *from) { return to_float((vi){from[0], from[1], from[2], from[3]}); }
+
+INLINE vu look_up(const void *table, vu codes) {
+    uint8_t *bytes = (uint8_t *)&codes;
+    for (size_t i = 0; i < sizeof codes; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    return codes;
+}
 
 INLINE void store_i8(int8_t *to, vi x) {
     for (int i = 0; i < LANES; i++) to[i] = (int8_t)x[i];
@@ -40,7 +47,7 @@ INLINE void store_f16(void *to, vf x) {
 }
 
 INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zero * even, -zero * odd); }
-INLINE vf dot_factors(const int8_t *bytes) { return to_float((vi){bytes[0], bytes[1], bytes[2], bytes[3]}); }
+INLINE vf dot_factors(const int8_t *bytes) { return load_i8(bytes); }
 INLINE vf dot_total(vu sums, vf factors) { return to_float(((vi)(sums << 16) >> 16) + ((vi)sums >> 16)) * factors; }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
