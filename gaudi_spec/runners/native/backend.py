@@ -67,7 +67,8 @@ def _build(
     require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")
 
     # Unquantized weights are only reordered, which is too quick to be worth a second copy on disk.
-    store = Store(source, quantize, layout, library, threads) if source and quantize != "none" else None
+    worth_keeping = quantize != "none" or tensors.quantized
+    store = Store(source, quantize, layout, library, threads) if source and worth_keeping else None
     packed = store.read() if store else None
     if packed is None:
         packed = pack(layout, tensors, library, threads, name)

@@ -46,10 +46,14 @@ def pack(layout: Layout, tensors: Tensors, library: Library, threads: int, name:
     with progress_bar(description=f"Packing {name}", total=layout.nbytes, unit="B", unit_scale=True) as bar:
         for whole, offset in layout.offsets.items():
             for index, weight in enumerate(whole.unstacked()):
-                tensor, place = tensors.read(weight), packed[offset + index * whole.stride :][: weight.nbytes]
+                place = packed[offset + index * whole.stride :][: weight.nbytes]
                 if not weight.inputs:
-                    place.view(np.float32)[:] = tensor.float().numpy() + weight.plus
-                    continue
-                for done in library.pack(tensor, weight.format, place, threads):
-                    bar.update(done)
+                    place.view(np.float32)[:] = tensors.read(weight).float().numpy() + weight.plus
+                elif levels := tensors.levels(weight):
+                    assert levels.format == weight.format
+                    levels.write(place)
+                    bar.update(weight.nbytes)
+                else:
+                    for done in library.pack(tensors.read(weight), weight.format, place, threads):
+                        bar.update(done)
     return Packed(packed)

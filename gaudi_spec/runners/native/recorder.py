@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from gaudi_spec.runners.native.abi import GROUP, PANEL, Format, Kind, round_up
@@ -55,7 +56,8 @@ class Recorder:
         self.model, self.tensors = model, tensors
         self.format = {"none": None, "int8": Format.INT8, "int4": Format.INT4}[quantize]
         self.table_format = self.format and Format.INT8  # embeddings and the output layer suffer most from four bits
-        self.cache_format = Format.F16 if self.format else Format.F32  # f16's rounding is lost beside the weights'
+        # f16's rounding is lost beside that of quantized weights.
+        self.cache_format = Format.F16 if self.format or tensors.quantized else Format.F32
         self.operations: list[Operation] = []
         self.layer = -1
         self._last_writer = max((at for at, layer in enumerate(model.layers) if layer.kv_layer is None), default=-1)
@@ -103,16 +105,20 @@ class Recorder:
     def project(
         self, modules: list[Part], x: Buffer, out: Buffer, *, bias: bool = False, exact: bool = False, **numbers: Any
     ) -> None:
-        """One product with the rows of several linear modules, whose shapes are given outputs first.
+        """The rows of several linear modules, whose shapes are given outputs first: one product for each format.
 
         `exact` is for routers and gates, which are small and sensitive: they are never quantized.
         """
-        order = -1 if self.model.transposed else 1
+        order, asked, offset = -1 if self.model.transposed else 1, None if exact else self.format, 0
         weights = [Part(f"{p.name}.weight", p.shape[::order], p.rows, self.model.transposed) for p in modules]
-        biases = self.tensors.vector([Part(f"{p.name}.bias", p.shape[:1], p.rows) for p in modules]) if bias else None
-        self.matmul(self.tensors.matrix(weights, None if exact else self.format), biases, x, out, **numbers)
+        biases = [Part(f"{p.name}.bias", p.shape[:1], p.rows) for p in modules]
+        for _, run in groupby(zip(weights, biases, strict=True), lambda pair: self.tensors.format_of(pair[0], asked)):
+            own_weights, own_biases = zip(*run, strict=True)
+            matrix = self.tensors.matrix(own_weights, asked)
+            self.matmul(matrix, self.tensors.vector(own_biases) if bias else None, x, View(out, offset), **numbers)
+            offset += matrix.outputs
 
-    def matmul(self, matrix: Weight, bias: Weight | None, x: Buffer, out: Buffer | None, **numbers: Any) -> None:
+    def matmul(self, matrix: Weight, bias: Weight | None, x: Buffer, out: Buffer | View | None, **numbers: Any) -> None:
         shared: dict[str, Any] = {"inputs": x.width, "format": matrix.format}
         if matrix.stacked:
             shared |= {"experts": len(matrix.parts), "chosen": x.lines, "expert_bytes": matrix.stride}

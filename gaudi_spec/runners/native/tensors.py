@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4, scale_grid
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
+
+if TYPE_CHECKING:
+    from gaudi_spec.runners.native.levels import Levels
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
 # The last is for a language model that was taken out of its wrapper and saved: transformers keeps the names.
@@ -76,13 +79,27 @@ class Borrowed(Weight):
 
 
 class Tensors:
+    """A subclass that chooses four-bit weights in its own way overrides `format_of` and `levels`."""
+
+    quantized = False  # the checkpoint is, already
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
 
-    def matrix(self, parts: Sequence[Part], format: Format | None, *, stacked: bool = False) -> Weight:
-        """With no format, the tensors keep their own."""
-        own = {self._format(part) for part in {part.name: part for part in parts}.values()}
-        return Weight(tuple(parts), format or (own.pop() if len(own) == 1 else Format.F32), stacked=stacked)
+    def format_of(self, part: Part, asked: Format | None) -> Format:
+        """What a matrix is packed in, if the plan asks for that format, or for the tensor's own."""
+        own = self._format(part)
+        return asked or own
+
+    def levels(self, weight: Weight) -> Levels | None:
+        """The codes of an unstacked matrix, in its format. With none, the kernels quantize what `read` gives."""
+        return None
+
+    def matrix(self, parts: Sequence[Part], asked: Format | None, *, stacked: bool = False) -> Weight:
+        """Parts whose formats differ are widened."""
+        formats = {self.format_of(part, asked) for part in {part.name: part for part in parts}.values()}
+        wider = Format.INT8 if all(format.quantized for format in formats) else Format.F32
+        return Weight(tuple(parts), formats.pop() if len(formats) == 1 else wider, stacked=stacked)
 
     def vector(self, parts: Sequence[Part], plus: float = 0.0) -> Weight:
         return Weight(self.matrix(parts, None).parts, Format.F32, plus)
