@@ -18,21 +18,21 @@ from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
 from gaudi_spec.host.files import atomic_file, cache_dir
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models.checkpoint import Checkpoint
-from gaudi_spec.runners.native.build import SOURCE
+from gaudi_spec.runners.native.abi import GROUP, PANEL, Format
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.mapped import Mapped
 from gaudi_spec.runners.native.packing import Layout, Packed
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2  # raise it when the same checkpoint would be packed to other bytes
 _MAGIC = b"gaudi-spec packed"
 _TRAILER = struct.Struct(f"<{len(_MAGIC)}sI32sQ")  # the magic, the version, the key and the checksum
-_PACKING_SOURCES = ("layout.h", "pack.h", "quantize.h")
 _SEGMENT = 64 << 20  # Python sees Ctrl-C between segments
 _ABANDONED_SECONDS = 3600
 
@@ -45,8 +45,8 @@ class Store:
         label = re.sub(r"[^\w.]+", "-", checkpoint.name, flags=re.ASCII).strip("-.")[-60:]
         place = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:16]
         self.path = cache_dir() / "weights" / f"{label}-{quantize}-{place}.packed"
-        code = [SOURCE.with_name(name).read_bytes() for name in _PACKING_SOURCES]
-        self._key = hashlib.sha256(repr((_identity(checkpoint), layout.offsets, code)).encode()).digest()
+        described = _identity(checkpoint), layout.offsets, _specimens(library)
+        self._key = hashlib.sha256(repr(described).encode()).digest()
 
     def read(self) -> Packed | None:
         """The weights, mapped, or None if they have to be packed."""
@@ -107,6 +107,17 @@ def _identity(checkpoint: Checkpoint) -> list[tuple[object, ...]]:
     if checkpoint.from_hub:
         return [(checkpoint.path.name, name, status.st_size) for name, status in files]
     return [(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) for name, status in files]
+
+
+def _specimens(library: Library) -> list[bytes]:
+    """A small matrix as these kernels pack it, so that a file in another layout is never read, whatever its version."""
+    matrix = (torch.arange(4 * PANEL * GROUP) ** 2 % 251 - 125.0).view(2 * PANEL, 2 * GROUP)
+    specimens = {
+        format: np.zeros(format.matrix_bytes(*matrix.shape), np.uint8) for format in (Format.INT8, Format.INT4)
+    }
+    for format, packed in specimens.items():
+        list(library.pack(matrix, format, packed, 1))
+    return [packed.tobytes() for packed in specimens.values()]
 
 
 def _segments(packed: np.ndarray) -> list[np.ndarray]:
