@@ -26,10 +26,9 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
     with _plain_errors(name, revision):
         cached = _cached_snapshot(name, revision)  # now, as a download that fails may have moved the branch
         try:
-            _require_answer(name, revision, token)
             folder = huggingface_hub.snapshot_download(
                 name,
-                revision=revision,
+                revision=_commit(name, revision, token) or revision,
                 token=token,
                 allow_patterns=_SMALL_FILES,
                 ignore_patterns=["[!a]*/*"],  # the subfolders, but for additional_chat_templates
@@ -50,13 +49,19 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     return next((Path(file).parent for file in files if isinstance(file, str)), None)
 
 
-def _require_answer(name: str, revision: str | None, token: str | None) -> None:
-    """`snapshot_download` has no time-out, and lists a gated model's files before it finds that they are closed."""
+def _commit(name: str, revision: str | None, token: str | None) -> str | None:
+    """The commit that the model's config comes from, if it has one.
+
+    Left to find that itself, `snapshot_download` has no time-out, lists a gated model's files before it finds that they
+    are closed, and believes a mirror's index, which can be older or newer than its files.
+    """
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         raise hub_errors.OfflineModeIsEnabled
     with suppress(hub_errors.EntryNotFoundError):
         url = huggingface_hub.hf_hub_url(name, _CONFIGS[0], revision=revision)
         huggingface_hub.get_hf_file_metadata(url, token=token, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return Path(huggingface_hub.hf_hub_download(name, _CONFIGS[0], revision=revision, token=token)).parent.name
+    return None
 
 
 def fetch_file(name: str, snapshot: Path, filename: str, token: str | None) -> bool:

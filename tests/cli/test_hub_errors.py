@@ -109,7 +109,7 @@ def test_fetching_a_description_leaves_no_bar_on_a_terminal(monkeypatch, capsys,
 
     bars = []
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(hub, "_require_answer", lambda *_: None)
+    monkeypatch.setattr(hub, "_commit", lambda *_: None)
     monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
     hub.fetch_description("owner/model", None, None)
     tqdm.write("A line of the log.", file=sys.stderr)
@@ -123,3 +123,11 @@ def test_asking_for_a_stored_token_that_is_not_there(monkeypatch):
     monkeypatch.setattr(hub.huggingface_hub, "get_hf_file_metadata", download)
     with pytest.raises(ValueError, match="No Hugging Face token is stored"):
         hub.fetch_description("owner/model", None, True)
+
+
+def test_every_file_comes_from_the_commit_that_gave_the_config(monkeypatch, tmp_path):
+    monkeypatch.setattr(hub.huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub.huggingface_hub, "get_hf_file_metadata", lambda *_, **__: None)
+    monkeypatch.setattr(hub.huggingface_hub, "hf_hub_download", lambda _, file, **__: tmp_path / "abc123" / file)
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", lambda _, revision, **__: tmp_path / revision)
+    assert hub.fetch_description("owner/mirrored", "main", None) == tmp_path / "abc123"
