@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--card", action="store_true", help="run tests/gaudi/on_card alone, on the stand-in for a Gaudi")
+    parser.addoption("--same_answer_tokens", type=int, default=0, help="for tests/runners/native/test_sessions.py")
 
 
 def pytest_configure(config):
@@ -43,6 +45,15 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("same_answer_tokens"):
+        passed = terminalreporter.stats.get("passed", ())
+        counts = sum((Counter(dict(report.user_properties).get("tokens")) for report in passed), Counter())
+        terminalreporter.section("tokens that were the same")
+        for label, count in sorted(counts.items()):
+            terminalreporter.line(f"{count:>12,} {label}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gaudi_spec
 from gaudi_spec import Settings
+from tests.support.sessions import arrivals, assert_as_alone, come_and_go
 from tests.support.tiny import DISTILGPT2, GPT2, SMOL_135M, SMOL_360M, greedy_reference, tiny_checkpoint, tiny_model
 
 PROMPT = "The quick brown fox"
@@ -110,49 +111,26 @@ def test_padded_tables_and_a_shorter_context_do_not_stop_the_target(tmp_path, ru
 prompts = st.builds(
     str.__add__, st.sampled_from(["", "🙂" * 20, "🙂" * 35]), st.text("The quick fox", min_size=1, max_size=45)
 )
-jobs = st.lists(
-    st.tuples(
-        prompts,
-        st.builds(
-            Settings,
-            max_new_tokens=st.integers(1, 30),
-            do_sample=st.booleans(),
-            top_p=st.sampled_from([1.0, 0.9]),
-            seed=st.integers(0, 2),
-            stop=st.lists(st.sampled_from(["e", "th", " a", "("]), max_size=2),
-            eos_token_ids=st.lists(st.integers(0, 319), max_size=12),
-            num_assistant_tokens=st.none() | st.integers(0, 15),
-            prompt_lookup=st.booleans(),
-            frequency_penalty=st.sampled_from([0, 0.7]),
-        ),
-        st.integers(0, 4),  # steps until the next request arrives
-        st.none() | st.integers(0, 6),  # a request that is cancelled then
-    ),
-    min_size=1,
-    max_size=7,
+jobs = st.builds(
+    Settings,
+    max_new_tokens=st.integers(1, 30),
+    do_sample=st.booleans(),
+    top_p=st.sampled_from([1.0, 0.9]),
+    seed=st.integers(0, 2),
+    stop=st.lists(st.sampled_from(["e", "th", " a", "("]), max_size=2),
+    eos_token_ids=st.lists(st.integers(0, 319), max_size=12),
+    num_assistant_tokens=st.none() | st.integers(0, 15),
+    prompt_lookup=st.booleans(),
+    frequency_penalty=st.sampled_from([0, 0.7]),
 )
 
 
 @settings(max_examples=30)
-@given(jobs=jobs, rows=st.integers(1, 5), assisted=st.booleans())
-def test_native_rows_equal_their_prompts_alone_and_plain(tiny_target, tiny_assistant, jobs, rows, assisted):
+@given(data=st.data(), rows=st.integers(1, 5), assisted=st.booleans())
+def test_native_rows_on_two_threads_equal_their_prompts_alone_on_one(tiny_target, tiny_assistant, data, rows, assisted):
     engine = load(tiny_target, tiny_assistant if assisted else None, quantize="int8", threads=2, runner="native")
-    requests, cancelled, tokens = [], set(), []
-    with engine.session(rows, 256) as loop:
-        for prompt, job, steps, victim in jobs:
-            requests.append(engine.prompts.request(prompt, job))
-            loop.submit(requests[-1])
-            tokens += [token for _ in range(steps) for token in loop.advance()]
-            if victim is not None and victim < len(requests):
-                loop.cancel(requests[victim])
-                cancelled.add(requests[victim])
-        tokens += [token for _ in iter(lambda: loop.busy, False) for token in loop.advance()]
-    reference = load(tiny_target, quantize="int8", threads=1)
-    for request, (prompt, job, *_) in zip(requests, jobs, strict=True):
-        reference.reset()
-        alone = [(token.id, token.text, token.finish_reason) for token in reference.stream(prompt, job, **PLAIN)]
-        got = [(token.id, token.text, token.finish_reason) for token in tokens if token.request is request]
-        assert got == (alone[: len(got)] if request in cancelled else alone)
+    tokens = come_and_go(engine, data.draw(arrivals(st.builds(engine.prompts.request, prompts, jobs), 7)), rows, 256)
+    assert_as_alone(load(tiny_target, quantize="int8", threads=1), tokens)
 
 
 @cache

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gaudi_spec import Settings
 from gaudi_spec.decoding.prefix_cache import common_prefix
+from tests.support.sessions import arrivals, come_and_go
 from tests.support.toy import ToyRunner, table, toy_engine, toy_pair
 
 END = 0  # of a message
@@ -234,34 +235,18 @@ def test_the_common_prefix_is_found(first, second):
     assert common_prefix(first, second) == common_prefix(first, second, expected // 2) == expected
 
 
-events = st.lists(
-    st.tuples(
-        st.lists(st.sampled_from([SYSTEM, SYSTEM[:20], [1, END], [2, 3, END], OPENING]), min_size=1, max_size=4),
-        st.none() | st.integers(0, 15),  # the draft length
-        st.integers(0, 4),  # steps until the next event
-        st.none() | st.integers(0, 9),  # an earlier request to cancel
-    ),
-    min_size=2,
-    max_size=10,
-)
+parts = st.lists(st.sampled_from([SYSTEM, SYSTEM[:20], [1, END], [2, 3, END], OPENING]), min_size=1, max_size=4)
 
 
 @every_kind
-@given(events=events, rows=st.integers(1, 4))
-def test_rows_that_share_prefixes_and_come_and_go_equal_their_prompts_alone(kind, events, rows):
-    engine, requests, tokens = engine_of(kind, noise=0.4), [], []
-    with engine.session(rows, 256) as loop:
-        for parts, length, steps, cancelled in events:
-            requests.append(
-                request(engine, [token for part in parts for token in part], 12, num_assistant_tokens=length)
-            )
-            loop.submit(requests[-1])
-            if cancelled is not None:
-                loop.cancel(requests[cancelled % len(requests)])
-            tokens += [token for _ in range(steps) for token in loop.advance()]
-        answers = {token.request: token.completion for token in tokens} | finish(loop)
-    reference = ToyRunner(table(50))
-    for one, answer in answers.items():
-        assert answer.token_ids == reference.greedy(
-            one.prompt_ids, 12 if answer.finish_reason else len(answer.token_ids)
-        )
+@given(data=st.data(), rows=st.integers(1, 4))
+def test_rows_that_share_prefixes_and_come_and_go_equal_their_prompts_alone(kind, data, rows):
+    engine, reference = engine_of(kind, noise=0.4), ToyRunner(table(50))
+
+    def make(parts, length):
+        return request(engine, [token for part in parts for token in part], 12, num_assistant_tokens=length)
+
+    requests = st.builds(make, parts, st.none() | st.integers(0, 15))
+    for one, tokens in come_and_go(engine, data.draw(arrivals(requests, 10)), rows, 256).items():
+        assert [token.id for token in tokens] == reference.greedy(one.prompt_ids, len(tokens))
+        assert [bool(token.finish_reason) for token in tokens] == [at == 11 for at in range(len(tokens))]
