@@ -68,7 +68,8 @@ typedef struct {
 
 typedef struct {
     int first, last; /* the slots that it sees */
-    float top, total; /* its highest score so far, and the sum of the weights relative to that */
+    float top;       /* its highest score so far */
+    vf totals;       /* the weights relative to that, summed by lane */
     float *out;
 } Query;
 
@@ -83,10 +84,11 @@ INLINE int last_visible(const Call *call, Token token) {
 /* Turns a page's scores into weights, and returns the factor by which the earlier pages' weights shrink. */
 INLINE float weigh(Query *query, float cap, float *scores, int start, int begin, int end) {
     vf tops = splat(query->top), totals = {0};
+    int sees_all = query->first <= start && start + PAGE - 1 <= query->last;
     for (int at = begin; at < end; at += LANES) {
         vi slots = lane_numbers() + (start + at);
         vf x = cap ? softcap(load(scores + at), cap) : load(scores + at);
-        x = choose((slots >= query->first) & (slots <= query->last), x, splat(-__builtin_inff()));
+        if (!sees_all) x = choose((slots >= query->first) & (slots <= query->last), x, splat(-__builtin_inff()));
         store(scores + at, x);
         tops = at_least(x, tops);
     }
@@ -97,51 +99,51 @@ INLINE float weigh(Query *query, float cap, float *scores, int start, int begin,
         totals += weights;
     }
     query->top = top;
-    query->total = query->total * shrink + sum_lanes(totals);
+    query->totals = query->totals * shrink + totals;
     return shrink;
 }
 
-INLINE void multiply_cached(const Op *op, int count, const char *data, int inputs, const float *x, size_t stride,
-                            Sums *sums) {
-    Product product = {plain_panel(data, op->format), inputs, x, stride, .ahead = PAST_PREFETCH_BYTES};
-    multiply_tile(op->format, count, &product, sums);
+/* Up to SPAN of a page's `panels` that lie `apart`. A missing one is made up by a copy of the last. */
+INLINE void multiply_cached(const Op *op, int count, const char *data, int panels, size_t apart, Product *product) {
+    for (int p = 0; p < SPAN; p++) product->panels[p] = plain_panel(data + min(p, panels - 1) * apart, op->format);
+    multiply_tile(op->format, count, product);
 }
 
 /* `last_page`, if given, is read in place of the page that holds the last slot. */
 static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x,
                         const char *last_page) {
+    enum { STEP = SPAN * PANEL };
     const Op *op = call->op;
-    int first = queries[0].first, last = queries[count - 1].last, size = padded_head(op), panels = size / PANEL;
-    _Alignas(LINE) Sums mixed[MAX_HEAD / PANEL][TILE], products[TILE];
-    _Alignas(LINE) float scores[TILE][PAGE];
-    for (int p = 0; p < panels; p++) memset(mixed[p], 0, count * sizeof(Sums));
+    int first = queries[0].first, last = queries[count - 1].last, size = padded_head(op), width = round_up(size, STEP);
+    size_t key_panel = panel_bytes(op->format, size), value_panel = panel_bytes(op->format, PAGE);
+    _Alignas(LINE) float mixed[TILE * MAX_HEAD], scores[TILE][PAGE];
+    Product by_keys = {.inputs = size, .x = x, .stride = size, .sums_stride = PAGE, .ahead = ahead.past};
+    Product by_values = {.stride = PAGE, .sums_stride = width, .ahead = ahead.past};
+    memset(mixed, 0, count * width * sizeof(float));
 
     for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
         const char *page = last_page && last < start + PAGE ? last_page : find_page(call, row, kv_head, start);
-        int begin = max(first - start, 0) / PANEL * PANEL, end = min(round_up(last - start + 1, SLICE), PAGE);
-        for (int at = begin; at < end; at += PANEL) {
-            const char *keys = page + at / PANEL * panel_bytes(op->format, size);
-            memset(products, 0, sizeof products);
-            multiply_cached(op, count, keys, size, x, size, products);
-            for (int q = 0; q < count; q++) memcpy(scores[q] + at, products[q], sizeof(Sums));
+        int begin = max(first - start, 0) / STEP * STEP, end = min(round_up(last - start + 1, SLICE), PAGE);
+        memset(scores, 0, count * sizeof *scores);
+        for (int at = begin; at < end; at += STEP) {
+            by_keys.sums = scores[0] + at;
+            multiply_cached(op, count, page + at / PANEL * key_panel, SPAN, key_panel, &by_keys);
         }
         for (int q = 0; q < count; q++) {
-            float shrink = weigh(&queries[q], op->cap, scores[q], start, begin, end);
-            for (int at = 0; shrink != 1 && at < size; at += LANES) {
-                float *sums = mixed[at / PANEL][q] + at % PANEL;
-                store(sums, load(sums) * shrink);
-            }
+            float shrink = weigh(&queries[q], op->cap, scores[q], start, begin, end), *sums = mixed + q * width;
+            for (int at = 0; shrink != 1 && at < size; at += LANES) store(sums + at, load(sums + at) * shrink);
         }
-        for (int p = 0; p < panels; p++) {
-            const char *values = page + key_bytes(op) + panel_bytes(op->format, p * PAGE + begin);
-            multiply_cached(op, count, values, end - begin, scores[0] + begin, PAGE, mixed[p]);
+        by_values.inputs = end - begin, by_values.x = scores[0] + begin;
+        for (int at = 0; at < size; at += STEP) {
+            const char *values = page + key_bytes(op) + at / PANEL * value_panel + panel_bytes(op->format, begin);
+            by_values.sums = mixed + at;
+            multiply_cached(op, count, values, (size - at) / PANEL, value_panel, &by_values);
         }
     }
     for (int q = 0; q < count; q++) {
-        for (int at = 0; at < op->inputs; at += LANES) {
-            vf y = load(mixed[at / PANEL][q] + at % PANEL) * (1 / queries[q].total);
-            store_some(queries[q].out + at, y, op->inputs - at);
-        }
+        float share = 1 / sum_lanes(queries[q].totals);
+        for (int at = 0; at < op->inputs; at += LANES)
+            store_some(queries[q].out + at, load(mixed + q * width + at) * share, op->inputs - at);
     }
 }
 
@@ -173,7 +175,7 @@ static void attend_tiles(const void *context, int begin, int end) {
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out};
+                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, {op->bias != NULL}, out};
             }
         }
         int first = tiling->starts[run];

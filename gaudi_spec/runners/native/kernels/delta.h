@@ -18,6 +18,8 @@
 #include "pool.h"
 #include "sequence.h"
 
+typedef float Sums[PANEL];
+
 /* One value head of one row. Records are a ring, by slot. */
 typedef struct {
     int32_t folded, unused[PANEL - 1]; /* the slots that S holds */
@@ -55,7 +57,7 @@ INLINE void sweep(int size, const float *from, float *to, const Record *record, 
     UNROLLED (int c = 0; c < COLUMNS; c++)
         if (record) update[c] = load(record->update + c * LANES);
     for (size_t i = 0; i < (size_t)size; i++) {
-        prefetch(from + i * PANEL, PAST_PREFETCH_BYTES);
+        prefetch(from + i * PANEL, ahead.past);
         UNROLLED (int c = 0; c < COLUMNS; c++) {
             vf s = load(from + i * PANEL + c * LANES);
             if (record) store(to + i * PANEL + c * LANES, s = fused(splat(folded_key[i]), update[c], s * decay));

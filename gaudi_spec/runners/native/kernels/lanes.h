@@ -28,6 +28,7 @@ INLINE int32_t join_halves(int low, int high) { return (int32_t)((uint16_t)low |
 
 /* Adding this leaves the nearest integer in a float's low bits. */
 #define ROUNDER 0x1.8p23f
+enum { ROUNDER_BITS = 0x4b400000 }; /* and a small integer added to these bits makes the float of their sum */
 INLINE vf nearest(vf x) { return x + ROUNDER - ROUNDER; }
 
 INLINE vf load(const void *from) {

@@ -41,6 +41,11 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
     return next;
 }
 
+EXPORT void set_prefetch(int weights, int past) {
+    ahead.weights = weights;
+    ahead.past = past;
+}
+
 EXPORT void pack(const Packing *job, int threads) {
     share(pack_panels, job, job->last - job->first, divide_up(4096, job->inputs), threads);
 }

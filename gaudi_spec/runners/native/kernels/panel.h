@@ -1,4 +1,4 @@
-/* The inner loops: one panel of weights times a tile of tokens.
+/* The inner loops: SPAN panels of weights times a tile of tokens.
 
    A loaded vector of weights serves every token of the tile, and no sum crosses lanes. Each output is accumulated
    in the same order whatever the tile's size, which is why logits do not depend on a window's width. */
@@ -6,26 +6,25 @@
 
 #include "vector.h"
 
-/* How far ahead in each plane and in the KV cache, and into which caches. The first Zen keeps few misses in flight, so
-   a longer distance slows it down, and it gains from weights passing by its small L2. On Zen 3 a plain step takes a
-   sixth less time at 256 than at 1024. */
-#if defined(__tune_znver1__)
-enum { PREFETCH_BYTES = 512, PAST_PREFETCH_BYTES = 1024, PREFETCH_LOCALITY = 0 };
-#elif defined(__tune_znver3__) && !defined(WITH_AVX512) /* older compilers take later Zens for this one */
-enum { PREFETCH_BYTES = 256, PAST_PREFETCH_BYTES = 2048, PREFETCH_LOCALITY = 3 };
+/* How many bytes ahead to prefetch in each plane of a matrix, and in a row's cache. prefetch.py measures them. */
+static struct {
+    size_t weights, past;
+} ahead = {512, 2048};
+
+#ifdef __tune_znver1__
+enum { PREFETCH_LOCALITY = 0 }; /* the first Zen gains from weights passing by its small L2 */
 #else
-enum { PREFETCH_BYTES = 1024, PAST_PREFETCH_BYTES = 2048, PREFETCH_LOCALITY = 3 };
+enum { PREFETCH_LOCALITY = 3 };
 #endif
 
-enum { LINE = 64 };
-
-typedef float Sums[PANEL];
+enum { LINE = 64, QUADS = GROUP / 4, WIDE = SPAN * COLUMNS /* vectors across a tile */ };
 
 typedef struct {
-    Panel panel;
+    Panel panels[SPAN];
     int inputs;    /* a multiple of SLICE, and of GROUP if it is quantized */
     const void *x; /* floats, [tokens][stride], or groups, [groups][tokens] */
-    size_t stride;
+    float *sums;   /* [tokens][sums_stride], with the panels side by side */
+    size_t stride, sums_stride;
     size_t ahead, lag; /* prefetch this far ahead in each plane, and `lag` less after each group */
 } Product;
 
@@ -40,91 +39,128 @@ INLINE vf load_column(Format format, const char *pair, int second, int column) {
     return (vf)(second ? both & 0xffff0000 : both << 16);
 }
 
-INLINE void float_tile(Format format, int count, Product product, Sums *sums) {
-    size_t size = float_bytes(format);
+INLINE void float_tile(Format format, int count, Product product) {
+    size_t pair_bytes = 2 * PANEL * float_bytes(format);
+    ptrdiff_t apart = product.panels[SPAN - 1].slices - product.panels[0].slices;
     const float *x = product.x;
-    vf totals[TILE][COLUMNS];
+    vf totals[TILE][WIDE];
     UNROLLED (int t = 0; t < count; t++)
-        UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = load(sums[t] + c * LANES);
+        UNROLLED (int c = 0; c < WIDE; c++) totals[t][c] = load(product.sums + t * product.sums_stride + c * LANES);
     for (unsigned at = 0; at < (unsigned)product.inputs; at += SLICE) {
-        const char *pair = find_slice(&product.panel, at);
-        UNROLLED (size_t line = 0; line < slice_bytes(format); line += LINE)
-            prefetch(pair, product.ahead - at / GROUP * product.lag + line);
-        _Pragma("GCC unroll 1") for (const float *end = x + SLICE; x < end; x += 2, pair += 2 * PANEL * size) {
+        const char *pair = find_slice(product.panels, at);
+        size_t distance = product.ahead - at / GROUP * product.lag;
+        _Pragma("GCC unroll 1") for (const float *end = x + SLICE; x < end; x += 2, pair += pair_bytes) {
+            UNROLLED (size_t line = 0; line < pair_bytes; line += LINE)
+                UNROLLED (int p = 0; p < SPAN; p++) prefetch(pair + p * apart, distance + line);
             UNROLLED (int second = 0; second < 2; second++) {
-                vf weights[COLUMNS];
+                vf weights[WIDE];
                 FORGET(pair); /* loading a bf16 pair twice frees two registers */
-                UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_column(format, pair, second, c);
+                UNROLLED (int c = 0; c < WIDE; c++)
+                    weights[c] = load_column(format, pair + c / COLUMNS * apart, second, c % COLUMNS);
+                const float *inputs = x + second;
+                FORGET(inputs); /* or each token's address takes two registers */
                 UNROLLED (int t = 0; t < count; t++) {
-                    vf input = splat(x[t * product.stride + second]);
-                    UNROLLED (int c = 0; c < COLUMNS; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+                    vf input = splat(inputs[t * product.stride]);
+                    UNROLLED (int c = 0; c < WIDE; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
                 }
             }
         }
     }
     UNROLLED (int t = 0; t < count; t++)
-        UNROLLED (int c = 0; c < COLUMNS; c++) store(sums[t] + c * LANES, totals[t][c]);
+        UNROLLED (int c = 0; c < WIDE; c++) store(product.sums + t * product.sums_stride + c * LANES, totals[t][c]);
 }
 
-INLINE vu load_quad(Format format, const char *slice, const int8_t *table, int second, int column) {
-    if (format == INT8) return (vu)load(slice + second * LINE + column * sizeof(vu));
-    vu codes = (vu)load(slice + column * sizeof(vu)) >> (second * 4) & 0x0f0f0f0f;
-    return format == INT4_CODED ? look_up(table, codes) : codes;
+/* A group of a quantized product's weights. With HOLDS_GROUP it is unpacked into registers, once for all tiles. */
+typedef struct {
+    Panel panels[SPAN]; /* from this group on */
+    vu levels[QUADS][WIDE];
+    vf factors[WIDE], shifts[WIDE];
+} Weights;
+
+INLINE const char *find_quad(Format format, const Weights *weights, int p, int quad) {
+    return weights->panels[p].slices + quad / 2 * weights->panels->plane + (format == INT8) * (quad % 2) * LINE;
 }
 
-/* The float sums stay in memory, which leaves the registers to the integer ones. */
-INLINE void quantized_tile(Format format, int count, Product product, Sums *sums) {
-    const Group *x = product.x;
-    const char *slices = product.panel.slices;
-    const int8_t *extra = product.panel.extra;
-    const int8_t *factors = product.panel.factors, *end = factors + product.inputs / GROUP * PANEL;
-    for (; factors < end; factors += PANEL, slices += slice_bytes(format), x += count, product.ahead -= product.lag) {
-        vu dots[TILE][COLUMNS];
-        UNROLLED (int t = 0; t < count; t++)
-            UNROLLED (int c = 0; c < COLUMNS; c++) dots[t][c] = splat_bits(x[t].offset);
-        UNROLLED (int quad = 0; quad < GROUP / 4; quad++) {
-            const char *slice = slices + quad / 2 * product.panel.plane;
-            if (format == INT8 || quad % 2 == 0) prefetch(slice, product.ahead + quad % 2 * LINE);
-            vu weights[COLUMNS];
-            UNROLLED (int c = 0; c < COLUMNS; c++) weights[c] = load_quad(format, slice, extra, quad % 2, c);
-            UNROLLED (int t = 0; t < count; t++) {
-                uint32_t values;
-                memcpy(&values, x[t].values + 4 * quad, sizeof values);
-                UNROLLED (int c = 0; c < COLUMNS; c++) dots[t][c] = dot_add(dots[t][c], weights[c], values);
-            }
+INLINE vu load_levels(Format format, const Weights *weights, int quad, int c) {
+    vu bytes = (vu)load(find_quad(format, weights, c / COLUMNS, quad) + c % COLUMNS * sizeof(vu));
+    if (format == INT8) return bytes;
+    vu codes = bytes >> (quad % 2 * 4) & 0x0f0f0f0f;
+    return format == INT4_CODED ? look_up(weights->panels[c / COLUMNS].extra, codes) : codes;
+}
+
+INLINE void load_factors(Format format, Weights *weights, int c) {
+    const Panel *panel = &weights->panels[c / COLUMNS];
+    weights->factors[c] = dot_factors(panel->factors + c % COLUMNS * LANES);
+    if (format == INT4_SHIFTED) weights->shifts[c] = load_i8(panel->extra + c % COLUMNS * LANES);
+}
+
+/* The float sums stay in memory, which leaves the registers to the integer ones. It prefetches if given a `distance`. */
+INLINE void quantized_tile(Format format, int count, Weights *weights, const Group *x, float *sums,
+                           const size_t *distance) {
+    vu dots[QUANTIZED_TILE][WIDE];
+    UNROLLED (int t = 0; t < count; t++)
+        UNROLLED (int c = 0; c < WIDE; c++) dots[t][c] = splat_bits(x[t].offset);
+    UNROLLED (int quad = 0; quad < QUADS; quad++) {
+        UNROLLED (int p = 0; p < SPAN; p++)
+            if (distance && (format == INT8 || quad % 2 == 0)) prefetch(find_quad(format, weights, p, quad), *distance);
+        UNROLLED (int c = 0; c < WIDE; c++)
+            if (!HOLDS_GROUP) weights->levels[quad][c] = load_levels(format, weights, quad, c);
+        UNROLLED (int t = 0; t < count; t++) {
+            uint32_t values;
+            memcpy(&values, x[t].values + 4 * quad, sizeof values);
+            UNROLLED (int c = 0; c < WIDE; c++) dots[t][c] = dot_add(dots[t][c], weights->levels[quad][c], values);
         }
-        prefetch(factors, 4 * LINE);
-        FORGET(sums);
-        UNROLLED (int c = 0; c < COLUMNS; c++) {
-            vf factor = dot_factors(factors + c * LANES);
-            vf shift = format == INT4_SHIFTED ? load_i8(extra + c * LANES) * (float)SHIFT_UNIT : splat(0);
-            UNROLLED (int t = 0; t < count; t++) {
-                float *to = sums[t] + c * LANES;
-                vf sum = fused(dot_total(dots[t][c], factor), splat(x[t].scale), load(to));
-                store(to, format == INT4_SHIFTED ? fused(shift, splat(x[t].total), sum) : sum);
-            }
+    }
+    FORGET(sums);
+    UNROLLED (int c = 0; c < WIDE; c++) {
+        if (!HOLDS_GROUP) load_factors(format, weights, c);
+        UNROLLED (int t = 0; t < count; t++) {
+            float *to = sums + (t * WIDE + c) * LANES;
+            vf sum = fused(dot_total(dots[t][c], weights->factors[c]), splat(x[t].scale), load(to));
+            store(to, format == INT4_SHIFTED ? fused(weights->shifts[c], splat(x[t].total), sum) : sum);
         }
-        if (format == INT4_SHIFTED) prefetch(extra += PANEL, 4 * LINE);
     }
 }
 
-INLINE void tile_of(Format format, int count, const Product *product, Sums *sums) {
-    if (count > TILE) __builtin_unreachable();
-    is_quantized(format) ? quantized_tile(format, count, *product, sums) : float_tile(format, count, *product, sums);
+/* One pass over the weights: each group meets `tiles` whole tiles of tokens, and then the `rest`. */
+INLINE void quantized_tiles(Format format, int tiles, int rest, Product product) {
+    Weights weights;
+    UNROLLED (int p = 0; p < SPAN; p++) weights.panels[p] = product.panels[p];
+    const Group *x = product.x, *end = x + product.inputs / GROUP * (tiles * QUANTIZED_TILE + rest);
+    for (; x < end; x += rest) {
+        UNROLLED (int c = 0; c < HOLDS_GROUP * WIDE; c++) {
+            UNROLLED (int quad = 0; quad < QUADS; quad++) weights.levels[quad][c] = load_levels(format, &weights, quad, c);
+            load_factors(format, &weights, c);
+        }
+        float *sums = product.sums;
+        for (int tile = 0; tile < tiles; tile++, x += QUANTIZED_TILE, sums += QUANTIZED_TILE * WIDE * LANES)
+            quantized_tile(format, QUANTIZED_TILE, &weights, x, sums, NULL);
+        quantized_tile(format, rest, &weights, x, sums, &product.ahead);
+        UNROLLED (int p = 0; p < SPAN; p++) {
+            weights.panels[p].slices += slice_bytes(format);
+            prefetch(weights.panels[p].factors += PANEL, 4 * LINE);
+            if (format == INT4_SHIFTED) prefetch(weights.panels[p].extra += PANEL, 4 * LINE);
+        }
+    }
 }
 
 /* Each format and tile size gets a loop of its own, with its sums in registers. */
-#define FOR_SIZE(format, size) case size: tile_of(format, size, product, sums); break;
+#define FOR_SIZE(format, size)                                                                         \
+    case size:                                                                                         \
+        if (size > (is_quantized(format) ? QUANTIZED_TILE : TILE)) __builtin_unreachable();            \
+        is_quantized(format) ? quantized_tiles(format, tiles, size, *product) : float_tile(format, size, *product); \
+        break;
 #define FOR_FORMAT(format)                                                                  \
     case format:                                                                            \
-        switch (count) {                                                                    \
+        switch (rest) {                                                                     \
             FOR_SIZE(format, 1) FOR_SIZE(format, 2) FOR_SIZE(format, 3) FOR_SIZE(format, 4) \
             FOR_SIZE(format, 5) FOR_SIZE(format, 6) FOR_SIZE(format, 7) FOR_SIZE(format, 8) \
         }                                                                                   \
         break;
 
-/* sums[t] += panel x[t], for `count` <= TILE tokens. The channels' scales are left to the caller. */
-__attribute__((noinline)) static void multiply_tile(Format format, int count, const Product *product, Sums *sums) {
+/* sums[t] += panels x[t], for `count` tokens: at most TILE of floats. The channels' scales are left to the caller. */
+__attribute__((noinline)) static void multiply_tile(Format format, int count, const Product *product) {
+    int tiles = is_quantized(format) ? (count - 1) / QUANTIZED_TILE : 0, rest = count - tiles * QUANTIZED_TILE;
     switch (format) {
         FOR_FORMAT(F32) FOR_FORMAT(F16) FOR_FORMAT(BF16)
         FOR_FORMAT(INT8) FOR_FORMAT(INT4) FOR_FORMAT(INT4_SHIFTED) FOR_FORMAT(INT4_CODED)

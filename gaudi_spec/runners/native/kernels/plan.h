@@ -36,7 +36,7 @@ typedef struct {
     int8_t values[GROUP];
     float scale;
     int32_t offset; /* starts the dot product, and cancels the weights' zero point */
-    float total;    /* of the activations, for the weights' shifts */
+    float total;    /* of the activations, in the unit of the weights' shifts */
 } Group;
 
 /* A token has a line in the experts' buffers for each of its choices. The lines are sorted by expert. */

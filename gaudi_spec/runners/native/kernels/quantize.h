@@ -39,23 +39,19 @@ INLINE void quantize_group(Format format, const float *from, Group *group) {
     }
     sums = sum_pairs(sums);
     group->scale = scale + (squares[0] + squares[2]) * 0; /* a NaN or an infinity stays visible */
-    group->total = scale * (sums[0] + sums[2]);
+    group->total = scale * (sums[0] + sums[2]) * SHIFT_UNIT;
     group->offset = dot_offset((int)sums[0], (int)sums[2], zero_point(format));
 }
 
-/* The result is [tiles][groups][tokens of the tile]. An input's buffer is padded with zeros to whole groups. */
+/* The result is [groups][tokens]. An input's buffer is padded with zeros to whole groups. */
 static void quantize_groups(const void *context, int begin, int end) {
     const Call *call = context;
     const Op *op = call->op;
-    int groups = divide_up(op->inputs, GROUP);
-    for (int first = 0, tile = 1, last; first < call->count; first = last, tile++) {
-        last = tile_start(tile, call->count);
-        Group *to = call->pass->groups + first * groups + begin * (last - first);
-        for (int group = begin; group < end; group++) {
-            for (int t = first; t < last; t++, to++) {
-                const float *from = op->in + (size_t)t * op->in_stride + group * GROUP;
-                has_byte_levels(op->format) ? quantize_group(INT8, from, to) : quantize_group(INT4, from, to);
-            }
+    Group *to = call->pass->groups + begin * call->count;
+    for (int group = begin; group < end; group++) {
+        for (int t = 0; t < call->count; t++, to++) {
+            const float *from = op->in + (size_t)t * op->in_stride + group * GROUP;
+            has_byte_levels(op->format) ? quantize_group(INT8, from, to) : quantize_group(INT4, from, to);
         }
     }
 }

@@ -1,7 +1,7 @@
 /* AVX2 with FMA and F16C, with or without AVX-VNNI. */
 #include <immintrin.h>
 
-enum { LANES = 8, TILE = 6 };
+enum { LANES = 8, SPAN = 1, TILE = 6, QUANTIZED_TILE = 6, HOLDS_GROUP = 0 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -22,9 +22,9 @@ INLINE void store_i8(void *to, vi x) {
 }
 
 #ifdef WITH_VNNI
-INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
+INLINE int32_t dot_offset(int even, int odd, int zero) { return ROUNDER_BITS - zero * (even + odd); }
 INLINE vf dot_factors(const void *bytes) { return load_i8(bytes); }
-INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
+INLINE vf dot_total(vu sums, vf factors) { return fused((vf)sums, factors, factors * -ROUNDER); }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     return (vu)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)splat_bits(quad));

@@ -1,7 +1,7 @@
 /* AVX-512 F and BW, with or without VNNI. */
 #include <immintrin.h>
 
-enum { LANES = 16, TILE = 8 };
+enum { LANES = 16, SPAN = 2, TILE = 8, QUANTIZED_TILE = 4, HOLDS_GROUP = 1 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -18,9 +18,9 @@ INLINE vu look_up(const void *table, vu codes) {
 }
 
 #ifdef WITH_VNNI
-INLINE int32_t dot_offset(int even, int odd, int zero) { return -zero * (even + odd); }
+INLINE int32_t dot_offset(int even, int odd, int zero) { return ROUNDER_BITS - zero * (even + odd); }
 INLINE vf dot_factors(const void *bytes) { return load_i8(bytes); }
-INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)sums) * factors; }
+INLINE vf dot_total(vu sums, vf factors) { return fused((vf)sums, factors, factors * -ROUNDER); }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
     return (vu)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)splat_bits(quad));

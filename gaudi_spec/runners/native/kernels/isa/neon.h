@@ -1,7 +1,7 @@
 /* 64-bit Arm with the dot-product extension. */
 #include <arm_neon.h>
 
-enum { LANES = 4, TILE = 4 };
+enum { LANES = 4, SPAN = 1, TILE = 4, QUANTIZED_TILE = 4, HOLDS_GROUP = 0 };
 #include "../lanes.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }

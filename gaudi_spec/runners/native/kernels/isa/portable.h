@@ -1,5 +1,5 @@
 /* Any little-endian processor: the compiler lowers its generic vectors to whatever there is. */
-enum { LANES = 4, TILE = 2 };
+enum { LANES = 4, SPAN = 1, TILE = 2, QUANTIZED_TILE = 2, HOLDS_GROUP = 0 };
 #include "../lanes.h"
 
 typedef uint16_t narrow __attribute__((vector_size(2 * LANES)));
