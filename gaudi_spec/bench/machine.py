@@ -1,4 +1,4 @@
-"""What bounds the speed-up on this machine: the cost of a wider window, and the memory's bandwidth."""
+"""What bounds the speed-up on this machine: the cost of a wider window, the memory's bandwidth and the arithmetic."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.trained import TrainedRunner
 
-_WIDTHS = (1, 2, 3, 4, 6, 8, 16)
+_WIDEST = 16
+_WIDTHS = (1, 2, 3, 4, 6, 8, _WIDEST)
 _CONTEXT = 128
 _SWEEPS = 7
 
@@ -33,6 +34,7 @@ def describe(engine: Engine, options: LoadOptions) -> dict[str, Any]:
     }
     steps = step_seconds(target)
     bandwidth, share = _bandwidth(target, options)
+    peak, peak_share = _arithmetic(target)
     return {
         "processor": _processor(),
         "runner": f"{target.name} ({target.description})",
@@ -40,6 +42,8 @@ def describe(engine: Engine, options: LoadOptions) -> dict[str, Any]:
         "step_seconds": steps,
         "bandwidth": bandwidth,
         "bandwidth_share": share,
+        "arithmetic": peak,
+        "arithmetic_share": peak_share,
     }
 
 
@@ -64,7 +68,7 @@ class StepTimer:
     def __init__(self, runner: Runner, context: int = _CONTEXT) -> None:
         runner.last_user = None  # this overwrites the cache
         self._runner = runner
-        self._context = max(min(context, runner.capacity - 2 * max(_WIDTHS)), 0)
+        self._context = max(min(context, runner.capacity - 2 * _WIDEST), 0)
         self._slot = self._prefill()
 
     def step(self, width: int) -> float:
@@ -91,9 +95,26 @@ def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, floa
     if options.device == "cpu":
         with suppress(UnsupportedError):  # the read loop needs a compiler
             read, timer = fastest_reader(options.threads), StepTimer(runner)
-            pairs = [(read(), runner.step_bytes / timer.step(1)) for _ in range(2 * _SWEEPS)]
-            return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
+            return _rate_and_share([(read(), runner.step_bytes / timer.step(1)) for _ in range(2 * _SWEEPS)])
     return None, None
+
+
+def _arithmetic(runner: Runner) -> tuple[float | None, float | None]:
+    """A register-only loop's multiplications a second, and the widest window's share of that, in turns likewise."""
+    from gaudi_spec.runners.native.runner import NativeRunner
+
+    if not isinstance(runner, NativeRunner) or runner.capacity < _WIDEST:
+        return None, None
+    timer, pairs = StepTimer(runner), []
+    for _ in range(2 * _SWEEPS):
+        began = time.perf_counter()
+        loop = runner.multiply_in_registers() / (time.perf_counter() - began)
+        pairs.append((loop, _WIDEST * runner.step_multiplications / timer.step(_WIDEST)))
+    return _rate_and_share(pairs)
+
+
+def _rate_and_share(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    return median(loop for loop, _ in pairs), median(step / loop for loop, step in pairs)
 
 
 def _processor() -> str:

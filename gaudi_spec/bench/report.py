@@ -144,6 +144,11 @@ def _machine_lines(machine: Mapping[str, Any]) -> Iterator[str]:
             f"A plain step reads the weights at {machine['bandwidth_share']:.0%} of the "
             f"{machine['bandwidth'] / 1e9:.1f} GB/s that a prefetching read loop reaches"
         )
+    if machine.get("arithmetic"):
+        yield (
+            f"A window of {max(steps)} multiplies at {machine['arithmetic_share']:.0%} of the "
+            f"{machine['arithmetic'] / 1e9:.0f} G multiply-adds a second that a register-only loop reaches"
+        )
     yield (
         f"Memory: the target's weights {memory['weight_bytes'] / 1e9:.2f} GB and cache "
         f"{memory['cache_bytes'] / 1e9:.2f} GB; the process {memory['resident_bytes'] / 1e9:.2f} GB"

@@ -76,6 +76,7 @@ def test_the_command_ranks_assistants_and_writes_its_files(tiny_target, tiny_ass
         "token_ids first_token_seconds decoding_seconds rounds drafted accepted joules decoded_tokens"
     )
     assert list(written["machine"]["step_seconds"]) == ["1", "2", "3", "4", "6", "8", "16"]
+    assert written["machine"]["arithmetic_share"] > 0 and "register-only" in (tmp_path / "bench.md").read_text()
     assert (tmp_path / "bench.md").read_text() in capsys.readouterr().out
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 

@@ -19,6 +19,7 @@ from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
 from gaudi_spec.runners.native.plan import record
+from gaudi_spec.runners.native.prefetch import tune
 from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
@@ -65,6 +66,8 @@ def _build(
     layout = Layout(plan)
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
     require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")
+
+    tune(library, threads, layout.nbytes)
 
     # Unquantized weights are only reordered, which is too quick to be worth a second copy on disk.
     worth_keeping = quantize != "none" or tensors.quantized

@@ -26,12 +26,13 @@ if hasattr(os, "register_at_fork"):
 
 class Library:
     def __init__(self, path: Path, instructions: str) -> None:
-        self.instructions = instructions
+        self.instructions, self.name = instructions, path.stem
         self._c = ctypes.CDLL(str(path))
         number = ctypes.c_int
         self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
         self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
         self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, *[number] * 4], ctypes.c_uint64
+        self._c.peak.restype, self._c.set_prefetch.restype = ctypes.c_double, None
         self._c.guard.argtypes, self._c.guard.restype = [ctypes.c_void_p, ctypes.c_size_t], None
 
     def replay(self, ops: ctypes.Array[Op], tokens: Pass) -> None:
@@ -60,6 +61,15 @@ class Library:
     def unguard(self) -> bool:
         """Whether that happened. The whole mapping then holds zeros, for good."""
         return bool(self._c.unguard())
+
+    def set_prefetch(self, weights: int, past: int) -> None:
+        with pool_lock:
+            self._c.set_prefetch(weights, past)
+
+    def multiply_in_registers(self, quantized: bool, threads: int) -> float:
+        """Keep every thread at it for some tens of milliseconds. Returns how many multiplications they did."""
+        with pool_lock:
+            return self._c.peak(quantized, 512 * threads, threads)
 
     def scan(self, data: np.ndarray, threads: int, streams: int = 4, ahead: int = 256) -> int:
         """Read the data's whole blocks as 1, 2 or 4 streams, and return a checksum, which depends on `streams`."""

@@ -57,6 +57,16 @@ class NativeRunner(Runner):
     def step_bytes(self) -> int:
         return sum(map(bytes_read, self._plan))
 
+    @property
+    def step_multiplications(self) -> int:
+        """By the weights, for one token."""
+        products = (operation.numbers for operation in self._plan if operation.kind == Kind.MATMUL)
+        return sum(numbers["inputs"] * numbers["outputs"] * numbers.get("chosen", 1) for numbers in products)
+
+    def multiply_in_registers(self) -> float:
+        """A moment of this model's kind of arithmetic with no memory to wait for. Returns the multiplications done."""
+        return self._library.multiply_in_registers(self._plan[-1].numbers["format"].quantized, self._threads)
+
     def cache_bytes(self, rows: int, capacity: int) -> int:
         return rows_bytes(self._caches, rows, capacity)
 

@@ -7,6 +7,7 @@
 #include "guard.h"
 #include "matmul.h"
 #include "pack.h"
+#include "peak.h"
 #include "quantize.h"
 #include "scan.h"
 #include "tokenwise.h"
@@ -48,6 +49,13 @@ EXPORT void set_prefetch(int weights, int past) {
 
 EXPORT void pack(const Packing *job, int threads) {
     share(pack_panels, job, job->last - job->first, divide_up(4096, job->inputs), threads);
+}
+
+/* Returns how many multiplications that was. */
+EXPORT double peak(int quantized, int items, int threads) {
+    _Atomic uint32_t checksum = 0;
+    share(run_peak, &(Peak){quantized, ROUNDER_BITS, &checksum}, items, 1, threads);
+    return (double)items * TURNS * CHAINS * LANES * (quantized ? 4 : 1);
 }
 
 /* The checksum of `blocks` times SCAN_BLOCK bytes, read as 1, 2 or 4 streams with a prefetch `ahead` in each. */

@@ -94,7 +94,7 @@ INLINE void load_factors(Format format, Weights *weights, int c) {
     if (format == INT4_SHIFTED) weights->shifts[c] = load_i8(panel->extra + c % COLUMNS * LANES);
 }
 
-/* The float sums stay in memory, which leaves the registers to the integer ones. It prefetches if given a `distance`. */
+/* The float sums stay in memory, which leaves the registers to the integer ones. A `distance` is to prefetch. */
 INLINE void quantized_tile(Format format, int count, Weights *weights, const Group *x, float *sums,
                            const size_t *distance) {
     vu dots[QUANTIZED_TILE][WIDE];
@@ -129,7 +129,8 @@ INLINE void quantized_tiles(Format format, int tiles, int rest, Product product)
     const Group *x = product.x, *end = x + product.inputs / GROUP * (tiles * QUANTIZED_TILE + rest);
     for (; x < end; x += rest) {
         UNROLLED (int c = 0; c < HOLDS_GROUP * WIDE; c++) {
-            UNROLLED (int quad = 0; quad < QUADS; quad++) weights.levels[quad][c] = load_levels(format, &weights, quad, c);
+            UNROLLED (int quad = 0; quad < QUADS; quad++)
+                weights.levels[quad][c] = load_levels(format, &weights, quad, c);
             load_factors(format, &weights, c);
         }
         float *sums = product.sums;
@@ -144,12 +145,13 @@ INLINE void quantized_tiles(Format format, int tiles, int rest, Product product)
     }
 }
 
+INLINE void tiles_of(Format format, int tiles, int rest, const Product *product) {
+    if (rest > (is_quantized(format) ? QUANTIZED_TILE : TILE)) __builtin_unreachable();
+    is_quantized(format) ? quantized_tiles(format, tiles, rest, *product) : float_tile(format, rest, *product);
+}
+
 /* Each format and tile size gets a loop of its own, with its sums in registers. */
-#define FOR_SIZE(format, size)                                                                         \
-    case size:                                                                                         \
-        if (size > (is_quantized(format) ? QUANTIZED_TILE : TILE)) __builtin_unreachable();            \
-        is_quantized(format) ? quantized_tiles(format, tiles, size, *product) : float_tile(format, size, *product); \
-        break;
+#define FOR_SIZE(format, size) case size: tiles_of(format, tiles, size, product); break;
 #define FOR_FORMAT(format)                                                                  \
     case format:                                                                            \
         switch (rest) {                                                                     \

@@ -1,6 +1,10 @@
 /* The vector layer: one instruction set's primitives, and the functions built on them.
 
-   A header in isa/ defines LANES, TILE (how many tokens' sums fit the registers) and
+   A header in isa/ defines LANES and the shape of the inner loops:
+     SPAN                         how many panels they multiply at once
+     TILE, QUANTIZED_TILE         for how many tokens, so that the sums fit the registers
+     HOLDS_GROUP                  whether a group's quantized weights fit there too
+   and these functions:
      fused(a, b, c)               a * b + c
      at_least(x, bound), at_most  the bound, if either is a NaN
      load_f16, store_f16, load_bf16, load_i8, store_i8
