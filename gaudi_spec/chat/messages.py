@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from gaudi_spec.chat.options import Json
@@ -30,6 +31,14 @@ def read_messages(given: Sequence[Any]) -> list[Json]:
         if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name)
     return messages
+
+
+def one_system_message(messages: list[Json]) -> list[Json]:
+    """For templates that take no more: those that open the chat are joined."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(opening) < 2:
+        return messages
+    return [opening[0] | {"content": "\n\n".join(str(one["content"]) for one in opening)}, *messages[len(opening) :]]
 
 
 def one_call_a_turn(messages: list[Json]) -> list[Json]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -13,19 +14,21 @@ from gaudi_spec.chat.formats import harmony, smollm
 from gaudi_spec.chat.formats.base import Layout
 from gaudi_spec.chat.formats.detect import FAMILIES, detect
 from gaudi_spec.chat.markers import Markers
-from gaudi_spec.chat.messages import one_call_a_turn
+from gaudi_spec.chat.messages import one_call_a_turn, one_system_message
 from gaudi_spec.chat.options import PLAIN_NAME, ChatOptions, Json
 from gaudi_spec.decoding.text import added_tokens
 from gaudi_spec.errors import InputError, first_line, require
 
 _log = logging.getLogger(__name__)
 _MOST_WARNINGS = 32  # or a server's clients could fill its log
+_USUAL_ROLES = ("user", "assistant", "tool")
 
 # A sample chat, whose words show what the template keeps and what it writes around them.
 _TOOL, _RESULT, _QUESTION, _ANSWER = "sample_tool", "sample result", "sample question", "sample answer"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
 _ASKED, _ANSWERED = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+_SYSTEM = {"role": "system", "content": "sample instruction"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _TOOL, "arguments": {"x": "y"}}}
 _CALLED = [
     _ASKED,
@@ -88,6 +91,8 @@ class ChatTemplate:
         continued = _is_continued(messages, options)
         if continued and not messages[-1]["content"]:
             messages, continued = messages[:-1], False
+        if not self._keeps_two_systems:
+            messages = one_system_message(messages)
         if self.layout.one_call_a_turn:
             messages = one_call_a_turn(messages)
         if isinstance(self.layout, harmony.Harmony):
@@ -96,12 +101,14 @@ class ChatTemplate:
             if not parse_special_tokens:
                 messages = [self._protected(message) for message in messages]
                 tools, variables = self.control.protect(tools), self.control.protect(variables)
-            return self._apply(
+            text = self._apply(
                 messages, tools, add_generation_prompt=not continued, continue_final_message=continued, **variables
             )
         except Exception as error:  # templates are programs, and raise what they like
             reason = self.control.restore(first_line(error))
             raise InputError(f"The model's chat template refuses these messages: {reason}") from None
+        self._check_roles(messages, tools)
+        return text
 
     def _apply(self, messages: list[Json], tools: list[Json], **keywords: Any) -> str:
         if "named SmolLM" in self._source and "tools" not in self._source:
@@ -123,6 +130,24 @@ class ChatTemplate:
             "tool calls": _TOOL in called,
             "tool messages": _RESULT in called,
         }
+
+    @cached_property
+    def _keeps_two_systems(self) -> bool:
+        return self._sample([_SYSTEM, _SYSTEM, _ASKED]).count(_SYSTEM["content"]) >= 2
+
+    def _check_roles(self, messages: list[Json], tools: list[Json]) -> None:
+        """Many templates pass over a role that they do not know, and some over a system message that comes late."""
+        marks = {at: f"sample {at} text" for at, one in enumerate(messages) if one["role"] not in _USUAL_ROLES}
+        marked = [one | {"content": marks.get(at, one["content"])} for at, one in enumerate(messages)]
+        if not marks or not (sample := self._sample(marked, tools)):
+            return
+        for at in sorted(marks.keys() - map(int, re.findall(r"sample (\d{1,9}) text", sample))):
+            role = self.control.restore(messages[at]["role"])
+            way_out = "Put it first" if role == "system" and at else 'Give it the role "user"'
+            require(
+                not messages[at]["content"],
+                f"This model's chat template would drop a message of the role {role!r:.40}. {way_out}.",
+            )
 
     def _check_tools(self, messages: list[Json], tools: list[Json]) -> None:
         given = {

@@ -25,6 +25,8 @@ RESUME = "Make room or move the folder, then repeat the command with --resume."
 
 # The counters that a line holds; its tokens give the others.
 _COUNTERS = ("rounds", "drafted", "accepted", "tokens_past_eos", "first_token_seconds", "decoding_seconds")
+_LARGEST = 2**63
+_KINDS = {"index": int, "sample": int, "text": str, "output": str, "token_ids": list}
 
 
 def encode_json(value: Any) -> bytes:
@@ -88,7 +90,7 @@ class Journal:
                         raise IndexError
                     self._offsets[generation.index * self._samples + generation.sample] = offset
                     self.seconds = max(self.seconds, seconds)
-                except (ValueError, LookupError, TypeError, AttributeError):
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     raise InputError(
                         f"{self._file.name}, line {line_number}, is damaged or of another format version. "
                         "Delete that line, and its prompt is decoded again."
@@ -123,5 +125,9 @@ def _parse(line: bytes) -> tuple[Generation, float]:
     if record.pop("format_version") != FORMAT_VERSION:
         raise ValueError
     stored, tokens = record["statistics"], len(record["token_ids"])
+    numbers = [stored[name] for name in (*_COUNTERS, "run_seconds")]
+    typed = all(type(record[name]) is kind for name, kind in _KINDS.items())
+    if not (typed and all(type(one) in (int, float) and 0 <= one < _LARGEST for one in numbers)):
+        raise ValueError
     statistics = Statistics(requests=min(tokens, 1), tokens=tokens, **{name: stored[name] for name in _COUNTERS})
     return Generation(**record | {"statistics": statistics}), stored["run_seconds"]

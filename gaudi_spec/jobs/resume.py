@@ -36,6 +36,7 @@ _MODEL_FILES = (
     *("*.safetensors", "*model*.bin", "*.gguf", "*.index.json", "openvino_model.xml", "*config*.json", "*.py"),
     *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*"),
 )
+_TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "scheduler.bin")
 _BLOCK = 2**23
 
 
@@ -58,9 +59,10 @@ class Recipe:
             version = document["format_version"]
             files = {name: dict(digests) for name, digests in document.get("files", {}).items()}
             recipe = cls(dict(document["settings"]), files)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            _without_effect(_complete(recipe.settings))  # for its checks
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, InputError):
             raise InputError(f"Cannot resume: {path} is missing or damaged. {START_OVER}") from None
-        require(version == FORMAT_VERSION, f"Cannot resume: {path} has format version {version}. {START_OVER}")
+        require(version == FORMAT_VERSION, f"Cannot resume: {path} has format version {version!r}. {START_OVER}")
         return recipe
 
     def check_continues(self, earlier: Recipe) -> None:
@@ -82,8 +84,9 @@ def make_recipe(settings: Mapping[str, Any], target: Checkpoint, options: LoadOp
 
 def _digests(path: Path) -> dict[str, str]:
     """Of one file, or of a model's files in a folder. Every byte is read, since tuning may change a single tensor."""
-    files = sorted({file for pattern in _MODEL_FILES for file in path.glob(pattern)}) if path.is_dir() else [path]
-    files = [file for file in files if file.is_file()]
+    patterns = [*_MODEL_FILES, *["*.bin"] * any(path.glob("*.bin.index.json"))]  # an index may name its shards freely
+    files = sorted({file for pattern in patterns for file in path.glob(pattern)}) if path.is_dir() else [path]
+    files = [file for file in files if file.is_file() and file.name not in _TRAINERS_FILES]
     size = sum(file.stat().st_size for file in files)
     stopped = False
 

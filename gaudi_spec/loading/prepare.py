@@ -164,6 +164,7 @@ def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
     ends = load_generation_config(target).eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
     ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
+    ends = [token for token in ends if token != -1]  # some configs' way of saying that there is none
     if target.tokenizer_folder != target.path and tokenizer.eos_token_id not in (None, *ends):
         ends = [*ends, tokenizer.eos_token_id]  # the adapter has learned to end with its own tokenizer's
     vocab_size = (target.adapter and target.adapter.vocab_size) or getattr(config, "vocab_size", None)

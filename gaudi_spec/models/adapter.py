@@ -23,6 +23,7 @@ class Adapter:
     name: str  # as the user gave it
     path: Path  # a local folder
     base: str | None  # the name of the model that it was trained on
+    base_revision: str | None
     vocab_size: int | None  # of the embeddings saved with it, which have grown if tokens were added
     names_wrapper: bool  # its tensors go by a multimodal wrapper's names
 
@@ -48,7 +49,8 @@ def open_adapter(name: str, token: str | None, revision: str | None = None) -> A
     tables = [tensors[key] for key in tensors if _is_whole_table(key)]
     inner = text_names([key.removeprefix(_PEFT_PREFIX) for key in tensors])
     names_wrapper = any(own != stored for own, stored in inner.items())
-    return Adapter(name, path, config.base_model_name_or_path, len(tables[0]) if tables else None, names_wrapper)
+    base = config.base_model_name_or_path, config.revision
+    return Adapter(name, path, *base, len(tables[0]) if tables else None, names_wrapper)
 
 
 def _obstacle(config: Any) -> str | None:

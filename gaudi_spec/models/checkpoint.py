@@ -117,7 +117,8 @@ def _open_base(adapter: Adapter, options: LoadOptions) -> Checkpoint:
         f"{adapter.name} is an adapter for {base}, which has no config.json. {remedy}",
     )
     try:
-        return replace(open_checkpoint(str(adapter.base), options), adapter=adapter)
+        revision = None if base.is_dir() else adapter.base_revision
+        return replace(open_checkpoint(str(adapter.base), options, revision=revision), adapter=adapter)
     except InputError as error:
         raise InputError(f"{adapter.name} is an adapter, and its model cannot be opened: {error} {remedy}") from None
 

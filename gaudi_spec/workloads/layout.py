@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from string import ascii_lowercase
 
 from gaudi_spec.workloads import fields
 
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
-_PASSAGES = ("context", "passage")
+_PASSAGES = ("context", "passage", "article", "flores_passage")
 # A main field, with the fields that go before and after it. The first that fits is taken.
 _COMPANIONS = {
     "instruction": ((), ("input", *_PASSAGES)),  # Alpaca, Dolly
+    "input": (("context",), ()),  # LongBench
     "question": (_PASSAGES, ("choices", "options")),  # SQuAD, BoolQ; MMLU, ARC
 }
+# Choices in fields of their own, each named by a stem and its letter or number: MMMLU, LongBench, MedMCQA, Belebele.
+_CHOICE_FIELDS = [
+    [stem + str(label) for label in labels]
+    for stem in ("", "choice", "choice_", "option", "option_", "op", "mc_answer")
+    for labels in (ascii_lowercase, *([range(26), range(1, 27)] if stem else ()))
+]
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,11 @@ class Layout:
     parts: tuple[str, ...]  # joined by blank lines; `main` is among them
     system: str | None = None
     history: str | None = None  # earlier turns, as pairs of a question and its answer
+    choices: tuple[str, ...] = ()  # one field for each
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.system, self.history, *self.parts) if name is not None]
+        return [name for name in (self.system, self.history, *self.parts, *self.choices) if name is not None]
 
 
 def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
@@ -43,7 +53,9 @@ def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
     main = fields.choose_field(names, "instruction" if alpaca else None, where)
     before, after = _COMPANIONS.get(fields.plain_name(main), ((), ()))
     system, history = (next(iter(present(wanted)), None) for wanted in (_SYSTEM, ("history",)))
-    return Layout(main, (*present(before), main, *present(after)), system, history)
+    choices = max((present(list(takewhile(spelled.__contains__, row))) for row in _CHOICE_FIELDS), key=len)
+    lettered = tuple(choices) if fields.plain_name(main) == "question" and len(choices) > 1 else ()
+    return Layout(main, (*present(before), main, *present(after)), system, history, lettered)
 
 
 def _chosen(names: Sequence[str], column: str, where: str) -> Layout:

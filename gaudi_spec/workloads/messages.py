@@ -11,8 +11,6 @@ from gaudi_spec.workloads.fields import plain_name
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-
 _KEYS = {"from": "role", "value": "content", "parts": "content"}  # ShareGPT's and Gemini's
 _ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),

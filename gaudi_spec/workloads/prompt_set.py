@@ -30,9 +30,9 @@ class PromptSet:
             for prompt in prompts:
                 self._count += 1
                 require(self._count <= MAX_PROMPTS, f"A run takes at most {MAX_PROMPTS:,} prompts. Split the input.")
-                line = json.dumps(prompt, sort_keys=True, default=str).encode() + b"\n"
-                self._file.write(line)
-                digest.update(line)
+                # The model reads a call's arguments in their own order.
+                self._file.write(json.dumps(prompt, default=str).encode() + b"\n")
+                digest.update(json.dumps(prompt, sort_keys=True, default=str).encode() + b"\n")
             self._file.flush()
         self.sha256 = digest.hexdigest()
 

@@ -12,7 +12,7 @@ from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.layout import Layout, find_layout, may_belong
-from gaudi_spec.workloads.messages import ROLES, Message, alternating, is_conversation, is_texts, read_messages
+from gaudi_spec.workloads.messages import Message, alternating, is_conversation, is_texts, read_messages
 from gaudi_spec.workloads.prompt_set import Prompt
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,6 @@ class RecordReader:
         self._layout: Layout | None = None  # and its layout
         self._used: dict[str, None] = {}
         self._left_out: dict[str, None] = {}
-        self._odd_roles: dict[str, None] = {}
         self._shortened: Counter[str] = Counter()
 
     def __enter__(self) -> RecordReader:
@@ -50,11 +49,13 @@ class RecordReader:
             return self._value(record, "", where)
         record = _unwrapped(record, self._column)
         layout = self._layout_of(list(record), where)
-        if len(layout.parts) == 1:
+        if len(layout.parts) == 1 and not layout.choices:
             prompt = self._value(record[layout.main], layout.main, where)
         else:
             parts = {name: _text(record[name], name, where) for name in layout.parts}
-            prompt = "\n\n".join(filter(str.strip, parts.values())) if parts[layout.main] or self._column else ""
+            choices = zip(ascii_uppercase, (_text(record[name], name, where) for name in layout.choices), strict=False)
+            texts = [*parts.values(), "\n".join(f"{letter}. {text}" for letter, text in choices if text.strip())]
+            prompt = "\n\n".join(filter(str.strip, texts)) if parts[layout.main] or self._column else ""
         if not prompt or layout.system is layout.history is None:
             return prompt
         # A row whose system text is empty is a chat too, or the rows of one file would be read in two ways.
@@ -100,8 +101,6 @@ class RecordReader:
         )
 
     def _unanswered(self, messages: list[Message]) -> Prompt:
-        if len(self._odd_roles) < _NAMES_KEPT:
-            self._odd_roles |= {message["role"]: None for message in messages if message["role"] not in ROLES}
         self._shortened[_ANSWERS] += messages[-1]["role"] == "assistant"
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -118,8 +117,6 @@ class RecordReader:
                 "Left out of the prompts: %s. To choose or join fields, name them, as in --column_name first+second.",
                 fields.listing(suspects),
             )
-        if self._odd_roles:
-            logger.warning("A chat template may drop the messages of these roles: %s.", fields.listing(self._odd_roles))
         for reason, count in (+self._shortened).items():
             logger.info("%s: %d.", reason, count)
 
@@ -154,8 +151,8 @@ def _choices(value: Any) -> list[tuple[Any, Any]]:
         return list(zip(value["label"], value["text"], strict=False))
     if isinstance(value, dict) and is_texts(list(value.values())):  # by their letters
         return list(value.items())
-    lettered = is_texts(value) and len(value) <= len(ascii_uppercase)
-    return list(zip(ascii_uppercase, value, strict=False)) if lettered else []
+    plain = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+    return list(zip(ascii_uppercase, value, strict=False)) if plain and len(value) <= len(ascii_uppercase) else []
 
 
 def _history(value: Any, where: str) -> list[Message]:

@@ -1,11 +1,14 @@
 import json
+import random
 
 import pytest
 
+from gaudi_spec import Settings
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
 from tests.support.chats import ASKED, FAMILIES, TOOLS, WEATHER, chat_tokenizer, reciting, tool
+from tests.support.fuzz import spoiled
 from tests.support.tiny import tiny_tokenizer
 
 pytestmark = pytest.mark.both_envs
@@ -118,3 +121,41 @@ def test_what_a_template_cannot_express_is_refused(template, messages, options, 
 def test_bad_chats_are_refused_with_the_cause(messages, options, message):
     with pytest.raises(InputError, match=message):
         rendered("qwen", messages, **options)
+
+
+FIRST_SYSTEM_ONLY = (  # as gpt-oss's and Qwen3-VL's
+    "{% for m in messages %}{% if m.role in ('user', 'assistant') or (m.role == 'system' and loop.first) %}"
+    "{{ m.role }}: {{ m.content | tojson }}|{% endif %}{% endfor %}"
+)
+SYSTEM, DEVELOPER = {"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}
+
+
+@pytest.mark.parametrize("late", ["", "{{ raise_exception('Too late') if messages[1].role == 'system' }}"])
+def test_opening_system_messages_are_joined_only_for_a_template_that_takes_one(late):
+    tokenizer = tiny_tokenizer(chat_template=late + FIRST_SYSTEM_ONLY)
+    assert rendered(tokenizer, [SYSTEM, DEVELOPER, *ASKED]) == 'system: "One.\\n\\nTwo."|user: "Hi"|'
+    assert rendered("qwen", [SYSTEM, DEVELOPER, *ASKED]).count("system") == 2
+
+
+@pytest.mark.parametrize(
+    ("role", "message"), [("system", "role 'system'. Put it first"), ("User", "role 'User'. Give it the role")]
+)
+def test_a_message_that_the_template_would_drop_is_refused(role, message):
+    tokenizer, messages = tiny_tokenizer(chat_template=FIRST_SYSTEM_ONLY), [*ASKED, {"role": role, "content": "Hi"}]
+    with pytest.raises(InputError, match=message):
+        rendered(tokenizer, messages)
+    assert rendered("qwen", messages).count("Hi") == 2
+    assert rendered(tokenizer, [*ASKED, {"role": role, "content": ""}]) == 'user: "Hi"|'
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_spoiled_messages_and_tools_give_a_prompt_or_one_line(family):
+    dice, encoder, refused = random.Random(0), PromptEncoder(chat_tokenizer(family), 4096, (0,)), 0
+    for _ in range(150):
+        messages, tools = dice.choice([(spoiled([SYSTEM, *CALLED], dice), TOOLS), (CALLED, spoiled(TOOLS, dice))])
+        try:
+            assert encoder.request(messages, Settings(), chat=ChatOptions(tools)).prompt_ids
+        except InputError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert 0 < refused < 150

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -114,6 +115,17 @@ def change_the_end_token():
 )
 def test_a_model_whose_files_have_changed_is_refused(resume, change, file):
     assert f"target has another {file}" in resume(between=change).error
+
+
+def test_a_shard_of_any_name_counts(resume):
+    weights = load_file("target/model.safetensors")
+    torch.save(weights, "target/part.bin")
+    Path("target/pytorch_model.bin.index.json").write_text(
+        json.dumps({"weight_map": dict.fromkeys(weights, "part.bin")})
+    )
+    Path("target/model.safetensors").unlink()
+    doubled = {name: 2 * tensor for name, tensor in weights.items()}
+    assert "target has another part.bin" in resume(between=lambda: torch.save(doubled, "target/part.bin")).error
 
 
 @pytest.mark.parametrize("flag", ["--peft_model", "--model_name_or_path"])

@@ -1,3 +1,6 @@
+import json
+import random
+
 import pytest
 
 from gaudi_spec import Statistics
@@ -5,6 +8,7 @@ from gaudi_spec.errors import InputError
 from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, open_journal
 from gaudi_spec.jobs.resume import Recipe
+from tests.support.fuzz import spoiled
 
 GENERATED = [
     Generation(1, 0, "b\u2028\n", "é", "bé", [3], "eos", statistics=Statistics(1, 1, rounds=2)),
@@ -74,3 +78,21 @@ def test_damage_is_named(written, name, old, new, message):
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with journal(tmp_path), pytest.raises(InputError, match="Another run"), journal(tmp_path):
         pass
+
+
+def test_spoiled_lines_and_settings_are_refused_or_fit_for_the_report(written):
+    dice, refused = random.Random(0), 0
+    line = json.loads(written.read_bytes().splitlines()[0])
+    settings = json.loads(written.with_name(SETTINGS).read_bytes())
+    for _ in range(200):
+        documents = dice.choice([(spoiled(line, dice), settings), (line, spoiled(settings, dice))])
+        for name, document in zip((GENERATIONS, SETTINGS), documents, strict=True):
+            written.with_name(name).write_text(json.dumps(document) + "\n")
+        try:
+            with journal(written.parent) as book:
+                (generation,) = book
+                assert isinstance(generation.output.removesuffix(generation.text), str)
+                assert (generation.statistics + Statistics()).tokens_per_second + book.seconds >= 0
+        except InputError:
+            refused += 1
+    assert 0 < refused < 200

@@ -1,6 +1,7 @@
 """Whatever PEFT saves gives the tokens of PEFT's own unmerged model on every runner, or is refused."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import gaudi_spec
 from gaudi_spec.errors import InputError
+from tests.support.fuzz import spoiled
 from tests.support.tiny import VOCAB_SIZE, greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -175,6 +177,29 @@ def test_an_adapters_name_stands_for_its_model_with_it(tiny_target, adapter):
         tokens(folder)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": str(tiny_target)}))
     assert tokens(folder) == expected
+
+
+def test_an_adapter_gets_the_revision_of_the_model_that_it_names(tiny_target, adapter, monkeypatch):
+    folder, expected = adapter
+    file, named = folder / "adapter_config.json", {"base_model_name_or_path": "owner/tiny", "revision": "v1"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    snapshots = {("owner/tiny", "v1"): Path(tiny_target)}
+    monkeypatch.setattr("gaudi_spec.models.hub.fetch_description", lambda name, revision, _: snapshots[name, revision])
+    assert tokens(folder) == expected
+
+
+def test_a_spoiled_adapter_config_is_refused_or_gives_pefts_tokens(tiny_target, adapter):
+    dice, file, refused = random.Random(0), adapter[0] / "adapter_config.json", 0
+    config = json.loads(file.read_text())
+    for _ in range(40):
+        file.write_text(json.dumps(spoiled(config, dice)))
+        try:
+            got = tokens(tiny_target, peft_model=adapter[0], runner="native", threads=1)
+        except InputError:
+            refused += 1
+        else:
+            assert got == greedy_reference(peft.PeftModel.from_pretrained(tiny_model(), adapter[0]), PROMPT, 8)
+    assert 0 < refused < 40
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,12 @@ def test_rope_scaling_lengthens_the_context(tmp_path, runner, kind):
     assert engine.prompts.max_context == 256
 
 
+def test_an_end_token_of_minus_one_is_none(tmp_path):
+    Path(tiny_checkpoint(tmp_path), "generation_config.json").write_text('{"eos_token_id": -1}')
+    answer = gaudi_spec.load(tmp_path).generate(PROMPT, max_new_tokens=4)
+    assert answer.token_ids == greedy_reference(tiny_model(), PROMPT, 4)
+
+
 def test_a_cached_model_loads_offline(tmp_path, monkeypatch):
     commit, repository = "a" * 40, tmp_path / "models--owner--tiny"
     tiny_checkpoint(repository / "snapshots" / commit)

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import random
 
 import pytest
 
 from gaudi_spec.errors import InputError
 from gaudi_spec.workloads import read_dataset, read_prompt_file
+from tests.support.fuzz import spoiled
 
 
 def chat(*texts, system=None):
@@ -46,7 +48,7 @@ LAYOUTS = {
     "ShareGPT with a role of its own": (
         {"conversations": shared(("Narrator", "N"), ("human", "Q"))},
         [{"role": "narrator", "content": "N"}, *chat("Q")],
-        "these roles: 'narrator'",
+        "'conversations'",
     ),
     "OpenAI chat": ({"messages": chat("Q", "A", "Q2", "A2")}, chat("Q", "A", "Q2"), "reference answer"),
     "OpenAI tools": (
@@ -86,6 +88,22 @@ LAYOUTS = {
     "BoolQ": ({"question": "Q", "passage": "C", "answer": True}, "C\n\nQ", "'answer'"),
     "MMLU": ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "Q\n\nA. x\nB. y", "'choices'"),
     "ARC": ({"question": "Q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}}, "Q\n\n1. x\n2. y", "'choices'"),
+    "numbers as choices": ({"question": "Q", "choices": [1, 2.5]}, "Q\n\nA. 1\nB. 2.5", "'choices'"),
+    "MMMLU": ({"Question": "Q", "A": "x", "B": 2, "C": "", "Answer": "A"}, "Q\n\nA. x\nB. 2", "'A', 'B', 'C'"),
+    "MedMCQA": ({"question": "Q", "opa": "x", "opb": "y", "cop": 0}, "Q\n\nA. x\nB. y", "prompts: 'cop'"),
+    "Belebele": (
+        {"flores_passage": "C", "question": "Q", "mc_answer1": "x", "mc_answer2": "y"},
+        "C\n\nQ\n\nA. x\nB. y",
+        "'mc_answer2'",
+    ),
+    "RACE": ({"article": "C", "question": "Q", "options": ["x", "y"]}, "C\n\nQ\n\nA. x\nB. y", "'article'"),
+    "LongBench": ({"input": "Q", "context": "C", "answers": ["A"]}, "C\n\nQ", "'context'"),
+    "LongBench v2": (
+        {"question": "Q", "choice_A": "x", "choice_B": "y", "context": "C"},
+        "C\n\nQ\n\nA. x\nB. y",
+        "'choice_B'",
+    ),
+    "an answer called a": ({"question": "Q", "a": "A"}, "Q", "Not part of the prompts: 'a'"),
     "GSM8K": ({"question": "Q", "answer": "A"}, "Q", "Not part of the prompts: 'answer'"),
     "MATH": ({"problem": "Q", "level": "1", "solution": "A"}, "Q", "'solution'"),
     "HumanEval": ({"task_id": "1", "prompt": "def f():\n", "test": "T"}, "def f():\n", "'test'"),
@@ -146,3 +164,24 @@ def test_a_row_with_no_question_keeps_its_place_as_an_empty_prompt(read):
     rows = [{"messages": chat("Q", "A")[1:]}, {"messages": []}, {"system": "S", "prompt": None}, {"prompt": "Q"}]
     assert read(*rows) == ["", "", "", "Q"]
     assert read({"instruction": "", "input": "I"}) == [""]
+
+
+def test_the_arguments_of_a_call_keep_their_order(read):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"z": 1, "a": 2}}}]}
+    (prompt,) = read({"messages": [*chat("Q"), call, RESULT]})
+    assert list(prompt[1]["tool_calls"][0]["function"]["arguments"]) == ["z", "a"]
+
+
+def test_spoiled_records_give_prompts_or_one_line(read):
+    dice, outcomes = random.Random(0), set()
+    for _ in range(1000):
+        record = dice.choice(list(LAYOUTS.values()))[0]
+        try:
+            prompts = read(record, spoiled(record, dice), column=dice.choice([None, None, None, "question+context"]))
+        except InputError as error:
+            assert "\n" not in str(error)
+            outcomes.add("refused")
+        else:
+            assert all(isinstance(one, str) or all(isinstance(m["content"], str) for m in one) for one in prompts)
+            outcomes.add("read")
+    assert outcomes == {"read", "refused"}
