@@ -22,6 +22,6 @@ import json, subprocess
 results = json.load(open("out/results.json"))
 assert results["runner"] == "native" and results["comparison"]["identical"] and results["speculation"]["accepted"], results
 refusal = subprocess.run(["env/bin/gaudi-spec", "serve", "--model", "openai-community/gpt2"], capture_output=True, text=True)
-assert refusal.returncode and 'pip install ".[serve]"' in refusal.stderr, refusal
+assert refusal.returncode and 'pip install "gaudi-spec[serve]"' in refusal.stderr, refusal
 print("The wheel works.")
 PYTHON

@@ -15,6 +15,7 @@ from gaudi_spec.cli import flags, hosting
 from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.errors import require
 from gaudi_spec.host import launch
+from gaudi_spec.host.extras import how_to_install
 from gaudi_spec.host.files import user_path
 from gaudi_spec.host.terminal import harmless
 from gaudi_spec.jobs import notes
@@ -104,7 +105,5 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
     if folder and find_spec("matplotlib"):
         report.draw(folder / "bench.png", results, f"{args.model_name_or_path}: {facts['runner']}")
     elif folder:
-        logger.warning(
-            'The chart needs matplotlib, so it is left out. In the project\'s folder: pip install ".[bench]"'
-        )
+        logger.warning("The chart needs matplotlib, so it is left out. %s", how_to_install("bench"))
     return 0

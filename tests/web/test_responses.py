@@ -22,6 +22,18 @@ def test_the_text_is_the_chat_completions(api):
     assert last.type == "response.incomplete"
 
 
+def test_log_probabilities_are_the_chat_completions_for_the_text_alone(speaker):
+    speaker.say("<think>Hm.</think>It is Łódź.")
+    fields = {"model": "tiny", "input": "Hi", "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    scored = speaker.client.responses.create(**fields).output[1].content[0].logprobs
+    chat = speaker.chat("Hi", logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert b"".join(bytes(one.bytes) for one in scored).decode() == "</think>It is Łódź."
+    assert [one.model_dump() for one in scored] == [one.model_dump() for one in chat[-len(scored) :]]
+    chunks = [one for one in speaker.client.responses.create(**fields, stream=True) if "output_text.delta" in one.type]
+    assert [one.token for chunk in chunks for one in chunk.logprobs] == [one.token for one in scored]
+    assert speaker.client.responses.create(input="Hi").output[1].content[0].logprobs == []
+
+
 def test_output_items_are_taken_back_with_the_results(speaker):
     speaker.say(CALLS)
     with speaker.client.responses.stream(model="tiny", input=QUESTION, tools=TOOLS) as stream:
@@ -54,7 +66,7 @@ def test_the_clients_parse_gets_its_class(api):
 @pytest.mark.parametrize("length", [0, 5, 500])
 def test_responses_fit_the_published_schema(speaker, length):
     speaker.say(CALLS)
-    body = {"input": "Hi", "tools": TOOLS, "max_output_tokens": length}
+    body = {"input": "Hi", "tools": TOOLS, "max_output_tokens": length, "top_logprobs": 2}
     validated(openai.types.responses.Response, speaker.ask("/v1/responses", body)[1])
     chunks = events(speaker.ask("/v1/responses", body | {"stream": True})[1])
     numbers = [validated(openai.types.responses.ResponseStreamEvent, chunk).sequence_number for chunk in chunks]

@@ -88,7 +88,7 @@ def _page(actions: Actions, prompts: PromptEncoder, models: list[tuple[str, str,
                     cancel = gr.Button("Stop", min_width=80)
             with gr.Column(), gr.Group():
                 with gr.Row(elem_classes="sliders"):
-                    length = gr.Slider(1, longest, min(160, longest), step=1, label="Length", buttons=[])
+                    length = gr.Slider(1, longest, min(160, longest), step=1, precision=0, label="Length", buttons=[])
                     temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", buttons=[])
                     top_p = gr.Slider(0, 1, 1, step=0.01, label="Top-p", buttons=[])
                 with gr.Row():

@@ -19,6 +19,8 @@ from gaudi_spec.web.server.schema import Json
 Kind = Literal["reasoning", "text", "call"]
 Finish = Literal["eos", "stop", "length", "tool_calls"]
 
+_NEVER = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON lacks
+
 
 @dataclass(eq=False)
 class Part:
@@ -28,6 +30,7 @@ class Part:
     kind: Kind
     text: str = ""  # so far; of a call, the arguments as JSON
     call: ToolCall | None = None
+    tokens: list[Token] = field(default_factory=list)  # each that showed some of it, after those that showed nothing
 
 
 @dataclass(eq=False)
@@ -38,6 +41,7 @@ class Choice:
     parts: list[Part] = field(default_factory=list)
     tokens: int = 0
     finish: Finish | None = None
+    unshown: list[Token] = field(default_factory=list)  # the latest tokens, which belong to no part yet
 
     @property
     def calls(self) -> list[Part]:
@@ -48,6 +52,7 @@ class Delta(NamedTuple):
     part: Part
     text: str
     opens: bool  # the part is new, so the one before it is whole
+    tokens: list[Token]
 
 
 class Event(NamedTuple):
@@ -106,15 +111,21 @@ def _advance(choice: Choice, tokens: list[Token]) -> Event:
     if last.finish_reason == "error":
         raise ApiError(400, f"The answer could not go on: {last.completion.error}", code="answer_failed")
     first, choice.completion = choice.completion is not last.completion, last.completion
-    known = len(choice.parts)
+    known = {part: len(part.tokens) for part in choice.parts[-1:]}
     added: dict[Part, list[str]] = {}
     for token in tokens:
+        choice.unshown.append(token)
         for kind, text, call in _pieces(token):
             if text:
                 if call or not choice.parts or choice.parts[-1].kind != kind:
                     choice.parts.append(Part(len(choice.parts), kind, call=call))
                 added.setdefault(choice.parts[-1], []).append(text)
-    deltas = [Delta(part, "".join(texts), opens=part.index >= known) for part, texts in added.items()]
+                choice.parts[-1].tokens += choice.unshown
+                choice.unshown = []
+    deltas = [
+        Delta(part, "".join(texts), part not in known, part.tokens[known.get(part, 0) :])
+        for part, texts in added.items()
+    ]
     for delta in deltas:
         delta.part.text += delta.text
     real = [token for token in tokens if token.id != NO_TOKEN]
@@ -152,6 +163,26 @@ class Writer(ABC):
     def failure(self, error: ApiError) -> Json:
         """The last chunk of a stream that an error ends."""
         return error.for_openai()
+
+    def _name(self, token: int) -> str:
+        return self.answer.spell(token).decode(errors="backslashreplace")
+
+    def _scored(self, tokens: list[Token], *, with_bytes: bool = True) -> list[Json]:
+        """Their log-probabilities, as OpenAI's chats and responses list them."""
+
+        def entry(token: int, logprob: float | None) -> Json:
+            spelled = {"bytes": list(self.answer.spell(token))} if with_bytes else {}
+            return {"token": self._name(token), "logprob": finite(logprob), **spelled}
+
+        return [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
+            for token in tokens
+            if token.logprob is not None and token.finish_reason != "eos"
+        ]
+
+
+def finite(logprob: float | None) -> float:
+    return logprob if logprob is not None and logprob > _NEVER else _NEVER
 
 
 def new_id(prefix: str) -> str:

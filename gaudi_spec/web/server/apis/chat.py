@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.server.answer import Event, Part
-from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter, finite
+from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter
 from gaudi_spec.web.server.errors import ApiError
 from gaudi_spec.web.server.generation import Alternatives, Length
 from gaudi_spec.web.server.query import Query
@@ -138,15 +138,7 @@ class ChatWriter(ChoicesWriter):
         return {"delta": delta}
 
     def _logprobs(self, event: Event) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
-            return {"token": self._name(token), "logprob": finite(logprob), "bytes": list(self.answer.spell(token))}
-
-        content = [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
-            for token in event.tokens
-            if token.finish_reason != "eos"
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": self._scored(event.tokens), "refusal": None}
 
 
 def _texts(event: Event) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from gaudi_spec.web.server.generation import Count, Format, Generation
 from gaudi_spec.web.server.schema import Json, Object
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "tool_calls": "tool_calls", None: None}
-_NEVER = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON lacks
 
 
 class _StreamOptions(Object):
@@ -84,9 +83,6 @@ class ChoicesWriter(Writer):
             },
         }
 
-    def _name(self, token: int) -> str:
-        return self.answer.spell(token).decode(errors="backslashreplace")
-
     @abstractmethod
     def _content(self, event: Event) -> Json: ...
 
@@ -95,7 +91,3 @@ class ChoicesWriter(Writer):
 
     @abstractmethod
     def _logprobs(self, event: Event) -> Json: ...
-
-
-def finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and logprob > _NEVER else _NEVER

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from pydantic import field_validator
 
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.web.server.answer import Answer, Choice, Event
-from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter, finite
+from gaudi_spec.web.server.answer import Answer, Choice, Event, finite
+from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter
 from gaudi_spec.web.server.generation import Alternatives
 from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Json

@@ -158,7 +158,7 @@ class MessagesWriter(Writer):
         if event.first:
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
             yield {"type": "message_start", "message": self._head | empty}
-        for part, text, opens in event.deltas:
+        for part, text, opens, _ in event.deltas:
             if opens:
                 if part.index:
                     yield {"type": "content_block_stop", "index": part.index - 1}

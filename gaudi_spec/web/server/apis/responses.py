@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from gaudi_spec.chat.options import ChatOptions
+from gaudi_spec.decoding.request import Token
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.server.answer import Answer, Event, Part, Writer, new_id
 from gaudi_spec.web.server.errors import ApiError, invalid
-from gaudi_spec.web.server.generation import Format, Generation
+from gaudi_spec.web.server.generation import Alternatives, Format, Generation
 from gaudi_spec.web.server.query import Query
 from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
@@ -66,7 +68,6 @@ class ResponsesBody(Generation):
         "conversation": (),
         "background": (False,),
         "context_management": ([],),
-        "include": ([], ["reasoning.encrypted_content"]),
         "truncation": ("disabled",),
     }
 
@@ -82,6 +83,8 @@ class ResponsesBody(Generation):
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: Json = {}
+    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []  # none is encrypted
+    top_logprobs: Alternatives = 0
 
     def query(self, drafting: Settings) -> Query:
         choice = self.tool_choice
@@ -95,7 +98,9 @@ class ResponsesBody(Generation):
             reasoning_effort=self.reasoning.effort,
             continue_final_message=None if self.input[-1].type == "message" else False,
         )
-        return Query([self._messages()], "input", self._settings(drafting, self.text.format), self.stream, chat)
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        settings = replace(self._settings(drafting, self.text.format), logprobs=self.top_logprobs if scored else None)
+        return Query([self._messages()], "input", settings, self.stream, chat)
 
     def _messages(self) -> list[Json]:
         """An assistant's turn comes as several items: its reasoning, its text and each call."""
@@ -168,12 +173,12 @@ class ResponsesWriter(Writer):
         if event.first:
             for name in ("created", "in_progress"):
                 yield self._event(name, response=self._head | {"status": "in_progress", "output": []})
-        for part, text, opens in event.deltas:
+        for part, text, opens, tokens in event.deltas:
             if opens:
                 if part.index:
                     yield from self._close(self._choice.parts[part.index - 1])
                 yield from self._open(part)
-            yield self._text_event(part, "delta", delta=text)
+            yield self._text_event(part, "delta", tokens, delta=text)
         if event.finish and self._choice.parts:
             yield from self._close(self._choice.parts[-1])
 
@@ -191,12 +196,12 @@ class ResponsesWriter(Writer):
         item = self._item(part) | empty | {"status": "in_progress"}
         yield self._event("output_item.added", output_index=part.index, item=item)
         if not part.call:
-            yield self._event("content_part.added", **self._place(part), part=_content(part) | {"text": ""})
+            yield self._event("content_part.added", **self._place(part), part=self._content(Part(0, part.kind)))
 
     def _close(self, part: Part) -> Iterator[Json]:
-        yield self._text_event(part, "done", **{"arguments" if part.call else "text": part.text})
+        yield self._text_event(part, "done", part.tokens, **{"arguments" if part.call else "text": part.text})
         if not part.call:
-            yield self._event("content_part.done", **self._place(part), part=_content(part))
+            yield self._event("content_part.done", **self._place(part), part=self._content(part))
         yield self._event("output_item.done", output_index=part.index, item=self._item(part))
 
     def _item(self, part: Part) -> Json:
@@ -210,22 +215,21 @@ class ResponsesWriter(Writer):
                 "arguments": part.text,
             }
         if part.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_content(part)]}
-        return item | {"type": "message", "role": "assistant", "content": [_content(part)]}
+            return item | {"type": "reasoning", "summary": [], "content": [self._content(part)]}
+        return item | {"type": "message", "role": "assistant", "content": [self._content(part)]}
 
     def _place(self, part: Part) -> Json:
         place = {"item_id": f"{_ID_PREFIXES[part.kind]}_{self._id}{part.index}", "output_index": part.index}
         return place if part.call else place | {"content_index": 0}
 
-    def _text_event(self, part: Part, step: str, **fields: Any) -> Json:
-        fields |= {"logprobs": []} if part.kind == "text" else {}
+    def _text_event(self, part: Part, step: str, tokens: list[Token], **fields: Any) -> Json:
+        fields |= {"logprobs": self._scored(tokens, with_bytes=False)} if part.kind == "text" else {}
         return self._event(f"{_TEXT_EVENTS[part.kind]}.{step}", **self._place(part), **fields)
 
     def _event(self, name: str, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-
-def _content(part: Part) -> Json:
-    if part.kind == "reasoning":
-        return {"type": "reasoning_text", "text": part.text}
-    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+    def _content(self, part: Part) -> Json:
+        if part.kind == "reasoning":
+            return {"type": "reasoning_text", "text": part.text}
+        return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
