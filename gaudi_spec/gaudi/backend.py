@@ -19,6 +19,7 @@ from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
+from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.models.checkpoint import Checkpoint, load_tokenizer
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
@@ -109,7 +110,7 @@ class _Paths:
         runner = (
             GraphRunner(self.model, step, gaudi, self._group, assistant=self._assistant)
             if launcher is GraphLauncher
-            else TorchRunner(self.model, step, partial(launcher, gaudi=gaudi), assistant=self._assistant)
+            else HpuRunner(self.model, step, partial(launcher, gaudi=gaudi), self._group, assistant=self._assistant)
         )
         runner.description += f", {self._class_name()}"
         return runner

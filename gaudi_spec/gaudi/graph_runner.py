@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
+from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
-from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.self_check import TOLERANCES, behind_placeholders, distances
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import Step
@@ -22,12 +22,12 @@ from gaudi_spec.runners.torch.trained.runner import TorchDrafter
 from gaudi_spec.runners.torch.weights import Group
 
 
-class GraphRunner(TorchRunner):
+class GraphRunner(HpuRunner):
     """The self-check's graphs go with its cache. Those that decode come later, and prove themselves in warm-up."""
 
     def __init__(self, model: Any, step: Step, gaudi: GaudiOptions, group: Group | None, *, assistant: bool) -> None:
-        super().__init__(model, step, partial(GraphLauncher, gaudi=gaudi, one_recipe=assistant), assistant=assistant)
-        self._group = group
+        launcher = partial(GraphLauncher, gaudi=gaudi, one_recipe=assistant)
+        super().__init__(model, step, launcher, group, assistant=assistant)
         self._ungraphed = HpuLauncher(self._launcher.step, gaudi)
         self._draw = random.Random(0)  # the same tokens on every rank
         self._mismatch: str | None = None
@@ -37,7 +37,7 @@ class GraphRunner(TorchRunner):
             super().warm_up()
             return
         if problem := find_problem(self._warm_up_graphs, self._group):
-            subject = f"the {'assistant' if self._assistant else 'target'}'s HPU graphs in warm-up"
+            subject = f"the {self._role}'s HPU graphs in warm-up"
             report(FailedCheck(subject, problem, "Decoding without graphs, which is slower."))
             self._drop_graphs()
             super().warm_up()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,11 @@ from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.models.config import FULL, SLIDING
 from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.pages import paged_or
 from gaudi_spec.runners.torch.step import Step
 
 _MASK_BUILDER = "_gaudi_prepare_4d_causal_attention_mask"
+_ATTENTION = "gaudi_eager_attention_forward"
 
 
 class _Past:
@@ -48,11 +51,13 @@ class OptimizedStep(Step):
             # Neural Compressor's wrapper quantizes, then calls the `update` that it found.
             setattr(kv_cache, "org_update" if hasattr(kv_cache, "org_update") else "update", _write_at_slots)
         for name in {type(module).__module__ for module in self.model.modules()}:
-            _let_masks_through(sys.modules[name])
+            _wrap_once(sys.modules[name], _MASK_BUILDER, _given_or_built)
+        for layer in self._page_attention(_ATTENTION):
+            _wrap_once(sys.modules[type(layer).__module__], _ATTENTION, paged_or)
 
-    def attention_mask(self, positions: Tensor, span: int) -> dict[str, Tensor]:
+    def attention_mask(self, positions: Tensor, slots: Tensor) -> dict[str, Tensor]:
         """Always a dict, by which the patched mask builder knows ours from its other callers'."""
-        mask = super().attention_mask(positions, span)
+        mask = super().attention_mask(positions, slots)
         return mask if isinstance(mask, dict) else dict.fromkeys(self.windows, mask)
 
     def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
@@ -66,7 +71,7 @@ class OptimizedStep(Step):
             past_key_values=past,
             use_cache=True,
             token_idx=positions,  # its presence says that the cache is static; the cursor has the slots
-            **self.keywords,
+            **self.keywords | ({"use_flash_attention": False} if self.cache.cursor.pages else {}),
         ).logits
 
 
@@ -75,14 +80,14 @@ def _write_at_slots(past: _Past, states: Tensor, *_: Any) -> Tensor:
     return past.buffer.write(states)
 
 
-def _let_masks_through(module: Any) -> None:
-    """The mask builder in 1.21 takes the cache's capacity for the text's length. Other callers see no change."""
-    build = getattr(module, _MASK_BUILDER, None)
-    if build and not isinstance(build, partial):
-        setattr(module, _MASK_BUILDER, partial(_given_or_built, build))
+def _wrap_once(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    function = getattr(module, name, None)
+    if function and not isinstance(function, partial):
+        setattr(module, name, partial(wrapper, function))
 
 
 def _given_or_built(build: Any, mask: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The mask builder in 1.21 takes the cache's capacity for the text's length. Other callers see no change."""
     if not isinstance(mask, dict):
         return build(mask, *arguments, **keywords)
     return mask.get(FULL, mask.get(SLIDING))  # classes with both kinds of layer take the dict itself

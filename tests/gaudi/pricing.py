@@ -21,6 +21,7 @@ VOCABULARY = 1009  # a prime, so that no other dimension is taken for it
 FLOPS = 260e12
 ALL_REDUCE = 29e-6  # of the card
 LAUNCHES_A_SHARDED_LAYER = 5
+PAGING = 12 * meter.NODE  # the operations that attention over pages has beyond that over whole rows
 
 
 class Fit(NamedTuple):
@@ -138,10 +139,11 @@ class Pricing:
         meter.charge(self._product(self.size.hidden * self.size.vocabulary, hidden.shape[:-1].numel()))
 
     def _charge_layers(self, hidden, mask):
-        size, (batch, width, _), span = self.size, hidden.shape, mask.shape[-1]
+        size, (batch, width, _) = self.size, hidden.shape
+        span, paged = mask.shape[-1] * len(mask) / batch, len(mask) > batch  # a mask for each page, or for each row
         cache = 4 * batch * span * size.keys / size.cards / self.fit.bandwidth
         scores = 4 * batch * width * span * size.hidden / size.cards / FLOPS
-        layer = self._product(size.layer_weights, batch * width) + max(cache, scores) + self.fit.layer
+        layer = self._product(size.layer_weights, batch * width) + max(cache, scores) + self.fit.layer + PAGING * paged
         recipes = size.layers if self._marked else 1
         if size.cards > 1:  # each collective ends a recipe, with or without `mark_step`
             layer, recipes = layer + 2 * ALL_REDUCE, size.layers * LAUNCHES_A_SHARDED_LAYER

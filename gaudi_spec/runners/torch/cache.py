@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from gaudi_spec.runners.torch.pages import Pages
 from gaudi_spec.runners.torch.recurrent import Recurrence
 
 
@@ -21,13 +22,14 @@ class Cursor:
     rows: Tensor  # [batch]
     slots: Tensor  # [batch, width]
     span: int
+    pages: Pages | None = None  # what it reads, if not each of its rows up to `span`
 
     def __init__(self, row_count: int, slot_count: int) -> None:
         self.row_count, self.slot_count = row_count, slot_count
         self._indices: dict[int, Tensor] = {}
 
-    def move(self, rows: Tensor, slots: Tensor, span: int) -> None:
-        self.rows, self.slots, self.span, self._indices = rows, slots, span, {}
+    def move(self, rows: Tensor, slots: Tensor, span: int, pages: Pages | None = None) -> None:
+        self.rows, self.slots, self.span, self.pages, self._indices = rows, slots, span, pages, {}
 
     def indices(self, heads: int) -> Tensor:
         """The lines of a flat buffer that the step writes: [batch * heads * width]."""
@@ -60,6 +62,8 @@ class Buffer:
     def write(self, states: Tensor) -> Tensor:
         """Store [batch, heads, width, head size], and return the step's rows: [batch, heads, span, head size]."""
         self.store(states)
+        if self.cursor.pages:
+            return self.cursor.pages.gather(self.read(None, self.cursor.slot_count))
         return self.read(None if len(states) == self.cursor.row_count else self.cursor.rows, self.cursor.span)
 
     def store(self, states: Tensor) -> None:

@@ -21,13 +21,13 @@ class Masks:
         self._chunk = text.attention_chunk_size if CHUNKED in windows else None
         self._dtype = dtype
 
-    def build(self, positions: Tensor, span: int) -> Any:
-        """Additive, [batch, 1, width, span]. A model with several kinds of attention gets one for each."""
-        masks = {kind: self._mask(kind, positions[:, None, :, None], span) for kind in self.windows}
+    def build(self, positions: Tensor, slots: Tensor) -> Any:
+        """Additive, [batch, 1, width, slots]. A model with several kinds of attention gets one for each."""
+        masks = {kind: self._mask(kind, positions[:, None, :, None], slots) for kind in self.windows}
         return {**masks, **self._unmasked} if len(masks) > 1 else next(iter(masks.values()))
 
-    def _mask(self, kind: str, positions: Tensor, span: int) -> Tensor:
-        distances = positions - torch.arange(span, device=positions.device)
+    def _mask(self, kind: str, positions: Tensor, slots: Tensor) -> Tensor:
+        distances = positions - slots
         hidden = distances < 0
         if kind == CHUNKED and self._chunk:
             hidden = hidden | (distances > positions % self._chunk)

@@ -95,6 +95,10 @@ class TorchRunner(Runner):
         """With a tape of its own."""
         return self.launch(step, self._launcher.upload([step.inputs]), None)[0]
 
+    def step_as(self, shape: Shape, windows: Sequence[Window]) -> Tensor:
+        """`step`, in one pass of this shape."""
+        return self.launch_alone(self._pass(windows, shape)).cpu()[: sum(window.wanted for window in windows)]
+
     def warm_up(self) -> None:
         shapes = [] if self._warm else self._shapes.to_warm_up()
         for shape in progress_bar(shapes, description="Compiling", unit="shape"):
@@ -138,7 +142,7 @@ class TorchRunner(Runner):
             self._history = RecurrentHistory(recurrence, rows, self._launcher.flush)
 
     def _new_shapes(self, rows: int, capacity: int) -> Shapes:
-        return self._launcher.shapes(rows, capacity, self._assistant)
+        return self._launcher.shapes(rows, capacity, self._assistant, self.module.reads_pages)
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         parts: dict[int, Tensor] = {}
@@ -167,7 +171,8 @@ class TorchRunner(Runner):
     def _fit(self, windows: Sequence[Window]) -> Shape:
         _, starts, tokens, wanted, *_ = zip(*windows, strict=True)
         widths = list(map(len, tokens))
-        return self._shapes.fit(len(windows), max(widths), sum(wanted), max(map(add, starts, widths)))
+        ends = list(map(add, starts, widths))
+        return self._shapes.tighten(self._shapes.fit(len(windows), max(widths), sum(wanted), max(ends)), ends)
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)

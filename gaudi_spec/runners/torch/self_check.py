@@ -14,6 +14,7 @@ from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.families import adapt_attention
 from gaudi_spec.runners.torch.runner import TorchRunner
+from gaudi_spec.runners.torch.shapes import PAGE, Shape
 from gaudi_spec.runners.torch.twin import twin
 
 # The distance between two positions' logits, as a share of their spread. On SmolLM2, rounding to bfloat16
@@ -107,6 +108,19 @@ def self_check(runner: TorchRunner, tokenizer: Any = None) -> Verdict:
     return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), tolerance)
 
 
+@torch.no_grad()
+def check_pages(runner: TorchRunner, shape: Shape) -> str | None:
+    """Hold a step over pages to the same step over whole rows, on the last two rows. It overwrites the cache."""
+    draw, vocabulary = random.Random(0), range(runner.vocab_size // 8, runner.vocab_size // 2)
+    texts = {runner.rows - 2: draw.choices(vocabulary, k=2 * PAGE + 5), runner.rows - 1: draw.choices(vocabulary, k=21)}
+    for row, text in texts.items():
+        runner.step([Window(row, 0, text[:-1], 0)])
+    windows = [Window(row, len(text) - 1, text[-1:], 1, drafts=1) for row, text in texts.items()]
+    got, expected = (runner.step_as(shape._replace(paged=paged), windows) for paged in (True, False))
+    error, tolerance = float(distances(got, expected).max()), TOLERANCES[runner.precision]
+    return None if error <= tolerance else f"logits differ from whole rows' by {error:.2g} (at most {tolerance:g})."
+
+
 def behind_placeholders(queue: Queue, windows: list[Window]) -> tuple[list[Window], Tensor]:
     """The windows with a placeholder for their first token, and a tape whose record has those tokens."""
     drafted = tapes.write(queue.rows, [])
@@ -123,7 +137,7 @@ def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
     if runner.device.type != "cpu":  # transformers builds its own mask with `vmap` and a `cumsum` of bools
         length = len(texts[0])
         positions = torch.arange(length).repeat(len(texts), 1).to(runner.device)
-        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, length)}
+        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, positions[0])}
         fix_expert_shapes(model)  # an HPU has no grouped product, its default for experts
         adapt_attention(model)  # nor complex numbers
     return model(**inputs, use_cache=False).logits.float().cpu()

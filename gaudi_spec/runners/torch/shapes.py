@@ -14,6 +14,7 @@ SPARE = 64  # slots after each row's capacity that take the padding; also the ga
 CHUNK = 256
 NARROW = MAX_DRAFTS + 1  # the widest window that decodes
 LEAST_SPAN = 256
+PAGE = SPARE  # slots; a row of the cache is a whole number of pages
 _WIDTHS = (1, 2, 4, 8, NARROW)
 _PREFILL_LANES = (4, 16)
 _FEW_PROMPTS = 2  # so few are prefilled one by one
@@ -26,7 +27,8 @@ class Shape(NamedTuple):
     batch: int
     width: int
     picks: int  # positions that get logits
-    span: int  # slots that attention reads
+    span: int  # slots that attention reads for each lane
+    paged: bool = False  # the lanes share those slots out by their lengths
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -44,6 +46,7 @@ class Shapes:
     rows: int
     capacity: int
     drafting: bool = False  # an assistant wants one position's logits a row
+    paging: bool = False  # the model can attend to pages
 
     def passes(self, windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
         """Wide windows go first, so that the others are not padded to them."""
@@ -65,6 +68,10 @@ class Shapes:
 
     def span(self, end: int) -> int:
         return round_up(end, 32)
+
+    def tighten(self, shape: Shape, ends: Sequence[int]) -> Shape:
+        """In the place of a shape that `fit`s windows with these ends, one that reads less of the cache."""
+        return shape
 
     def to_warm_up(self) -> list[Shape]:
         return []
@@ -109,7 +116,35 @@ class FixedShapes(Shapes):
 
 
 class CardShapes(FixedShapes):
-    """For a card. Rows and span are rounded up to a power of two, so a step reads little cache in vain."""
+    """For a card. A step reads at most twice the slots that its rows hold, unless it is in the smallest bucket.
+
+    Rows and span are rounded up to a power of two. That is enough for one row, and often for the whole batch. Any other
+    step would have to gather its rows anyway, and gathers only their pages.
+    """
+
+    def tighten(self, shape: Shape, ends: Sequence[int]) -> Shape:
+        if not self._may_page(shape) or (shape.batch == self.rows and shape.batch * shape.span <= 2 * sum(ends)):
+            return shape
+        pages = sum([(end - 1) // PAGE for end in ends]) + shape.batch
+        span = self._paged_spans[bisect_left(self._paged_spans, pages * PAGE / shape.batch)]
+        return shape._replace(span=span, paged=True)
+
+    def to_warm_up(self) -> list[Shape]:
+        shapes = super().to_warm_up()
+        forms = dict.fromkeys(shape[:3] for shape in shapes if self._may_page(shape))
+        whole = [shape for shape in shapes if not self._may_page(shape) or shape.batch == self.rows]
+        return whole + [Shape(*form, span, paged=True) for span in self._paged_spans for form in forms]
+
+    def _may_page(self, shape: Shape) -> bool:
+        return self.paging and shape.batch > 1 and shape.span > LEAST_SPAN
+
+    @cached_property
+    def _paged_spans(self) -> list[int]:
+        """256, 384, 640, 1152 and so on. Lanes that overflow one hold at least a page less each: half of the next."""
+        spans = [LEAST_SPAN]
+        while spans[-1] < self.spans[-1]:
+            spans.append(min(2 * (spans[-1] - PAGE), self.spans[-1]))
+        return spans
 
     @cached_property
     def spans(self) -> list[int]:

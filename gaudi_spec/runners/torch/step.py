@@ -14,6 +14,7 @@ from gaudi_spec.models.config import caps_attention, max_context
 from gaudi_spec.runners.torch.cache import Buffer, SlotCache
 from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
 from gaudi_spec.runners.torch.masks import Masks
+from gaudi_spec.runners.torch.pages import IMPLEMENTATION, Pages, attention_layers
 from gaudi_spec.runners.torch.rope import SwitchedRope, settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
 from gaudi_spec.runners.torch.taps import Taps
@@ -24,6 +25,7 @@ class SlotStep(nn.Module):
     """A module over a cache of slots, whose `forward` takes what `Step.forward` does."""
 
     stores = True  # keys and values of its own
+    reads_pages = False  # its `forward` takes `paged`
 
     def __init__(self, cache: SlotCache, max_context: int) -> None:
         super().__init__()
@@ -64,6 +66,8 @@ class Step(SlotStep):
             text._attn_implementation = "eager"
         if text.model_type == "gpt2":
             self._lift_gpt2_mask()
+        self._text = text
+        self._page_attention("ALL_ATTENTION_FUNCTIONS")
 
     def allocate(self, rows: int, capacity: int) -> None:
         for taps in self.taps:
@@ -85,32 +89,58 @@ class Step(SlotStep):
             self.cache.features.remove(taps.buffer)
 
     def forward(
-        self, tokens: Tensor, slots: Tensor, rows: Tensor, picks: Tensor, is_long: Tensor | None, span: int
+        self,
+        tokens: Tensor,
+        slots: Tensor,
+        rows: Tensor,
+        picks: Tensor,
+        is_long: Tensor | None,
+        span: int,
+        paged: bool = False,
     ) -> Tensor:
         """Logits, float32 [picks, vocabulary].
 
         tokens: [batch * width]. slots: [batch, width], past the capacity for padding. rows: [batch], the cache's
         rows in rising order. picks: indices into `tokens`. is_long: [batch], for LongRoPE.
         """
-        self.cache.cursor.move(rows, slots, span)
+        positions = torch.where(slots < self.capacity, slots, 0)  # padding reads slot 0
+        pages = Pages(rows, positions, span, self.dtype) if paged else None
+        self.cache.cursor.move(rows, slots, span, pages)
         if self.cache.recurrence:
             self.cache.recurrence.move(rows, slots, self.capacity)
         self.picks = picks
         if is_long is not None:
             for rope in self.ropes:
                 rope.is_long = is_long
-        positions = torch.where(slots < self.capacity, slots, torch.zeros_like(slots))  # padding reads slot 0
-        logits = self._call_model(tokens.reshape(slots.shape), positions, self.attention_mask(positions, span))
+        if pages:
+            mask = self.attention_mask(positions.index_select(0, pages.lanes), pages.slots[:, None, None])
+        else:
+            mask = self.attention_mask(positions, torch.arange(span, device=slots.device))
+        logits = self._call_model(tokens.reshape(slots.shape), positions, mask)
         for taps in self.taps:
             taps.store()
         return logits.reshape(picks.shape[0], -1).float()
 
-    def attention_mask(self, positions: Tensor, span: int) -> Any:
-        return self.masks.build(positions, span)
+    def attention_mask(self, positions: Tensor, slots: Tensor) -> Any:
+        return self.masks.build(positions, slots)
 
     def _call_model(self, tokens: Tensor, positions: Tensor, mask: Any) -> Tensor:
-        cache = {self._cache_name: self.cache}
-        return self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=True, **cache).logits
+        inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, self._cache_name: self.cache}
+        if not self.cache.cursor.pages:
+            return self.model(**inputs, use_cache=True).logits
+        usual, self._text._attn_implementation_internal = self._text._attn_implementation, IMPLEMENTATION
+        try:
+            return self.model(**inputs, use_cache=True).logits
+        finally:
+            self._text._attn_implementation_internal = usual
+
+    def _page_attention(self, entry: str) -> list[nn.Module]:
+        """Show the cache to the attention layers, if they go through `entry`, where paged attention can step in."""
+        layers = attention_layers(self.model, entry)
+        for layer in layers:
+            layer.slot_cache = self.cache
+        self.reads_pages = bool(layers)
+        return layers
 
     def _pick(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Spare the output layer the positions whose logits nobody wants."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ class TapedStep(nn.Module):
 
         There, placeholders stand for cells of this tape's record, or of `drafted`'s if that is blank.
         """
-        batch, width, picks, span = shape
+        batch, width, picks, span, paged = shape
         count = 4 * batch + picks + batch * width
         inputs = tapes.read(tape, count)
         rows, starts, lengths, notes, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
@@ -63,7 +64,8 @@ class TapedStep(nn.Module):
         columns = torch.arange(width, device=tape.device)
         padding = self.step.cache.cursor.slot_count - width  # the row's last slots, which are spare
         slots = torch.where(columns < lengths[:, None], starts[:, None], padding) + columns
-        logits = self.step(tokens.long(), slots, rows, wanted, notes, span)
+        step = partial(self.step, paged=True) if paged else self.step
+        logits = step(tokens.long(), slots, rows, wanted, notes, span)
         if out is None:
             return logits
         out.copy_(logits)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gaudi_spec.gaudi.classes import unpatched_class
-from tests.gaudi.on_card.models import PROMPTS, load
+from tests.gaudi.on_card.models import PROMPTS, check_pages_against, load
 from tests.support.slots import check_against
 from tests.support.tiny import DISTILGPT2, GPT2, SMOL_135M, SMOL_360M, greedy_reference
 
@@ -22,6 +22,7 @@ def test_uneven_rows_with_drafts_give_transformers_greedy_tokens(checkpoint, nam
     assert "SELF-CHECK FAILED" not in caplog.text
     owner = "optimum-habana's" if name in OPTIMIZED else "transformers'"
     assert engine.target.description == f"float32, HPU graphs, {owner} class"
+    assert engine.target.module.reads_pages == ("falcon" not in name)
     tables = [name for name, _ in engine.target.model.named_buffers() if name.endswith("_cos_cached")]
     assert any(".0." in table for table in tables) == (name in OPTIMIZED)
     assert not any(".1." in table for table in tables)  # the second layer reads the first one's
@@ -39,6 +40,13 @@ def test_flash_attention_gives_the_same_logits(checkpoint, name, caplog):
     assert "optimum-habana" in engine.target.description
     assert ("--use_flash_attention is not used" in caplog.text) == (name == "gemma2")
     check_against(reference, engine.target, random.Random(1), lengths=(40,))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt2", "opt", "gpt_neox"])
+def test_pages_give_transformers_logits(checkpoint, name):
+    folder, reference = checkpoint(name, max_position_embeddings=512)
+    runner = load(folder, use_flash_attention=name == "llama").target
+    check_pages_against(reference, runner)
 
 
 @pytest.mark.real_model

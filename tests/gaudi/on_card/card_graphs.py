@@ -101,12 +101,14 @@ def test_prompts_are_prefilled_together_and_a_shared_prefix_is_copied_in_a_graph
     assert prefill([[*range(1, 100), last] for last in range(3)])[1] == 2 * 99
 
 
-@pytest.mark.parametrize(("rows", "length"), [(1, 3), (1, 256), (2, 600), (4, 300), (8, 1025)])
-def test_a_step_reads_at_most_twice_the_slots_that_its_rows_hold(long_cache, rows, length):
+@pytest.mark.parametrize(
+    "lengths", [[4], [257], [601] * 2, [513] * 5, [1025] * 8, [8000, *[257] * 7], [4000, 2000, 1300, 1000, 20]], ids=str
+)
+def test_a_step_reads_at_most_twice_the_slots_that_its_rows_hold(long_cache, lengths):
     before = card.counts["cache_bytes"]
-    long_cache.step([Window(7 - row, length, [5], 1) for row in range(rows)])
-    held = rows * (length + 1) * long_cache.module.cache.slot_bytes
-    assert held <= card.counts["cache_bytes"] - before <= max(2 * held, LEAST_SPAN * held / (length + 1))
+    long_cache.step([Window(7 - row, length - 1, [5], 1) for row, length in enumerate(lengths)])
+    read = (card.counts["cache_bytes"] - before) / long_cache.module.cache.slot_bytes
+    assert sum(lengths) <= read <= max(2 * sum(lengths), LEAST_SPAN)
 
 
 def test_logits_kept_across_a_replay_are_not_overwritten(pair):

@@ -18,7 +18,10 @@ from gaudi_spec.gaudi.backend import GaudiBackend
 from gaudi_spec.gaudi.classes import adapt_transformers
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.cache import Cursor
+from gaudi_spec.runners.torch.pages import Pages
+from gaudi_spec.runners.torch.shapes import CardShapes
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.tiny import greedy_reference
 
@@ -34,7 +37,7 @@ def decodes_rightly(engine, reference):
 def one_slot_late(monkeypatch):
     move = Cursor.move
     monkeypatch.setattr(
-        Cursor, "move", lambda self, rows, slots, span: move(self, rows, (slots + 1) % self.slot_count, span)
+        Cursor, "move", lambda self, rows, slots, *rest: move(self, rows, (slots + 1) % self.slot_count, *rest)
     )
 
 
@@ -59,6 +62,18 @@ def test_a_fault_in_optimum_habanas_class_moves_to_transformers(checkpoint, monk
     assert "SELF-CHECK FAILED" in caplog.text
     assert engine.target.description == "float32, HPU graphs, transformers' class"
     assert decodes_rightly(engine, reference)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_pages_are_checked_in_warm_up_and_given_up_if_they_are_wrong(checkpoint, monkeypatch, caplog, broken):
+    shapes, gather = CardShapes.to_warm_up, Pages.gather
+    monkeypatch.setattr(CardShapes, "to_warm_up", lambda self: [one for one in shapes(self) if one.paged][:1])
+    if broken:
+        monkeypatch.setattr(Pages, "gather", lambda pages, stored: gather(pages, stored.roll(1, 0)))
+    engine = load(checkpoint("llama", max_position_embeddings=512)[0])
+    engine.reserve(2, 512)
+    assert caplog.text.count("SELF-CHECK FAILED") == caplog.text.count("target's paged attention") == broken
+    assert engine.target.plan([Window(0, 300, [5], 1), Window(1, 0, [5], 1)])[0].shape.paged != broken
 
 
 def test_graphs_that_replay_stale_inputs_are_given_up(checkpoint, monkeypatch, caplog):

@@ -18,7 +18,7 @@ from gaudi_spec.gaudi import backend, placing
 from gaudi_spec.gaudi.launch import CompiledLauncher
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch import self_check
-from tests.gaudi.on_card.models import PROMPTS, load, save_family
+from tests.gaudi.on_card.models import PROMPTS, check_pages_against, load, save_family
 from tests.gaudi.rig import ROOT
 from tests.support.tiny import greedy_reference, tiny_tokenizer
 
@@ -52,14 +52,18 @@ def test_on_upstreams_torch_hpu_graphs_become_torch_compile(upstream_torch, no_w
     assert "Using eager mode with torch.compile" in log.text
 
 
-def test_a_compiled_step_reads_only_its_row_and_span_of_the_cache(upstream_torch, no_warm_up, tmp_path, monkeypatch):
+def test_a_compiled_step_reads_only_its_rows_span_or_pages(upstream_torch, no_warm_up, tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "self_check", lambda *_: self_check.Verdict(0, 0, 1))  # each shape is slow to trace
-    runner = load(save_family(tmp_path, "llama", 0, num_hidden_layers=1, max_position_embeddings=4096)[0]).target
-    runner.reserve(4, 4096)
-    before = card.counts["cache_bytes"]
-    runner.step([Window(2, 600, [5], 1)])
+    folder, reference = save_family(tmp_path, "llama", 0, num_hidden_layers=1, max_position_embeddings=4096)
+    runner = load(folder).target
     assert "torch.compile" in runner.description
-    assert card.counts["cache_bytes"] - before == 1024 * runner.module.cache.slot_bytes
+    runner.reserve(8, 4096)
+    for lengths, slots in (([601], 1024), ([513] * 5, 8 * 384)):
+        before = card.counts.copy()
+        runner.launch_alone(*runner.plan([Window(7 - row, end - 1, [5], 1) for row, end in enumerate(lengths)]))
+        spent = card.counts - before
+        assert (spent["cache_bytes"], spent["graphs"]) == (slots * runner.module.cache.slot_bytes, 1)
+    check_pages_against(reference, runner)
 
 
 @pytest.mark.parametrize("drafts_among", [None, 1200], ids=["target", "assistant"])

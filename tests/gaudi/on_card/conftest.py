@@ -44,7 +44,9 @@ def checkpoint(tmp_path_factory):
         assert transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
     if any(importlib.metadata.distributions(name="optimum-habana")):
         adapt_transformers()
-    return functools.cache(lambda name, noise=0.0: save_family(tmp_path_factory.mktemp(name), name, noise))
+    return functools.cache(
+        lambda name, noise=0.0, **changes: save_family(tmp_path_factory.mktemp(name), name, noise, **changes)
+    )
 
 
 @pytest.fixture
