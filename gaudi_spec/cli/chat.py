@@ -79,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _load(prepared: Prepared, quantize: str | None) -> tuple[BaseEngine, str]:
     """The engine, and the precision of its target."""
+    if quantize is None and prepared.target.quantized:
+        return prepared.load(), "its own quantized"
     if quantize is None and prepared.runner == "native":
         options = replace(prepared.options, quantize="int8")
         choice = replace(prepared.choice, candidates=prepared.choice.candidates[:1], options=options)

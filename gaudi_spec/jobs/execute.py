@@ -45,7 +45,8 @@ def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
         for message in notes.unneeded(job, device, prepared.runner):
             logger.info("%s", message)
         chat_model = bool(prepared.prompts.tokenizer.chat_template)
-        if sys.stderr.isatty() and (hint := notes.hint(job, device, prepared.runner, chat_model)):
+        hint = notes.hint(job, device, prepared.runner, chat_model, prepared.target.quantized)
+        if hint and sys.stderr.isatty():
             logger.info("%s", hint)
 
         engine = stack.enter_context(_loaded(prepared))

@@ -44,13 +44,13 @@ def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
         yield not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens")
 
 
-def hint(job: Job, device: str, runner: str, chat_model: bool) -> str | None:
+def hint(job: Job, device: str, runner: str, chat_model: bool, quantized: bool) -> str | None:
     ideas = []
     if chat_model and not job.use_chat_template:
         ideas.append("this is a chat model, which answers best with --use_chat_template --no-ignore_eos")
     elif chat_model and job.settings.ignore_eos:
         ideas.append("--no-ignore_eos stops where the answer ends")
-    if device == "cpu" and runner == "native" and job.options.quantize == "none":
+    if device == "cpu" and runner == "native" and job.options.quantize == "none" and not quantized:
         ideas.append("on a CPU, --quantize int8 is faster")
     return f"Hint: {'; '.join(ideas)}." if ideas else None
 

@@ -73,20 +73,21 @@ class Recipe:
 
 
 def make_recipe(settings: Mapping[str, Any], target: Checkpoint, options: LoadOptions) -> Recipe:
-    paths = {} if target.from_hub else {"model_name_or_path": target.path}  # a Hub model's commit is a setting
+    own = target.weight_files if target.gguf else (target.path,)
+    paths = {} if target.from_hub else {"model_name_or_path": own}  # a Hub model's commit is a setting
     if target.adapter:  # which may have been given as the model
         settings = {**settings, "peft_model": target.adapter.name}
-        paths["peft_model"] = target.adapter.path
+        paths["peft_model"] = (target.adapter.path,)
     if options.gaudi.quant_config:
-        paths["quant_config"] = user_path(options.gaudi.quant_config)
-    return Recipe(settings, {name: _digests(path) for name, path in paths.items()})
+        paths["quant_config"] = (user_path(options.gaudi.quant_config),)
+    return Recipe(settings, {name: _digests(*places) for name, places in paths.items()})
 
 
-def _digests(path: Path) -> dict[str, str]:
-    """Of one file, or of a model's files in a folder. Every byte is read, since tuning may change a single tensor."""
+def _digests(path: Path, *more: Path) -> dict[str, str]:
+    """Of files, or of a model's files in a folder. Every byte is read, since tuning may change a single tensor."""
     patterns = [*_MODEL_FILES, *["*.bin"] * any(path.glob("*.bin.index.json"))]  # an index may name its shards freely
     files = sorted({file for pattern in patterns for file in path.glob(pattern)}) if path.is_dir() else [path]
-    files = [file for file in files if file.is_file() and file.name not in _TRAINERS_FILES]
+    files = [file for file in (*files, *more) if file.is_file() and file.name not in _TRAINERS_FILES]
     size = sum(file.stat().st_size for file in files)
     stopped = False
 

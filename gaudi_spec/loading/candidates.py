@@ -42,6 +42,8 @@ def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool) ->
                 f"{checkpoint.name} was exported for {checkpoint.exported_for}, and {what} needs the original model.",
             )
         return _for_export(checkpoint.exported_for)
+    if checkpoint.gguf:
+        require(not options.gaudi.loader, f"--{options.gaudi.loader} does not read GGUF files. Drop it.")
     if ranks > 1:
         check_shardable(checkpoint.config, options, ranks)
         way_out = "Only the torch runner can be sharded. Start one process, without the launcher."

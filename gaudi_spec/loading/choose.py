@@ -11,6 +11,7 @@ from gaudi_spec.errors import GaudiSpecError, InputError, UnsupportedError
 from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.loading.backends import find_backend
 from gaudi_spec.loading.candidates import Candidate, for_model
+from gaudi_spec.models.config import quantization_method
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.backend import Backend
 from gaudi_spec.runners.base import Runner
@@ -54,7 +55,11 @@ class Choice:
                 refusal = candidate.runner, str(error).rstrip(".")
                 choice = replace(choice, candidates=rest, refusals=(*choice.refusals, refusal))
             except InputError as error:  # the options may suit only a runner that refused
-                raise InputError(". ".join([*(why for _, why in choice.refusals), str(error)])) from None
+                raise InputError(choice._after_refusals(error)) from None
+            except GaudiSpecError as error:
+                if choice.refusals and quantization_method(self.config):  # transformers only asks for a package
+                    raise GaudiSpecError(choice._after_refusals(error)) from error
+                raise
         message = f"No runner takes this {self.config.model_type} model: {choice.reason}. {candidate.way_out}"
         raise UnsupportedError(message.rstrip())
 
@@ -89,6 +94,9 @@ class Choice:
         if self.assistant:
             return self.options.assistant_quantize or self._backend.fastest_assistant
         return self.options.quantize
+
+    def _after_refusals(self, error: Exception) -> str:
+        return ". ".join([*(why for _, why in self.refusals), str(error)])
 
     def _announce(self, runner: Runner, name: str) -> Runner:
         role = "Assistant" if self.assistant else "Target"

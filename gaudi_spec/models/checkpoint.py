@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import filecmp
 import json
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
-from gaudi_spec.models.tensors import ModelTensors, StoredTensors
+from gaudi_spec.models.config import quantization_method
+from gaudi_spec.models.gguf import naming
+from gaudi_spec.models.tensors import ExpandedTensors, ModelTensors, StoredTensors
 from gaudi_spec.models.trained.dialects import is_trained_drafter
 from gaudi_spec.models.wrappers import auto_class, text_config
 from gaudi_spec.options import LoadOptions
 
+if TYPE_CHECKING:
+    from gaudi_spec.models.gguf.model import GgufModel
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 OPENVINO_FILES = ("openvino_model.xml", "openvino_model.bin")  # the graph and its weights
-_NOT_GGUF = "GGUF is not read: give the model that it was made from, and --quantize int8 or int4."
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,21 @@ class Checkpoint:
     name: str  # as the user gave it
     path: Path  # a local folder: the user's, or the Hub snapshot, which is named after its commit
     config: Any  # the causal model's: for a multimodal wrapper, that of the language model inside
-    weight_files: tuple[Path, ...] = ()  # filled by `fetch_weights`
+    weight_files: tuple[Path, ...] = ()  # filled by `fetch_weights`, or for a GGUF model by `locate`
     from_hub: bool = False
     exported_for: str | None = None  # the only runner that can read it; None for a transformers checkpoint
     wrapper: Any = None  # the published config, where that is a wrapper's
     adapter: Adapter | None = None  # to be merged into the weights
+    gguf: GgufModel | None = None  # then nothing else in the folder is read
+
+    @property
+    def place(self) -> Path:
+        """What tells it from other models: a folder may hold several GGUF files."""
+        return (self.weight_files[0] if self.gguf else self.path).resolve()
+
+    @property
+    def quantized(self) -> bool:
+        return self.gguf.quantized if self.gguf else bool(quantization_method(self.config))
 
     def folder_of(self, *files: str) -> Path:
         """What was saved with the adapter, such as a tokenizer with added tokens, replaces the model's own."""
@@ -48,45 +64,73 @@ class Checkpoint:
     @property
     def has_stray_adapter(self) -> bool:
         """transformers would apply an adapter that lies beside the weights, though it may be merged into them."""
-        return (self.path / ADAPTER_CONFIG).is_file()
+        return not self.gguf and (self.path / ADAPTER_CONFIG).is_file()
 
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
-    """Find a model by folder or Hub name, and read its config. No weights are downloaded."""
+    """Find a model and read its config. No weights are downloaded, unless they share a GGUF file with that."""
     return read_config(locate(name, options, revision), options, revision)
 
 
 def locate(name: str, options: LoadOptions, revision: str | None = None) -> Checkpoint:
     """The first half of `open_checkpoint`: it has no `config` yet."""
-    path = user_path(name)
-    require(name.strip(), "The model's name is empty. Give a Hub name or a folder.")
-    require(path.suffix.lower() != ".gguf" or path.is_dir(), f"{name} is a GGUF file. {_NOT_GGUF}")
-    require(not path.is_file(), f"{name} is a file. Give the folder that holds config.json and the weights.")
-    from_hub = not path.is_dir()
+    require(name.strip(), "The model's name is empty. Give a Hub name, a folder or a GGUF file.")
+    source, quant = naming.split_quant(name)
+    path = user_path(source)
+    from_hub, what = not os.path.exists(path), "file" if os.path.isfile(path) else "folder"
     require(
-        from_hub or revision in (None, "main"), f"{name} is a folder, which has no revisions. Drop --model_revision."
+        from_hub or revision in (None, "main"), f"{name} is a {what}, which has no revisions. Drop --model_revision."
     )
     if from_hub:
-        path = hub.fetch_description(name, revision, options.token)
-    return Checkpoint(name, path, None, from_hub=from_hub)
+        require(
+            path.suffix.lower() != ".gguf", f"There is no file {source}. For one on the Hub, give owner/model:file."
+        )
+        path = hub.fetch_description(source, revision, options.token)
+    if what == "file":
+        require(naming.is_gguf(path), f"{name} is a file. Give the folder that holds config.json and the weights.")
+        require(not quant, f"{source} is one file. Drop :{quant}.")
+        path, file = path.parent, path.name
+    elif not (file := _find_gguf(source, quant, path, from_hub, options)):
+        return Checkpoint(name, path, None, from_hub=from_hub)
+    for part in naming.parts(file):
+        found = (path / part).is_file() or (from_hub and hub.fetch_file(source, path, part, options.token))
+        require(found, f"{name} lacks its part {part}. Download or copy that too.")
+    return Checkpoint(name, path, None, tuple(path / part for part in naming.parts(file)), from_hub)
+
+
+def _find_gguf(source: str, quant: str | None, folder: Path, from_hub: bool, options: LoadOptions) -> str:
+    """Empty if the name stands for a model of another kind. GGUF repositories often have a config.json too."""
+    others = ("*.safetensors", "*.bin", "*.index.json", ADAPTER_CONFIG, OPENVINO_FILES[0])
+    if not quant and any(file for pattern in others for file in folder.glob(pattern)):
+        return ""
+    if not from_hub:
+        return naming.choose(source, naming.in_folder(folder), quant) or ""
+    if not quant and (folder / "config.json").is_file() and "gguf" not in source.lower():
+        return ""
+    return naming.choose(source, hub.list_files(source, folder, options.token), quant) or ""
 
 
 def stored_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Its config.json as it is. Empty if that cannot be read, which `read_config` explains."""
+    """A located model's config.json. Empty for GGUF, or if it cannot be read, which `read_config` explains."""
     try:
-        return {**json.loads((checkpoint.path / "config.json").read_bytes())}
+        return {} if checkpoint.weight_files else {**json.loads((checkpoint.path / "config.json").read_bytes())}
     except (OSError, ValueError, TypeError):
         return {}
 
 
 def read_config(located: Checkpoint, options: LoadOptions, revision: str | None = None) -> Checkpoint:
     name, path, from_hub = located.name, located.path, located.from_hub
+    if located.weight_files:
+        from gaudi_spec.models.gguf.model import GgufModel
+
+        model = GgufModel(located.weight_files)
+        return replace(located, config=model.config(), gguf=model)
     require(
         not is_trained_drafter(stored_config(located)),
         f"{name} is a trained drafter, which cannot decode alone. Give its target, and it as --assistant_model.",
     )
     if not (path / "config.json").is_file():
-        require((path / ADAPTER_CONFIG).is_file(), f"{name} has no config.json. {_instead_of(path, name)}")
+        require((path / ADAPTER_CONFIG).is_file(), f"{name} has no config.json. {_instead_of(path)}")
         return _open_base(open_adapter(name, options.token, revision), options)
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
@@ -139,6 +183,8 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
             return True
         return checkpoint.from_hub and hub.fetch_file(checkpoint.name, checkpoint.path, filename, options.token)
 
+    if checkpoint.gguf:
+        return checkpoint
     if checkpoint.exported_for:  # its runner checks the files
         require(fetch(OPENVINO_FILES[1]), f"{checkpoint.name} lacks {OPENVINO_FILES[1]}. Export or copy it again.")
         return replace(checkpoint, weight_files=tuple(checkpoint.path / name for name in OPENVINO_FILES))
@@ -159,13 +205,17 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
     )
 
 
-def open_weights(checkpoint: Checkpoint) -> ModelTensors:
-    """The checkpoint's tensors by name, each read only when it is asked for."""
+def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> ModelTensors | ExpandedTensors:
+    """The checkpoint's tensors by name, each read only when it is asked for. GGUF's are decoded to `dtype`."""
+    if checkpoint.gguf:
+        return ExpandedTensors(checkpoint.gguf.tensors, checkpoint.gguf.quantized, dtype)
     return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
 
 
 def stored_names(checkpoint: Checkpoint) -> list[str] | None:
     """The names of its tensors, if they can be known without a download."""
+    if checkpoint.gguf:
+        return list(checkpoint.gguf.tensors)
     for name in _WEIGHT_FILES:
         if (files := _shards(checkpoint, name)) != [name]:
             return list(json.loads((checkpoint.path / f"{name}.index.json").read_bytes())["weight_map"])
@@ -181,9 +231,10 @@ def is_plain(checkpoint: Checkpoint) -> bool:
 
 def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     trusted = options.trust_remote_code or options.trust_remote_code_tokenizer
-    remedy = "Save the model's tokenizer into the same folder."
+    remedy, folder = "Save the model's tokenizer into the same folder.", checkpoint.tokenizer_folder
+    own = checkpoint.gguf.tokenizer() if checkpoint.gguf and folder == checkpoint.path else None
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder, trust_remote_code=trusted)
+        tokenizer = own or transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         tokenizer.chat_template = _chat_template(checkpoint, tokenizer.chat_template)
     except Exception as error:
         if "trust_remote_code" in str(error):
@@ -200,18 +251,18 @@ def _chat_template(checkpoint: Checkpoint, own: Any) -> Any:
     if folder not in (checkpoint.path, checkpoint.tokenizer_folder):
         return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
     file = checkpoint.path / "chat_template.json"
-    return own or (json.loads(file.read_bytes())["chat_template"] if file.is_file() else None)
+    return own or (json.loads(file.read_bytes())["chat_template"] if file.is_file() and not checkpoint.gguf else None)
 
 
 def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
     """True where the files show it, which is far quicker than loading both to compare them."""
     files = first.tokenizer_folder / "tokenizer.json", second.tokenizer_folder / "tokenizer.json"
-    return all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False)
+    return not (first.gguf or second.gguf) and all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False)
 
 
 def load_generation_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder_of("generation_config.json")
-    if not (folder / "generation_config.json").is_file():
+    if not (folder / "generation_config.json").is_file() or (checkpoint.gguf and folder == checkpoint.path):
         return transformers.GenerationConfig.from_model_config(checkpoint.wrapper or checkpoint.config)
     try:
         return transformers.GenerationConfig.from_pretrained(folder)
@@ -221,12 +272,10 @@ def load_generation_config(checkpoint: Checkpoint) -> Any:
         ) from None
 
 
-def _instead_of(folder: Path, name: str) -> str:
+def _instead_of(folder: Path) -> str:
     if folder.name.startswith("models--") and (folder / "snapshots").is_dir():
         return f"It is a folder of the Hugging Face cache: give the name, {folder.name[8:].replace('--', '/')}."
-    if name.lower().endswith("gguf") or any(folder.glob("*.gguf")):
-        return _NOT_GGUF
-    return "Give a model saved by transformers."
+    return "Give a model saved by transformers, or a GGUF file."
 
 
 def _shards(checkpoint: Checkpoint, name: str) -> list[str]:

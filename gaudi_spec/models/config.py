@@ -37,6 +37,13 @@ def quantization_method(config: Any) -> str | None:
     return method or "unknown" if settings else None
 
 
+def quantization_settings(config: Any) -> dict[str, Any]:
+    """A loaded model has them as an object."""
+    settings = getattr(config, "quantization_config", None) or {}
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    return settings if isinstance(settings, dict) else {"quant_method": None}
+
+
 def rope_parameters(text: Any) -> dict[str, Any]:
     return getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
 

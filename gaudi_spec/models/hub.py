@@ -46,7 +46,12 @@ def fetch_description(name: str, revision: str | None, token: str | None) -> Pat
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     files = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
-    return next((Path(file).parent for file in files if isinstance(file, str)), None)
+    if config := next((file for file in files if isinstance(file, str)), None):
+        return Path(config).parent
+    repository = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    branch = repository / "refs" / (revision or "main")
+    snapshot = repository / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision or "main")
+    return snapshot if any(snapshot.rglob("*.gguf")) else None  # such a model needs no config
 
 
 def _commit(name: str, revision: str | None, token: str | None) -> str | None:
@@ -62,6 +67,17 @@ def _commit(name: str, revision: str | None, token: str | None) -> str | None:
         huggingface_hub.get_hf_file_metadata(url, token=token, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
         return Path(huggingface_hub.hf_hub_download(name, _CONFIGS[0], revision=revision, token=token)).parent.name
     return None
+
+
+def list_files(name: str, snapshot: Path, token: str | None) -> list[str]:
+    """Those of the snapshot's commit. If the Hub fails, those that are cached."""
+    with _plain_errors(name, snapshot.name):
+        try:
+            return huggingface_hub.list_repo_files(name, revision=snapshot.name, token=token)
+        except Exception:
+            if not any(snapshot.rglob("*.gguf")):
+                raise
+    return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
 
 
 def fetch_file(name: str, snapshot: Path, filename: str, token: str | None) -> bool:

@@ -11,6 +11,9 @@ import torch
 from safetensors import safe_open
 
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line
+from gaudi_spec.models.config import quantization_settings
+from gaudi_spec.models.quantized.matrix import Stored
+from gaudi_spec.models.quantized.tensors import QuantizedTensors
 from gaudi_spec.models.wrappers import text_names
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.")
@@ -57,7 +60,7 @@ class ModelTensors(StoredTensors):
 
     def __init__(self, files: Sequence[Path], config: Any, *, wrapped: bool) -> None:
         super().__init__(files)
-        self._config, self._wrapped = config, wrapped
+        self._config, self._wrapped, self.quantization = config, wrapped, quantization_settings(config)
         if wrapped:
             self._names = text_names(self._sources)
         # safetensors keeps one name of a tied pair, and `safetensors.torch.save_model` keeps the output layer's.
@@ -80,6 +83,28 @@ class ModelTensors(StoredTensors):
             if super().__getitem__(stack).shape[hidden_axis] != self._config.hidden_size:
                 return tensor.transpose(1, 2)
         return tensor
+
+
+class ExpandedTensors(RenamedTensors):
+    """Stored matrices as ordinary tensors."""
+
+    as_stored = False
+
+    def __init__(self, stored: Mapping[str, Stored], quantized: bool, dtype: torch.dtype) -> None:
+        self.stored, self.quantized, self._dtype = stored, quantized, dtype
+        self._names = {name: name for name in stored}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor = self.stored[name]
+        return tensor if isinstance(tensor, torch.Tensor) else tensor.floats(dtype=self._dtype)
+
+
+def unexpanded(tensors: Mapping[str, torch.Tensor]) -> tuple[Mapping[str, Stored], bool]:
+    """The same model with each quantized matrix as one value, and whether it has any."""
+    if isinstance(tensors, ExpandedTensors):
+        return tensors.stored, tensors.quantized
+    joined = QuantizedTensors(tensors, tensors.quantization if isinstance(tensors, ModelTensors) else None)
+    return joined, joined.quantized
 
 
 def _open_file(file: Path) -> Any:

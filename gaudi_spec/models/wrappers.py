@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from gaudi_spec.models.config import quantization_method
+from gaudi_spec.models.quantized.schemes import METHODS
 
 # transformers has no causal class for these. On text, the three axes of their RoPE hold the same position, which
 # makes it the ordinary one, and nothing else tells them from the family named here.
@@ -43,8 +44,8 @@ def whole_class(wrapper: Any) -> Any:
 def text_config(config: Any) -> Any:
     """The config of a causal model that is the wrapper's language model. None if there is none, or no wrapper."""
     text = config.get_text_config()
-    # A quantizer's list of layers to skip, and remote code, go by the wrapper's names. FP8 tensors need no such list.
-    if text is config or hasattr(config, "auto_map") or quantization_method(config) not in (None, "fp8"):
+    # A quantizer's list of layers to skip, and remote code, go by the wrapper's names. Our readers need no such list.
+    if text is config or hasattr(config, "auto_map") or quantization_method(config) not in (None, *METHODS):
         return None
     if config.model_type in (*_BOTH_WAYS, *_OWN_LOGITS):
         return None

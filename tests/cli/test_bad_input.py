@@ -60,7 +60,7 @@ def no_loading(monkeypatch):
         (["--resume"], "--resume continues a --prompt_file"),
         (["--book_source"], "needs --max_input_tokens"),
         (["--model", "./no/such/folder"], "neither a folder nor a Hub name"),
-        (["--model", "llama.Q4_0.GGUF"], "a GGUF file.*--quantize"),
+        (["--model", "llama.Q4_0.GGUF"], "no file llama.Q4_0.GGUF.*owner/model:file"),
         (["--compare", "Why?"], "no flag; a prompt goes after --prompt"),
         (["--assistant_model", ""], "name is empty"),
         (["--device", "hpu"], "No Gaudi was found.*--device cpu"),
@@ -140,7 +140,7 @@ def test_a_folder_that_is_not_quite_a_model(generate, no_loading, tmp_path):
     (tmp_path / "models--owner--name" / "snapshots").mkdir(parents=True)
     assert generate("--model", tmp_path / "models--owner--name").error.endswith("give the name, owner/name.")
     (tmp_path / "q8.gguf").touch()
-    assert "GGUF is not read" in generate("--model", tmp_path).error
+    assert "q8.gguf is not a GGUF file" in generate("--model", tmp_path).error
 
 
 @pytest.mark.parametrize("words", [[], ["--model", "any"], ["talk"]])

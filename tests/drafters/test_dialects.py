@@ -153,7 +153,8 @@ def test_an_fp8_mtp_layer_is_expanded_with_its_scales_or_refused(runner, case_na
         engine.generate([9, 10, 11], num_assistant_tokens=2, max_new_tokens=5, ignore_eos=True, prompt_lookup=False)
         return torch.from_numpy(seen[-1])
 
-    torch.testing.assert_close(draft_logits("stored"), draft_logits("applied"), atol=1e-4, rtol=0)
+    rounding = 0.1 if runner == "native" else 1e-4  # to int8
+    torch.testing.assert_close(draft_logits("stored"), draft_logits("applied"), atol=rounding, rtol=0)
     assert "not used" not in caplog.text
     with pytest.raises(InputError, match="float8"):
         draft_logits("lost")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.models.expansion import FP8, expand_fp8, scale_grid
+from gaudi_spec.models.quantized.schemes import Module, fp8
 from gaudi_spec.models.tensors import EMBEDDING, HEAD, RenamedTensors
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 
@@ -60,9 +60,11 @@ class DrafterTensors(RenamedTensors):
         levels, scales = self[name], self.get(name + _SCALES)
         if scales is None and levels.is_floating_point() and levels.element_size() > 1:
             return levels
-        if scales is None or levels.dtype not in FP8 or levels.ndim < 2 or (grid := scale_grid(levels, scales)) is None:
-            raise InputError(f"The tensor {name} of {self.name} is {levels.dtype}, with no scales that can be read.")
-        return expand_fp8(levels.flatten(0, -2), grid.flatten(0, -2), slice(None)).view(levels.shape)
+        try:
+            return fp8(Module(self, name), {}).floats()
+        except ValueError:
+            problem = f"is {levels.dtype}, with no scales that can be read"
+            raise InputError(f"The tensor {name} of {self.name} {problem}.") from None
 
     def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
         """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""

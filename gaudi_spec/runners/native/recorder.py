@@ -112,7 +112,7 @@ class Recorder:
         order, asked, offset = -1 if self.model.transposed else 1, None if exact else self.format, 0
         weights = [Part(f"{p.name}.weight", p.shape[::order], p.rows, self.model.transposed) for p in modules]
         biases = [Part(f"{p.name}.bias", p.shape[:1], p.rows) for p in modules]
-        for _, run in groupby(zip(weights, biases, strict=True), lambda pair: self.tensors.format_of(pair[0], asked)):
+        for _, run in groupby(zip(weights, biases, strict=True), lambda pair: self.tensors.kind_of(pair[0], asked)):
             own_weights, own_biases = zip(*run, strict=True)
             matrix = self.tensors.matrix(own_weights, asked)
             self.matmul(matrix, self.tensors.vector(own_biases) if bias else None, x, View(out, offset), **numbers)

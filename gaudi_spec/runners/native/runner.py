@@ -40,7 +40,8 @@ class NativeRunner(Runner):
         self._caches = list(dict.fromkeys(operation.cache for operation in plan if operation.cache))
         self._release()
 
-        precision = plan[-1].numbers["format"].name.lower() if quantize == "none" else quantize
+        narrowest = max(operation.numbers["format"] for operation in plan if operation.kind == Kind.MATMUL)
+        precision = narrowest.name.lower().split("_")[0]
         self.description = f"{precision}, {library.instructions}, {threads} thread{'s' * (threads > 1)}"
         self.vocab_size, self.max_context, self.weight_bytes = model.vocab_size, model.max_context, packed.data.nbytes
         ropes = (operation.weights for operation in plan if isinstance(operation.weights, Rope))

@@ -43,7 +43,7 @@ class Store:
     def __init__(self, checkpoint: Checkpoint, quantize: str, layout: Layout, library: Library, threads: int) -> None:
         self._nbytes, self._library, self._threads = layout.nbytes, library, threads
         label = re.sub(r"[^\w.]+", "-", checkpoint.name, flags=re.ASCII).strip("-.")[-60:]
-        place = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:16]
+        place = hashlib.sha256(os.fsencode(checkpoint.place)).hexdigest()[:16]
         self.path = cache_dir() / "weights" / f"{label}-{quantize}-{place}.packed"
         described = _identity(checkpoint), layout.offsets, _specimens(library)
         self._key = hashlib.sha256(repr(described).encode()).digest()

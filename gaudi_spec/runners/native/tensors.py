@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.models.expansion import FP8, MXFP4_BLOCK, expand_fp8, expand_mxfp4, scale_grid
+from gaudi_spec.models.quantized.matrix import Grid, Matrix, Stack, Stored, join
+from gaudi_spec.models.tensors import unexpanded
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
-
-if TYPE_CHECKING:
-    from gaudi_spec.runners.native.levels import Levels
+from gaudi_spec.runners.native.levels import Levels
 
 FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
+_GRIDS = {Grid.SYMMETRIC: Format.INT4, Grid.SHIFTED: Format.INT4_SHIFTED, Grid.TABLE: Format.INT4_CODED}
+_FOUR_BITS = _GRIDS.values()
+_STORED_FORMATS: dict[Grid | torch.dtype, Format] = dict([*FORMATS.items(), *_GRIDS.items(), (Grid.OTHER, Format.INT8)])
+_HUGE = 1 << 27  # a matrix of more weights waits for its packing as halves
 # The last is for a language model that was taken out of its wrapper and saved: transformers keeps the names.
 _PREFIXES = ("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder.", "model.language_model.")
 # transformers' name for a module, and the one that checkpoints may have instead
@@ -81,97 +84,88 @@ class Borrowed(Weight):
 class Tensors:
     """A subclass that chooses four-bit weights in its own way overrides `format_of` and `levels`."""
 
-    quantized = False  # the checkpoint is, already
-
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._tensors = tensors
+        self._tensors, self.quantized = unexpanded(tensors)
 
     def format_of(self, part: Part, asked: Format | None) -> Format:
-        """What a matrix is packed in, if the plan asks for that format, or for the tensor's own."""
-        own = self._format(part)
-        return asked or own
+        """What a matrix is packed in. One of four bits keeps its levels, whatever the plan asks for."""
+        source = self._source(part)
+        own = _STORED_FORMATS[source.storage if isinstance(source, Matrix) else source.dtype]
+        return own if asked is None or own in _FOUR_BITS else asked
 
     def levels(self, weight: Weight) -> Levels | None:
         """The codes of an unstacked matrix, in its format. With none, the kernels quantize what `read` gives."""
-        return None
+        sources = {part: source for part in weight.parts if isinstance(source := self._source(part), Matrix)}
+        own = {_STORED_FORMATS[sources[part].storage] if part in sources else None for part in weight.parts}
+        if weight.format not in _FOUR_BITS or own != {weight.format}:
+            return None
+        codes = join([sources[part].codes(_rows(part)) for part in weight.parts])
+        return Levels(*codes, table=sources[weight.parts[0]].table)
 
     def matrix(self, parts: Sequence[Part], asked: Format | None, *, stacked: bool = False) -> Weight:
-        """Parts whose formats differ are widened."""
-        formats = {self.format_of(part, asked) for part in {part.name: part for part in parts}.values()}
-        wider = Format.INT8 if all(format.quantized for format in formats) else Format.F32
-        return Weight(tuple(parts), formats.pop() if len(formats) == 1 else wider, stacked=stacked)
+        """Parts of different kinds are widened."""
+        kinds = {self.kind_of(part, asked) for part in {part.name: part for part in parts}.values()}
+        wider = Format.INT8 if all(format.quantized for format, _ in kinds) else Format.F32
+        return Weight(tuple(parts), kinds.pop()[0] if len(kinds) == 1 else wider, stacked=stacked)
+
+    def kind_of(self, part: Part, asked: Format | None) -> tuple[Format, Sequence[float] | None]:
+        """Parts can share a matrix if they have the same format and the same table of levels."""
+        format = self.format_of(part, asked)
+        return format, getattr(self._source(part), "table", None) if format == Format.INT4_CODED else None
 
     def vector(self, parts: Sequence[Part], plus: float = 0.0) -> Weight:
         return Weight(self.matrix(parts, None).parts, Format.F32, plus)
 
     def read(self, weight: Weight) -> torch.Tensor:
-        """[outputs, inputs] or [outputs]; a view of the checkpoint where there is one part."""
-        pieces = [self._read(part) for part in weight.parts]
+        """[outputs, inputs] or [outputs]; a view of the checkpoint where there is one part, in floats."""
+        dtype = next((dtype for dtype, format in FORMATS.items() if format == weight.format), None)
+        dtype = dtype or (torch.float16 if weight.outputs * weight.inputs > _HUGE else torch.float32)
+        pieces = [self._read(part, dtype) for part in weight.parts]
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         return whole.float() if weight.format == Format.F32 else whole
 
     def has(self, name: str) -> bool:
-        return self._find(name) is not None or self._is_mxfp4(name)
+        return self._find(name) is not None
 
     def differ(self, optional: str, name: str) -> bool:
         """Whether the first tensor exists and is not a copy of the second."""
         first, second = self._find(optional), self._find(name)
-        if first is None or second is None:
+        if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
             return first is not None
         return first.data_ptr() != second.data_ptr() and not torch.equal(first, second)
 
-    def _find(self, name: str) -> torch.Tensor | None:
+    def _find(self, name: str) -> Stored | None:
         spellings = (name, *(name.replace(ours, saved) for ours, saved in _SAVED_NAMES.items() if ours in name))
         names = (prefix + spelling for spelling in spellings for prefix in _PREFIXES)
         return next((self._tensors[name] for name in names if name in self._tensors), None)
 
-    def _is_mxfp4(self, name: str) -> bool:
-        return self._find(f"{name}_blocks") is not None
-
-    def _format(self, part: Part) -> Format:
-        if self._is_mxfp4(part.name):
-            self._mxfp4(part)
-            return Format.BF16
-        if self._fp8(part):
-            return Format.F32
-        return FORMATS[self._checked(part.name, part.shape).dtype]
-
-    def _read(self, part: Part) -> torch.Tensor:
+    def _read(self, part: Part, dtype: torch.dtype) -> torch.Tensor:
+        """A stored matrix is decoded to `dtype`, and a tensor keeps its own."""
+        if isinstance(source := self._source(part), Matrix):
+            return source.floats(_rows(part), dtype)
         rows = slice(part.rows.start, part.rows.stop, part.rows.step) if part.rows else slice(None)
-        if self._is_mxfp4(part.name):
-            return expand_mxfp4(*(tensor[part.pick][rows] for tensor in self._mxfp4(part)))
-        if fp8 := self._fp8(part):
-            levels, scales = fp8
-            return expand_fp8(levels[part.pick], scales[part.pick], rows)
-        tensor = self._checked(part.name, part.shape)[tuple(slice(None) if i is None else i for i in part.pick)]
+        tensor = source[tuple(slice(None) if i is None else i for i in part.pick)]
         return (tensor.T if part.transposed else tensor)[rows]
 
-    def _mxfp4(self, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
-        """gpt-oss's experts as they are published, which is outputs first: the levels and the exponents."""
-        experts, inputs, outputs = part.shape
-        shape = (experts, outputs, round_up(inputs, MXFP4_BLOCK) // MXFP4_BLOCK)
-        levels = self._checked(f"{part.name}_blocks", (*shape, inputs // shape[-1] // 2), (torch.uint8,))
-        return levels, self._checked(f"{part.name}_scales", shape, (torch.uint8,))
-
-    def _fp8(self, part: Part) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The levels and the grid of scales, if the part has those."""
-        scales = self._find(name := f"{part.name}_scale_inv")
-        if scales is None:
-            return None
-        levels = self._checked(part.name, part.shape, FP8)
-        scales = self._checked(name, scales.shape)
-        if part.transposed or (grid := scale_grid(levels, scales)) is None:
-            raise UnsupportedError(f"The native runner cannot read {part.name}: its scales are {tuple(scales.shape)}.")
-        return levels, grid
-
-    def _checked(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = (*FORMATS,)) -> torch.Tensor:
-        tensor = self._find(name)
-        if tensor is None:
+    def _source(self, part: Part) -> torch.Tensor | Matrix:
+        """The whole tensor, or the one matrix that the part has rows of."""
+        name, stored = part.name, self._find(part.name)
+        if stored is None:
             raise UnsupportedError(f"The native runner finds no tensor {name} among the model's weights.")
-        if tensor.dtype not in dtypes or tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            raise UnsupportedError(f"The native runner cannot read {name}: {tensor.dtype} on {tensor.device}.")
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            raise UnsupportedError(f"The native runner cannot read {name}, a {type(tensor).__name__}.")
-        if tensor.shape != shape:
-            raise UnsupportedError(f"The tensor {name} is {tuple(tensor.shape)}, but the config implies {shape}.")
-        return tensor.detach()
+        if isinstance(stored, torch.Tensor):
+            if stored.dtype not in FORMATS or stored.device.type != "cpu" or stored.layout != torch.strided:
+                raise UnsupportedError(f"The native runner cannot read {name}: {stored.dtype} on {stored.device}.")
+            if type(stored) not in (torch.Tensor, torch.nn.Parameter):
+                raise UnsupportedError(f"The native runner cannot read {name}, a {type(stored).__name__}.")
+        elif part.transposed != (isinstance(stored, Stack) and stored.inputs_first):
+            raise UnsupportedError(f"The native runner cannot read {name}, which is both quantized and transposed.")
+        if stored.shape != part.shape:
+            raise UnsupportedError(f"The tensor {name} is {tuple(stored.shape)}, but the config implies {part.shape}.")
+        if isinstance(stored, Stack):
+            return stored.matrix(part.pick[0] or 0)
+        return stored if isinstance(stored, Matrix) else stored.detach()
+
+
+def _rows(part: Part) -> torch.Tensor:
+    rows = part.rows or range(part.size[0])
+    return torch.arange(rows.start, rows.stop, rows.step)

@@ -98,11 +98,12 @@ def _source(checkpoint: Checkpoint, options: LoadOptions, scratch: Path) -> Iter
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
     """Of all that the graph is traced from. A Hub snapshot's path names its commit; other files may be rewritten."""
-    files = [checkpoint.path / "config.json", *sorted(checkpoint.path.glob("*.py")), *checkpoint.weight_files]
+    described = [] if checkpoint.gguf else [checkpoint.path / "config.json", *sorted(checkpoint.path.glob("*.py"))]
+    files = [*described, *checkpoint.weight_files]
     stamps = (
         [] if checkpoint.from_hub else [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     )
-    return hashlib.sha256(json.dumps([str(checkpoint.path.resolve()), stamps]).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([str(checkpoint.place), stamps]).encode()).hexdigest()[:16]
 
 
 def _acquire(lock: FileLock) -> AcquireReturnProxy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -101,7 +102,7 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOpti
                 keywords = {"use_safetensors": checkpoint.weight_files[0].suffix == ".safetensors", **keywords}
             model, report = model_class.from_pretrained(checkpoint.path, output_loading_info=True, **keywords)
         else:
-            tensors = dict(open_weights(checkpoint))
+            tensors = dict(open_weights(checkpoint, keywords[DTYPE_KEYWORD]))
             model, report = _from_tensors(model_class, _fresh_config(checkpoint, options), tensors, keywords)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise GaudiSpecError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
@@ -133,11 +134,15 @@ def _from_tensors(model_class: Any, config: Any, tensors: dict[str, torch.Tensor
 
 def _fresh_config(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     """Read again, since optimum-habana may have replaced the config's class by now."""
+    if checkpoint.gguf:
+        return checkpoint.gguf.config()
     config = transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=options.trust_remote_code)
     return wrappers.text_config(config) if checkpoint.wrapper else config
 
 
 def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    if checkpoint.gguf:
+        return sum(math.prod(tensor.shape) for tensor in checkpoint.gguf.tensors.values()) * dtype.itemsize
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
     if hasattr(checkpoint.config, "quantization_config"):
         return stored

@@ -1,11 +1,13 @@
 """Tiny models in the proportions of published configs, and ways to read a text with a runner."""
 
 import copy
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
+from gaudi_spec.models.tensors import unexpanded
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import Format
@@ -91,6 +93,17 @@ def load(name, quantize="none", *, threads=1):
     return runner
 
 
+def load_expanded(name):
+    """With quantized matrices as float32, so that the logits show any fault in reading them."""
+
+    def as_floats(tensors):
+        stored, _ = unexpanded(tensors)
+        return {key: value if torch.is_tensor(value) else value.floats() for key, value in stored.items()}, False
+
+    with patch("gaudi_spec.runners.native.tensors.unexpanded", as_floats):
+        return load(name)
+
+
 def text(length, seed=0):
     return torch.randint(257, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
@@ -108,6 +121,11 @@ def reference(model, ids):
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def median_error(found, expected):
+    """Of the tokens, since rounding sends a few to other experts."""
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
 def lossless_inputs(tokens, inputs):

@@ -9,11 +9,21 @@ from safetensors.torch import load_file, save_file
 
 from gaudi_spec.models.wrappers import text_model
 from gaudi_spec.runners.base import MAX_DRAFTS, Window
-from gaudi_spec.runners.native.abi import Kind
+from gaudi_spec.runners.native.abi import Format, Kind
 from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, KeysAndValues
 from gaudi_spec.runners.native.packing import Layout
 from gaudi_spec.runners.native.rows import Rows
-from tests.runners.native.rig import build, load, read, reference, relative_error, start, text
+from tests.runners.native.rig import (
+    build,
+    load,
+    load_expanded,
+    median_error,
+    read,
+    reference,
+    relative_error,
+    start,
+    text,
+)
 from tests.support.families import NEW_FAMILIES
 from tests.support.slots import check_against
 from tests.support.tiny import tiny_model
@@ -116,7 +126,10 @@ def test_mxfp4_experts_are_read_as_transformers_expands_them(tmp_path):
             tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
             stack.copy_(convert_moe_packed_tensors(blocks, scales))
     save_file(tensors, tmp_path / "model.safetensors")
-    assert relative_error(read(load(tmp_path), IDS), reference(model, IDS)) < 1e-5
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS)) < 1e-5
+    runner = load(tmp_path)
+    assert {op.numbers["format"] for op in runner._plan if op.numbers.get("expert_bytes")} == {Format.INT4_CODED}
+    assert median_error(read(runner, IDS), reference(model, IDS)) < 0.02
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-moe", "gpt_oss"])

@@ -73,7 +73,7 @@ def test_tied_embedding_is_stored_once_unless_the_head_differs():
         ("lfm2", {"conv_L_cache": 0}, "taps is 0"),
         ("granitemoehybrid", {}, "Mamba layers"),
         ("llama", {"hidden_act": "mish"}, "mish activation"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "already quantized with hqq"),
         ("llama", {"rope_scaling": {"rope_type": "spiral"}}, "'spiral' RoPE"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial RoPE"),
         ("llama", {"num_key_value_heads": 5}, "cannot share 5 key heads"),

@@ -9,7 +9,17 @@ from safetensors.torch import load_file, save_file
 
 import gaudi_spec
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
-from tests.runners.native.rig import build, load, read, reference, relative_error, start, text
+from tests.runners.native.rig import (
+    build,
+    load,
+    load_expanded,
+    median_error,
+    read,
+    reference,
+    relative_error,
+    start,
+    text,
+)
 from tests.support.tiny import greedy_reference
 from tests.support.wrappers import save, wrapper
 
@@ -53,17 +63,17 @@ def test_a_wrappers_language_model_that_was_saved_by_itself_is_native(tmp_path):
 def test_an_fp8_wrapper_is_what_transformers_expands_it_to(tmp_path, family, block):
     store_as_fp8(save(wrapper(family), tmp_path), block)
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
-    assert relative_error(read(load(tmp_path), IDS), reference(model, IDS).detach()) < 1e-5
-    for runner in ("native", "torch"):
-        answer = gaudi_spec.load(tmp_path, runner=runner, device="cpu").generate(IDS, max_new_tokens=4, ignore_eos=True)
-        assert answer.token_ids == greedy_reference(model, IDS, 4)
-    assert gaudi_spec.load(tmp_path, quantize="int8").runner_name == "native"
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS).detach()) < 1e-5
+    assert median_error(read(load(tmp_path), IDS), reference(model, IDS).detach()) < 0.1
+    answer = gaudi_spec.load(tmp_path, runner="torch", device="cpu").generate(IDS, max_new_tokens=4, ignore_eos=True)
+    assert answer.token_ids == greedy_reference(model, IDS, 4)
+    assert gaudi_spec.load(tmp_path).target.description.startswith("int8")
 
 
 def test_fp8_experts_are_what_transformers_expands_them_to(tmp_path):
     store_as_fp8(save(build("qwen3_moe"), tmp_path), 8)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert relative_error(read(load(tmp_path), IDS), reference(model, IDS).detach()) < 1e-5
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS).detach()) < 1e-5
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])
@@ -75,7 +85,7 @@ def test_stacked_fp8_experts_get_their_scales_or_are_refused(tmp_path, inputs_fi
     for name, view in views.items():
         if (scales := tensors.get(f"{name}_scale_inv")) is not None:
             view.copy_(tensors[name].float() * torch.kron(scales.float(), torch.ones(8, 8)))
-    assert relative_error(read(load(tmp_path), IDS), reference(model, IDS)) < 1e-5
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS)) < 1e-5
     with pytest.raises(GaudiSpecError, match="leaves out FP8 scales"):
         gaudi_spec.load(tmp_path, runner="torch", device="cpu")
 
@@ -85,5 +95,5 @@ def test_fp8_weights_whose_scales_are_missing_or_of_another_kind_are_refused(tmp
     tensors = store_as_fp8(save(build("granite"), tmp_path), None)
     del tensors[name := "model.layers.0.self_attn.q_proj.weight_scale_inv"]
     save_file(tensors | ({} if scales is None else {name: scales}), tmp_path / "model.safetensors")
-    with pytest.raises(UnsupportedError, match=r"cannot read layers\.0\.self_attn\.q_proj"):
+    with pytest.raises(UnsupportedError, match=r"cannot read (model\.)?layers\.0\.self_attn\.q_proj"):
         load(tmp_path)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError, first_line
-from gaudi_spec.models.config import quantization_method
+from gaudi_spec.models.config import quantization_settings
+from gaudi_spec.models.quantized.schemes import obstacle
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.families import gemma, gpt, lfm, llama, qwen
 from gaudi_spec.runners.native.families.common import refuse
@@ -45,7 +46,8 @@ def describe(config: Any) -> Architecture:
     if config.model_type not in FAMILIES:
         raise UnsupportedError(f"The native runner has no {config.model_type} models, only {', '.join(FAMILIES)}.")
     refuse(not type(config).__module__.startswith(("transformers.", "optimum.")), "models with code of their own")
-    refuse(_is_quantized(config), "checkpoints already quantized")
+    if (settings := quantization_settings(config)) and (scheme := obstacle(settings, config.model_type)):
+        refuse(True, f"checkpoints already quantized with {scheme}")
     both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     refuse(both_ways or not getattr(config, "is_causal", True), "bidirectional attention")
     refuse(config.num_hidden_layers > _MAX_LAYERS, f"more than {_MAX_LAYERS} layers")
@@ -53,9 +55,3 @@ def describe(config: Any) -> Architecture:
         return FAMILIES[config.model_type](config)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(f"The native runner cannot make sense of this config: {first_line(error)}") from error
-
-
-def _is_quantized(config: Any) -> bool:
-    """FP8 weights and gpt-oss's MXFP4 experts do not count, since they are expanded as they are packed."""
-    method = quantization_method(config)
-    return method not in (None, "fp8") and (method, config.model_type) != ("mxfp4", "gpt_oss")

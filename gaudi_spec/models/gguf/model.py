@@ -1,0 +1,64 @@
+"""All that a GGUF file holds, checked before any weight is read."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from gaudi_spec.errors import InputError, first_line
+from gaudi_spec.models.gguf.config import Keys, Unsupported, read_settings
+from gaudi_spec.models.gguf.reader import AGAIN, read
+from gaudi_spec.models.gguf.tensors import restore
+from gaudi_spec.models.gguf.tokenizer import Vocabulary
+from gaudi_spec.models.quantized.matrix import Grid
+
+_log = logging.getLogger(__name__)
+
+
+class GgufModel:
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._file = files[0]
+        metadata, stored = read(files)
+        with self._plain_errors():
+            if (kind := metadata.get("general.type", "model")) != "model":
+                raise Unsupported(f"no model, but an {kind!s:.40}")
+            if any(key.startswith("prism.hadamard") for key in metadata):
+                raise Unsupported("weights that are rotated")
+            key = Keys(metadata, stored)
+            settings, self._vocabulary = read_settings(key), Vocabulary(metadata)
+            if settings["model_type"] not in transformers.CONFIG_MAPPING:
+                raise Unsupported(f"a {settings['model_type']} model, which needs a newer transformers")
+            if len(self._vocabulary.tokens) > settings["vocab_size"]:
+                raise ValueError("it has more tokens than embeddings")
+            ids = {"bos_token_id": self._vocabulary.bos, "eos_token_id": self._vocabulary.ends or None}
+            mtp = {"mtp_num_hidden_layers": layers} if (layers := key("nextn_predict_layers", 0)) else {}
+            self._settings = settings | ids | mtp | {"pad_token_id": None}
+            self.tensors = restore(key.architecture, stored, self.config())
+        self.quantized = any(isinstance(tensor.storage, Grid) for tensor in stored.values())
+        if unread := key.unread():
+            _log.warning("%s has settings that are not read, such as %r, so it may answer badly.", files[0], unread[0])
+
+    def config(self) -> Any:
+        """A new one each time."""
+        return transformers.AutoConfig.for_model(**copy.deepcopy(self._settings))
+
+    def tokenizer(self) -> Any:
+        with self._plain_errors():
+            return self._vocabulary.tokenizer()
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """A damaged value may trip up transformers or tokenizers in any way."""
+        try:
+            yield
+        except Unsupported as error:
+            raise InputError(f"{self._file} has {error}. Give the model that it was made from.") from None
+        except Exception as error:
+            reason = f"it lacks {error}." if isinstance(error, KeyError) else first_line(error)
+            raise InputError(f"{self._file} is damaged: {reason} {AGAIN}") from None

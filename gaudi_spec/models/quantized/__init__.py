@@ -1,0 +1,1 @@
+"""Weights that a checkpoint stores quantized, read a few rows at a time."""

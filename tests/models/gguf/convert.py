@@ -1,0 +1,22 @@
+"""Runs llama.cpp's converter on tiny models: `convert.py CHECKOUT FOLDER...`. It needs the checkout's own `gguf`."""
+
+import sys
+from pathlib import Path
+
+checkout, *folders = map(Path, sys.argv[1:])
+sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
+
+import conversion  # noqa: E402
+import gguf  # noqa: E402
+from conversion.base import ModelBase, ModelType, get_model_architecture  # noqa: E402
+
+for folder in folders:
+    settings = ModelBase.load_hparams(folder, False)
+    kind = conversion.get_model_class(get_model_architecture(settings, ModelType.TEXT))
+    kind.no_mtp = True
+    fused = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), folder.name.endswith("-fused"))
+    converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **fused)
+    converter = getattr(converter, "impl", converter)
+    converter.get_vocab_base_pre = lambda _: "gpt-2"  # it knows only published tokenizers
+    converter.set_vocab = converter._set_vocab_gpt2
+    converter.write()
