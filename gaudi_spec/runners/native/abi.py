@@ -78,5 +78,7 @@ class Pass(ctypes.Structure):
 
 class Packing(ctypes.Structure):
     _fields_ = _fields(
-        "source packed", "source_format format inputs outputs first last", longs="output_stride input_stride"
+        "source packed importance order shares",
+        "source_format format inputs outputs first last span",
+        longs="output_stride input_stride",
     )

@@ -16,6 +16,8 @@ from gaudi_spec.options import PRECISIONS, LoadOptions
 from gaudi_spec.runners.backend import Backend
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.native.build import load_library
+from gaudi_spec.runners.native.calibration.rounding import calibrate
+from gaudi_spec.runners.native.calibration.widening import Widened
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
 from gaudi_spec.runners.native.plan import record
@@ -62,6 +64,9 @@ def _build(
 ) -> NativeRunner:
     model, tensors, library = describe(config), Tensors(weights), load_library()
     threads, name = options.threads or physical_cores(), source.name if source else "the model"
+    calibrated = quantize == "int4" and not tensors.quantized
+    if calibrated:
+        tensors = Widened(weights, model)
     plan = record(model, tensors, quantize)
     layout = Layout(plan)
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
@@ -75,6 +80,8 @@ def _build(
     packed = store.read() if store else None
     if packed is None:
         packed = pack(layout, tensors, library, threads, name)
+        if calibrated:
+            calibrate(model, plan, packed, tensors, library, threads, name, getattr(config, "bos_token_id", None))
         if store:
             store.write(packed)
     return NativeRunner(model, plan, packed, library, quantize, threads)

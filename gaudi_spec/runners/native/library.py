@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,23 @@ _SEGMENT_WEIGHTS = 1 << 21  # packed by each thread in one
 pool_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=pool_lock.acquire, after_in_parent=pool_lock.release, after_in_child=pool_lock.release)
+
+
+class Guide(NamedTuple):
+    """How a matrix is best rounded to int4, given what it multiplies. Inputs are padded to whole groups."""
+
+    importance: torch.Tensor  # float32 [inputs]
+    order: torch.Tensor | None = None  # int32 [inputs]: for each span of inputs, its own from 0 on
+    shares: torch.Tensor | None = None  # float32: for each span, [its inputs, its inputs]
+    span: int = 0
+
+
+def packing(matrix: torch.Tensor, format: Format, packed: np.ndarray, guide: Guide | None = None) -> Packing:
+    """A job for all the panels."""
+    (outputs, inputs), (*arrays, span) = matrix.shape, guide or (None, None, None, 0)
+    pointers = matrix.data_ptr(), address(packed), *(None if array is None else array.data_ptr() for array in arrays)
+    panels = round_up(outputs, PANEL) // PANEL
+    return Packing(*pointers, *matrix.stride(), FORMATS[matrix.dtype], format, inputs, outputs, 0, panels, span)
 
 
 class Library:
@@ -41,13 +59,15 @@ class Library:
             while done < len(ops):
                 done = self._c.replay(ops, done, len(ops), tokens, _SEGMENT_SECONDS)
 
-    def pack(self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int) -> Iterator[int]:
+    def pack(
+        self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int, guide: Guide | None = None
+    ) -> Iterator[int]:
         """Pack a matrix of [outputs, inputs], with any strides. Yields the bytes done, a moment's work at a time."""
         (outputs, inputs), own = matrix.shape, FORMATS[matrix.dtype]
         if packed.nbytes != format.matrix_bytes(outputs, inputs) or format not in (own, Format.INT8, Format.INT4):
             raise ValueError(f"{packed.nbytes} bytes of {format.name} cannot hold {outputs} by {inputs} of {own.name}")
-        job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs)
-        panels, batch = round_up(outputs, PANEL) // PANEL, threads * (_SEGMENT_WEIGHTS // (PANEL * inputs) + 1)
+        job = packing(matrix, format, packed, guide)
+        panels, batch = job.last, threads * (_SEGMENT_WEIGHTS // (PANEL * inputs) + 1)
         for first in range(0, panels, batch):
             job.first, job.last = first, min(first + batch, panels)
             with pool_lock:

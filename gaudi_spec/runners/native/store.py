@@ -30,7 +30,7 @@ from gaudi_spec.runners.native.packing import Layout, Packed
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2  # raise it when the same checkpoint would be packed to other bytes
+VERSION = 3  # raise it when the same checkpoint would be packed to other bytes
 _MAGIC = b"gaudi-spec packed"
 _TRAILER = struct.Struct(f"<{len(_MAGIC)}sI32sQ")  # the magic, the version, the key and the checksum
 _SEGMENT = 64 << 20  # Python sees Ctrl-C between segments

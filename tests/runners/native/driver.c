@@ -55,7 +55,7 @@ int main(void) {
             free(pass);
         } else {
             Packing *job = read_bytes(sizeof(Packing));
-            relocate(job, 2, arrays, count);
+            relocate(job, 5, arrays, count);
             pack(job, 3);
             free(job);
         }

@@ -14,13 +14,13 @@ import torch
 
 import gaudi_spec
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PANEL, TOKEN_FIELDS, Format, Kind, Packing, round_up
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, TOKEN_FIELDS, Format, Kind
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.build import load_library
+from gaudi_spec.runners.native.library import Guide, packing
 from gaudi_spec.runners.native.packing import Layout
 from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.self_test import multiply
-from gaudi_spec.runners.native.tensors import FORMATS
 from tests.runners.native.rig import DTYPES, LEVELS, build, hard_cases, lossless_inputs, random_levels, start, text
 from tests.support.drafters import gemma4, muse, rewrite
 
@@ -41,13 +41,10 @@ class Recorder:
         self.library, self.calls = load_library(), []
         self.label, self.tolerance, self.arrays = "", 0.0, None
 
-    def pack(self, matrix, format, packed, threads):
-        outputs, inputs = matrix.shape
-        panels = round_up(outputs, PANEL) // PANEL
-        own = FORMATS[matrix.dtype]
-        job = Packing(matrix.data_ptr(), address(packed), *matrix.stride(), own, format, inputs, outputs, 0, panels)
-        message = _arrays([_span(packed), (matrix.data_ptr(), matrix.nbytes)]) + struct.pack("<Q", 0) + bytes(job)
-        yield from self.library.pack(matrix, format, packed, threads)
+    def pack(self, matrix, format, packed, threads, guide=None):
+        spans = [_span(packed), *((x.data_ptr(), x.nbytes) for x in (matrix, *(guide or ())[:3]))]
+        message = _arrays(spans) + struct.pack("<Q", 0) + bytes(packing(matrix, format, packed, guide))
+        yield from self.library.pack(matrix, format, packed, threads, guide)
         self.calls.append(Call(f"packing {self.label}", message, packed.tobytes(), 0))
 
     def replay(self, ops, work):
@@ -78,6 +75,12 @@ def record_calls():
         levels, recorder.label, recorder.tolerance = random_levels(kind, 37, 96), f"a product of {kind} levels", 1e-5
         for count in (*range(1, 10), 64):
             multiply(recorder, levels, levels.format, lossless_inputs(count, 96))
+
+    recorder.label = "with feedback"  # by shares whose products are exact, fused or not
+    order = torch.cat([torch.arange(64).flip(0), torch.arange(32)]).int()
+    guide = Guide(torch.arange(1.0, 97), order, torch.full([64**2 + 32**2], 2**-6), 64)
+    odd = torch.randn(37, 90, generator=torch.Generator().manual_seed(0))
+    list(recorder.pack(odd, Format.INT4, np.zeros(Format.INT4.matrix_bytes(*odd.shape), np.uint8), 1, guide))
 
     names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
     names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss")

@@ -1,19 +1,23 @@
-/* Packs a checkpoint's matrix. A lane is an output channel, so every instruction set writes the same bytes. */
+/* Packs a checkpoint's matrix. A lane is an output channel, so every instruction set writes the same bytes, unless
+   errors are fed back. */
 #pragma once
 
+#include "feedback.h"
 #include "pool.h"
 #include "quantize.h"
 
 typedef struct {
     const char *source;
     char *packed;
+    const float *importance;             /* for int4: what an error costs at each input, or NULL for the same at all */
+    const int32_t *order;                /* with the next, a `Feedback` for each span of inputs, or NULL for none */
+    const float *shares;
     int64_t output_stride, input_stride; /* of the source, in elements */
     int32_t source_format, format;       /* the same, unless the matrix is to be quantized */
     int32_t inputs, outputs;
     int32_t first, last; /* the panels to write */
+    int32_t span;        /* whole groups; the last span may be shorter */
 } Packing;
-
-typedef vf Block[COLUMNS][GROUP]; /* a group of a panel */
 
 INLINE void gather_as(Format order, const Packing *job, int panel, int at, char *to) {
     size_t size = float_bytes(order), step = job->input_stride * size;
@@ -43,8 +47,6 @@ static void gather_floats(const Packing *job, int panel, int at, Block block) {
             block[c][i] = load_as(job->source_format, gathered + (i * PANEL + c * LANES) * size);
 }
 
-INLINE vf reciprocal(vf x) { return choose(absolute(x) < 1e-30f, splat(0), 1.0f / x); }
-
 /* The finest step that keeps the bounds of quantize.h, with a margin for the rounding of floats. */
 static vf int8_step(const vf *w) {
     vf top = {0}, squares[2] = {{0}, {0}};
@@ -59,7 +61,7 @@ static vf int8_step(const vf *w) {
 
 /* The extreme weight is tried at levels around -8 and around 7. Each trial's step is refitted to the levels that it
    gives, by least squares, and the one that leaves the least error wins. */
-static vf int4_step(const vf *w) {
+static vf int4_step(const vf *w, const float *importance) {
     static const float levels[] = {-8, -8.4f, -7.6f, -8.8f, -7.2f, -9.3f, -6.8f, 7, 7.5f};
     vf extreme = {0}, best = {0}, best_fit = {0};
     for (int i = 0; i < GROUP; i++) {
@@ -69,9 +71,9 @@ static vf int4_step(const vf *w) {
     for (size_t trial = 0; trial < sizeof levels / sizeof *levels; trial++) {
         vf inverse = levels[trial] * reciprocal(extreme), products = {0}, squares = {0};
         for (int i = 0; i < GROUP; i++) {
-            vf level = nearest(clamp(w[i] * inverse, -8, 7));
-            products += level * w[i];
-            squares += level * level;
+            vf level = int4_level(w[i], inverse), weighted = importance ? level * importance[i] : level;
+            products += weighted * w[i];
+            squares += weighted * level;
         }
         vf step = products * reciprocal(squares), fit = step * products;
         best = choose(fit > best_fit, step, best);
@@ -95,29 +97,47 @@ static void write_levels(Format format, const vf *w, vf step, const Panel *panel
     }
 }
 
-/* Two passes: each group's ideal step, then the levels at the step that its factor comes to. */
-static void quantize_panel(const Packing *job, int index, const Panel *panel) {
+/* Writes a panel's scales and factors, and gives the steps that they come to. */
+static void choose_steps(const Packing *job, int index, const Panel *panel, vf steps[][COLUMNS]) {
     int groups = divide_up(job->inputs, GROUP);
-    vf steps[groups][COLUMNS], scales[COLUMNS] = {{0}}, damage[COLUMNS] = {{0}};
-    Block block;
+    vf scales[COLUMNS] = {{0}}, damage[COLUMNS] = {{0}};
     for (int group = 0; group < groups; group++) {
+        Block block;
         gather_floats(job, index, group * GROUP, block);
+        const float *importance = job->importance ? job->importance + group * GROUP : NULL;
         for (int c = 0; c < COLUMNS; c++) {
-            steps[group][c] = job->format == INT8 ? int8_step(block[c]) : int4_step(block[c]);
+            steps[group][c] = job->format == INT8 ? int8_step(block[c]) : int4_step(block[c], importance);
             scales[c] = at_least(absolute(steps[group][c]) / MAX_VALUE, scales[c]);
             damage[c] += steps[group][c] * 0.0f; /* a NaN or an infinity among the weights reaches the output */
         }
     }
-    for (int c = 0; c < COLUMNS; c++) store(panel->scales + c * LANES, scales[c] + damage[c]);
-    for (int group = 0; group < groups; group++) {
-        gather_floats(job, index, group * GROUP, block);
-        for (int c = 0; c < COLUMNS; c++) {
+    for (int c = 0; c < COLUMNS; c++) {
+        store(panel->scales + c * LANES, scales[c] + damage[c]);
+        for (int group = 0; group < groups; group++) {
             vf ideal = steps[group][c] * reciprocal(scales[c]);
             /* An int8 step may only grow, or the bounds would be lost. */
             vf factors = nearest(clamp(job->format == INT8 ? ideal + 0.5f : ideal, -MAX_VALUE, MAX_VALUE));
             for (int i = 0; i < LANES; i++) panel->factors[group * PANEL + c * LANES + i] = (int8_t)factors[i];
-            write_levels(job->format, block[c], factors * scales[c], panel, group * GROUP, c);
+            steps[group][c] = factors * scales[c];
         }
+    }
+}
+
+static void quantize_panel(const Packing *job, int index, const Panel *panel) {
+    int groups = divide_up(job->inputs, GROUP), span = job->shares ? job->span / GROUP : 1;
+    vf steps[groups][COLUMNS];
+    choose_steps(job, index, panel, steps);
+    for (int first = 0; first < groups; first += span) {
+        int count = min(span, groups - first), at = first * GROUP;
+        Block blocks[count];
+        for (int g = 0; g < count; g++) gather_floats(job, index, at + g * GROUP, blocks[g]);
+        if (job->shares) {
+            Feedback feedback = {job->order + at, job->shares + (size_t)at * job->span, count * GROUP};
+            for (int c = 0; c < COLUMNS; c++) feed_back(feedback, blocks, steps + first, c);
+        }
+        for (int g = 0; g < count; g++)
+            for (int c = 0; c < COLUMNS; c++)
+                write_levels(job->format, blocks[g][c], steps[first + g][c], panel, at + g * GROUP, c);
     }
 }
 

@@ -1,0 +1,1 @@
+"""Makes the most of four bits: which matrices need more, and how the others are rounded."""
