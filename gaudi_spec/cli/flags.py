@@ -27,7 +27,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
         metavar="MODEL",
         default=model,
         required=model is None,
-        help="the target: a name on the Hugging Face Hub, or a folder",
+        help="the target: a name on the Hugging Face Hub, a folder, a GGUF file, or owner/model-GGUF:Q4_K_M",
     )
     add(
         "--assistant_model",

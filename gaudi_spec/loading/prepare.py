@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
-    """Load a target and, if given, its assistant, by Hub name or folder.
+    """Load a target and, if given, its assistant, by Hub name, folder or GGUF file.
 
     The assistant "self" is a low-bit copy of the target, "mtp" is the target's own drafting layer, and "auto" is
     that, a known drafter or sibling, or else lookup. `options` are named after the command line's flags:

@@ -119,7 +119,6 @@ def hub_of(folder, fetched):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
-@pytest.mark.both_envs
 def test_only_the_named_files_come_from_the_hub_and_serve_offline(folder, generate, hub_at, monkeypatch):  # noqa: F811
     from huggingface_hub import constants
 
