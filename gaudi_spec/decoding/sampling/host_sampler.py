@@ -1,6 +1,8 @@
 """Chooses tokens in numpy, one position at a time, so that a choice never depends on the rest of the window."""
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.runners.base import Runner, Window
 
 _LEAST_RUNNER_UP = 0.02  # a runner-up with less confidence is hardly ever right
+_TAIL = 10  # it begins where a token is e to this power less likely than the best
 
 
 def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
@@ -22,9 +25,8 @@ def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -
     """
     if not rows:
         return []
-    ends = np.cumsum([draft.size + 1 for draft in drafts])
-    windows = np.split(logits.cpu().numpy(), ends)
-    return [_choices(window, row, draft) for window, row, draft in zip(windows, rows, drafts, strict=False)]
+    lines, bounds = logits.cpu().numpy(), pairwise(accumulate((draft.size + 1 for draft in drafts), initial=0))
+    return [_choices(lines[a:b], row, draft) for (a, b), row, draft in zip(bounds, rows, drafts, strict=True)]
 
 
 class HostSampler:
@@ -65,25 +67,30 @@ class HostChain:
 
     def append(self, row: Row, draft: Draft, scores: np.ndarray) -> None:
         """Draft the token that these logits choose."""
-        same_ids, depth, ids = self._vocab_size is not None, len(draft.tokens), None
+        same_ids, depth = self._vocab_size is not None, len(draft.tokens)
+        sampled = same_ids and not row.settings.greedy
         if same_ids:
             scores = penalize(scores, row, draft.tokens)
-        if not np.isfinite(scores.max()):  # a broken assistant must not stop the target
-            scores = np.zeros_like(scores)
-        if same_ids and not row.settings.greedy:
+        if not math.isfinite(top := scores.item(scores.argmax())):  # a broken assistant must not stop the target
+            scores, top = np.zeros_like(scores), 0
+        if sampled and row.uses_rejection:
             ids, odds = distribution(scores, row.settings)
-            if row.uses_rejection:
-                draft.drawn_from.append(_spread(ids, odds, len(scores)))
-            race = odds / _noise(ids, row.draft_key(depth))
-        else:
-            race = np.exp(scores - scores.max())
-        best, total = int(race.argmax()), float(race.sum())
-        if self._runner_ups and not row.uses_rejection:
-            for other in np.flatnonzero(race > _LEAST_RUNNER_UP * total).tolist():
+            draft.drawn_from.append(_spread(ids, odds, len(scores)))
+        else:  # a mere guess, which can do without the long tail
+            (ids,) = (scores >= top - _TAIL * (row.settings.temperature if sampled else 1)).nonzero()
+            if sampled:
+                kept, odds = distribution(scores[ids], row.settings)
+                ids = ids[kept]
+            else:
+                odds = np.exp(scores[ids] - top)
+        race = odds / _noise(ids, row.draft_key(depth)) if sampled and len(ids) > 1 else odds
+        best, total = race.argmax(), race.sum().item()
+        draft.tokens.append(ids.item(best))
+        draft.evidence.append(race.item(best) / total)
+        if self._runner_ups and draft.evidence[-1] < 1 - _LEAST_RUNNER_UP and not row.uses_rejection:
+            for other in (race > _LEAST_RUNNER_UP * total).nonzero()[0].tolist():
                 if other != best:
-                    draft.runner_ups[depth, other if ids is None else int(ids[other])] = float(race[other]) / total
-        draft.tokens.append(best if ids is None else int(ids[best]))
-        draft.evidence.append(float(race[best]) / total)
+                    draft.runner_ups[depth, ids.item(other)] = race.item(other) / total
 
 
 def distribution(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +142,7 @@ def _sample(scores: np.ndarray, row: Row, draft: Draft, depth: int) -> int:
     ids, p = distribution(scores, row.settings)
     key = row.noise.key(len(row.ids))
     if depth >= len(draft.drawn_from):  # the coupled rule, which for a one-hot draft is the rejection rule too
-        return int(ids[(p / _noise(ids, key)).argmax()])
+        return ids.item((p / _noise(ids, key)).argmax() if len(ids) > 1 else 0)
     q = np.asarray(draft.drawn_from[depth])
     q = np.pad(q, (0, len(scores) - len(q)))
     noise = _spread(ids, _noise(ids, key), len(scores), fill=1)
