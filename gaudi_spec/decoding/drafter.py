@@ -68,6 +68,9 @@ class Drafter(ABC):
         """How many tokens it can draft for the row now."""
         return row.remaining
 
+    def allow(self, row: Row, tokens: int) -> None:  # noqa: B027
+        """There is time to read about this many tokens. It may read less of the text, or more, than it has so far."""
+
     def backlog(self, row: Row) -> int:
         """The committed tokens that its runner must read first. It is asked only after `room`."""
         return 0

@@ -11,16 +11,20 @@ from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_en
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
+from gaudi_spec.drafters.excerpt import Excerpt, Gap
 from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+_LEAST_EXCERPT = 48  # tokens
+_SLACK = 1.5  # a backlog that is not this many times the allowance is read whole, as a gap in it would save little
 
 
 @dataclass
 class _State:
     """One request's. Its row of the assistant's cache lags behind the text for as long as nothing is drafted."""
 
-    text: SameIds
+    text: Excerpt
     shared: int | None = None  # the prefix that another row holds or will read, once that has been looked for
     kept: int | None = None  # the slots of its row that no window may go back into; None until it has read any
     agreed: int = 0  # how far that row is known to agree with the text
@@ -32,10 +36,19 @@ class AssistantModel(Drafter):
     runner: Runner
 
     def __init__(
-        self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds], hints: Sequence[Guesser]
+        self,
+        runner: Runner,
+        target_vocab_size: int,
+        bridge: Callable[[list[int]], SameIds],
+        hints: Sequence[Guesser],
+        limit: int | None = None,
     ) -> None:
-        """`hints` guess at its next drafts. It reads them beside its latest token, and each right one saves a step."""
+        """`hints` guess at its next drafts. It reads them beside its latest token, and each right one saves a step.
+
+        With a `limit`, it reads an excerpt of a text that is longer than that, or than the pacer has time for.
+        """
         self.runner = runner
+        self._limit = limit
         self._bridge = bridge
         self._translates = bridge([]).translates
         self._target_vocab_size = None if self._translates else target_vocab_size
@@ -48,23 +61,43 @@ class AssistantModel(Drafter):
 
     def capacity(self, target_capacity: int) -> int:
         """The slots that a row of its cache needs. Another tokenizer may spend more tokens on the same text."""
-        return min(target_capacity * (3 if self._translates else 1), self.runner.max_context)
+        slots = min(target_capacity * (3 if self._translates else 1), self.runner.max_context)
+        return min(slots, self._limit + MAX_DRAFTS + 1) if self._limit else slots
 
     def begin(self, row: Row) -> None:
-        self._states[row] = _State(self._bridge(row.ids))
+        self._states[row] = _State(Excerpt(self._bridge(row.ids), self._limit))
 
     def end(self, row: Row) -> None:
-        del self._states[row]
+        text = self._states.pop(row).text
+        if text.gap.size:
+            self._last_excerpts[row.index] = text
         self.tally.end(row)
 
     def forget(self) -> None:
         self._prefixes = PrefixCache(self.runner)
+        self._last_excerpts: dict[int, Excerpt] = {}  # by row, of the request that had it last
 
     def room(self, row: Row) -> int:
         text = self._states[row].text
+        if not text.update():
+            return 0
+        # Under the rejection rule, the text for a seed would come to depend on the earlier requests.
+        if (before := self._last_excerpts.pop(row.index, None)) and not row.uses_rejection:
+            self._continue(row, before)
+        if text.too_long:
+            self._cut(row, text.full_gap(), brief=False)
         # The last slot takes the writes of a row that has run out of room while others draft on.
         last = min(self.runner.capacity, self.runner.traits.rope_switch or self.runner.capacity)
-        return last - len(text.ids) if text.update() else 0
+        return last - len(text.ids)
+
+    def allow(self, row: Row, tokens: int) -> None:
+        text, tokens = self._states[row].text, max(tokens, _LEAST_EXCERPT)
+        if text.brief and len(text.whole.ids) - text.full_gap().size - text.gap.start <= _SLACK * tokens:
+            self._cut(row, text.full_gap(), brief=False)
+        elif self._limit and self.backlog(row) > _SLACK * tokens:
+            cached = self._prefixes.find(row.index, text.whole.ids)[1]
+            gap = text.brief_gap(cached, tokens)
+            self._cut(row, gap, brief=gap != text.full_gap())
 
     def backlog(self, row: Row) -> int:
         state = self._states[row]
@@ -107,11 +140,24 @@ class AssistantModel(Drafter):
         """What looks wrong with it, whether or not it pays."""
         return None
 
+    def _continue(self, row: Row, before: Excerpt) -> None:
+        """A conversation's next turn keeps its gap, so that the row's cache still serves."""
+        text = self._states[row].text
+        if min(common_prefix(before.whole.ids, text.whole.ids), text.whole.settled) > before.gap.end:
+            self._cut(row, before.gap, before.brief)
+
+    def _cut(self, row: Row, gap: Gap, brief: bool) -> None:
+        """Its cache stays as it is until it next reads."""
+        text = self._states[row].text
+        if gap != text.gap:
+            text.cut(gap, brief)
+            self._states[row] = _State(text)
+
     def _proposal(self, rows: Sequence[Row], drafts: Sequence[Draft], steps: int) -> Proposal:
         proposal = Proposal([], steps)
         for row, draft in zip(rows, drafts, strict=True):
             self._record(row, draft)
-            proposal.drafts.append(self._states[row].text.to_target(draft))
+            proposal.drafts.append(self._states[row].text.whole.to_target(draft))
             self.tally.add(row, proposal.drafts[-1])
         return proposal
 
@@ -169,8 +215,9 @@ class AssistantModel(Drafter):
                 self._prefixes.tokens(chunk.row).extend(chunk.tokens)
 
     def _next_chunk(self, row: Row, widest: int) -> Window | None:
-        traits, ids, start = self.runner.traits, self._states[row].text.ids, len(self._prefixes.tokens(row.index))
-        checkpoints = row.checkpoints if traits.checkpoints and not self._translates else ()
+        traits, text, start = self.runner.traits, self._states[row].text, len(self._prefixes.tokens(row.index))
+        ids = text.ids
+        checkpoints = text.places(() if self._translates else row.checkpoints) if traits.checkpoints else ()
         end = chunk_end(start, len(ids), checkpoints) if checkpoints else len(ids)
         if end == len(ids) and end - start <= min(widest, traits.chunk):
             return None

@@ -19,6 +19,7 @@ from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
+from gaudi_spec.drafters.excerpt import excerpt_limit
 from gaudi_spec.drafters.forced import ForcedTokens
 from gaudi_spec.drafters.lookup import SuffixLookup
 from gaudi_spec.drafters.past_answers import PastAnswers
@@ -65,7 +66,8 @@ class Engine(BaseEngine):
             self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)
         elif assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
-            self._drafter = AssistantModel(assistant, target.vocab_size, bridge, guessers)
+            limit = excerpt_limit(assistant, target)
+            self._drafter = AssistantModel(assistant, target.vocab_size, bridge, guessers, limit)
         self._drafters = [*guessers, *filter(None, [self._drafter]), *drafters]
         self._clock = clock
         self._pacer = Pacer(target, self._drafters, clock)

@@ -1,7 +1,7 @@
 """Decides, for one drafter that costs time, whether to run it in this round: to draft, to probe, or not at all."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gaudi_spec.decoding.draft import Draft
@@ -18,6 +18,7 @@ _PROBE_SHARE = 0.01  # of decoding time, spent on checking whether an idle draft
 _HORIZON = 100  # a young answer is expected to go on for this many tokens, which repay the drafter's catch-up prefill
 _STAKE = 4  # the most time, in plain steps, to risk on that prefill
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
+_EXCERPT_STAKE, _EXCERPT_SAVING = 0.4, 0.4  # shares of the stake, and of what drafting will save, to spend on reading
 _REST = 7  # rounds for which a drafter that was not worth asking is not even considered
 _TRIAL_STEPS = 3  # the most that it takes in a round until its step has been timed
 _FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
@@ -62,14 +63,20 @@ class Bidder:
             self._verdict = "no room" if places else None
             return None
         rooms = self._best_rows(now, rooms)
-        backlog = sum(self.source.drafter.backlog(now.rows[at]) for at in rooms)
         required = max((room for at, room in rooms.items() if now.rows[at].fixed_length), default=0)
         if all(now.rows[at].fixed_length for at in rooms):
-            return Bid(rooms, backlog, 0, required, required)
+            return Bid(rooms, self._backlog(now, rooms), 0, required, required)
 
         _, worth, steps = self._outlook(now, rooms, [Draft()] * len(rooms))
         gain = worth - now.payoff.best_cut(now.offers).worth
-        if not self._repays_backlog(now, rooms, backlog, gain):
+        rows = [now.rows[at] for at in rooms]
+        stake, saving = self._stake(now, rows), self._saving(now, rows, gain)
+        allowance = int(min(_EXCERPT_STAKE * stake, _EXCERPT_SAVING * saving) / max(self.costs.prefill(), 1e-9))
+        for row in rows:
+            if not row.fixed_length:
+                self.source.drafter.allow(row, allowance)
+        backlog = self._backlog(now, rooms)
+        if (prefill := backlog * self.costs.prefill()) > stake or prefill >= saving:
             return Bid(rooms, backlog, gain, required, required)
         # Where evidence is dear to read back, the length is settled now.
         length = steps if self._runner.queue else max(rooms.values())
@@ -187,12 +194,16 @@ class Bidder:
         acceptance = (1 + self.source.record(row).acceptance) / 2
         return sum(rival.offer.survival[:3]) > acceptance + acceptance**2 + acceptance**3
 
-    def _repays_backlog(self, now: Round, rooms: Mapping[int, int], backlog: int, gain: float) -> bool:
-        rows = [now.rows[at] for at in rooms]
-        prefill = backlog * self.costs.prefill()
+    def _backlog(self, now: Round, rooms: Mapping[int, int]) -> int:
+        return sum(self.source.drafter.backlog(now.rows[at]) for at in rooms)
+
+    def _stake(self, now: Round, rows: Sequence[Row]) -> float:
+        return (_STAKE + _STAKE_A_TOKEN * max(map(_least_tokens, rows))) * now.plain
+
+    def _saving(self, now: Round, rows: Sequence[Row], gain: float) -> float:
+        """The time that drafting will save until the answers end."""
         rounds_ahead = max(map(_expected_tokens, rows)) * max(1 - self.source.record(rows[0]).acceptance, 0.25)
-        stake = (_STAKE + _STAKE_A_TOKEN * max(map(_least_tokens, rows))) * now.plain
-        return prefill <= stake and gain * max(rounds_ahead, 1) > now.rate * prefill
+        return max(gain, 0) * max(rounds_ahead, 1) / now.rate
 
 
 def _least_tokens(row: Row) -> int:

@@ -27,6 +27,12 @@ def pair(noise, step=0.05, verify=flat, asynchronous=False, memory=None, vocab_s
     return toy_engine(target, ToyRunner(guesses, cost=lambda size: step * steep(size), **shared))
 
 
+@pytest.fixture
+def whole_texts(monkeypatch):
+    """The assistant takes no excerpts, as a trained drafter takes none."""
+    monkeypatch.setattr("gaudi_spec.engine.engine.excerpt_limit", lambda *_: None)
+
+
 def speed(engine, **changes):
     engine.generate(PROMPTS, **{"max_new_tokens": 100, "prompt_lookup": False} | changes)
     return engine.statistics.tokens_per_second
@@ -95,21 +101,21 @@ def test_the_first_token_never_waits_for_the_assistant():
     assert engine.assistant.steps
 
 
-def test_a_backlog_that_the_answer_cannot_repay_is_not_read():
+def test_a_backlog_that_the_answer_cannot_repay_is_not_read(whole_texts):
     engine = pair(0)
     engine.generate(list(range(200)) * 10, max_new_tokens=40, prompt_lookup=False)
     assert not engine.assistant.steps
     assert "reading the prompt" in engine.advice()
 
 
-def test_an_answer_that_ends_early_has_not_paid_for_a_long_prompt():
+def test_an_answer_that_ends_early_has_not_paid_for_a_long_prompt(whole_texts):
     engine, prompt = pair(0.2, step=0.09, verify=steep), [*range(200), *range(200)]
     end = engine.target.greedy(prompt, 10)[-1]
     engine.generate(prompt, max_new_tokens=128, eos_token_ids=[end], prompt_lookup=False)
     assert engine.statistics.tokens_per_second > 0.97
 
 
-def test_the_targets_reading_tells_how_soon_the_assistant_can_catch_up():
+def test_the_targets_reading_tells_how_soon_the_assistant_can_catch_up(whole_texts):
     engine = pair(0, step=0.08, verify=lambda size: max(1, size / 10))
     engine.assistant.cost = lambda size: 0.08 * max(1, size / 10)
     origins = [token.origin for token in engine.stream([*range(200), *range(200)], prompt_lookup=False)]
