@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import require
+from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.models.config import caps_attention
 from gaudi_spec.options import LoadOptions
@@ -22,6 +24,12 @@ def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -
     use_threads(options)
     eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
     model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
+    try:  # a config that makes no sense ends up here, since every other runner has refused it
+        with torch.no_grad():
+            model(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        message = f"transformers cannot run {checkpoint.name}: {first_line(error)} Check its config.json."
+        raise InputError(message) from error
     return from_model(model, options, prompts)
 
 

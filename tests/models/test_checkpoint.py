@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import gaudi_spec
 from gaudi_spec import GaudiSpecError
 from gaudi_spec.loading import prepare as loading
 from gaudi_spec.options import LoadOptions
+from tests.support.families import NEW_FAMILIES, new_checkpoint
+from tests.support.fuzz import spoiled
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.both_envs
@@ -145,6 +148,21 @@ def test_a_damaged_folder_is_refused_in_one_line(tmp_path, damage, message):
     with pytest.raises(GaudiSpecError, match=message) as refusal:
         gaudi_spec.load(tmp_path)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="it validates no config")
+@pytest.mark.parametrize("family", NEW_FAMILIES)
+def test_a_spoiled_config_decodes_or_is_refused_in_one_line(tmp_path, family):
+    file, dice = Path(new_checkpoint(tmp_path, family), "config.json"), random.Random(family)
+    config, answers, refusals = json.loads(file.read_text()), [], []
+    unbuilt, unrun = {"hidden_act": "x", "hidden_activation": "x"}, {"num_experts_per_tok": 9, "top_k_experts": 9}
+    for changed in (config, config | unbuilt, config | unrun, *(spoiled(config, dice) for _ in range(6))):
+        file.write_text(json.dumps(changed))
+        try:
+            answers.append(gaudi_spec.load(tmp_path, threads=1).generate(PROMPT, max_new_tokens=1))
+        except GaudiSpecError as error:
+            refusals.append(str(error))
+    assert answers and refusals and "\n" not in "".join(refusals)
 
 
 def test_an_assistant_with_the_targets_tokenizer_file_does_not_load_it(tiny_target, tiny_assistant, tmp_path):

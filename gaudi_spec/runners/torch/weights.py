@@ -106,6 +106,9 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOpti
             model, report = _from_tensors(model_class, _fresh_config(checkpoint, options), tensors, keywords)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise GaudiSpecError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
+    except (ArithmeticError, AssertionError, LookupError, TypeError) as error:  # from values that it does not validate
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"transformers cannot build {checkpoint.name}: {reason} Check its config.json.") from error
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise _MissingTensorsError(
