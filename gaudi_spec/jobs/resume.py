@@ -37,6 +37,8 @@ _MODEL_FILES = (
     *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*"),
 )
 _TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "scheduler.bin")
+# How the native runner rounds int4 and quantized checkpoints. Raise it when a release gives them other values.
+_ROUNDING = 2
 _BLOCK = 2**23
 
 
@@ -78,6 +80,8 @@ def make_recipe(settings: Mapping[str, Any], target: Checkpoint, options: LoadOp
     if target.adapter:  # which may have been given as the model
         settings = {**settings, "peft_model": target.adapter.name}
         paths["peft_model"] = (target.adapter.path,)
+    if settings["runner"] == "native" and (options.quantize == "int4" or target.quantized):
+        settings = {**settings, "rounding": _ROUNDING}
     if options.gaudi.quant_config:
         paths["quant_config"] = (user_path(options.gaudi.quant_config),)
     return Recipe(settings, {name: _digests(*places) for name, places in paths.items()})
@@ -120,6 +124,9 @@ def _changes(earlier: Recipe, current: Recipe) -> Iterator[str]:
             continue
         if name == "prompts_sha256":
             yield "the prompts are not the same"
+        elif name == "rounding":
+            if all(before.get(other) == now[other] for other in ("quantize", "runner")):
+                yield "the release was another, which rounded the weights differently"
         elif name == "runner":  # which may have been chosen without a flag
             yield f"it ran as with --runner {before[name]}, and would now run on {now[name]}"
         else:

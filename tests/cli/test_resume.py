@@ -117,6 +117,18 @@ def test_a_model_whose_files_have_changed_is_refused(resume, change, file):
     assert f"target has another {file}" in resume(between=change).error
 
 
+def test_int4_goes_on_unless_an_earlier_release_rounded_it(resume, tmp_path):
+    def as_before_calibration():
+        (file,) = tmp_path.glob("out2/generations.settings.json")
+        recipe = json.loads(file.read_text())
+        del recipe["settings"]["rounding"]
+        file.write_text(json.dumps(recipe))
+
+    assert resume(["--quantize", "int4"]).code == 0
+    assert "differ: quantize was" in resume(["--quantize", "int4"], ["--quantize", "int8"]).error
+    assert "rounded the weights differently" in resume(["--quantize", "int4"], between=as_before_calibration).error
+
+
 def test_a_shard_of_any_name_counts(resume):
     weights = load_file("target/model.safetensors")
     torch.save(weights, "target/part.bin")

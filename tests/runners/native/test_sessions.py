@@ -18,10 +18,11 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from tests.support import drafters
 from tests.support.chats import FAMILIES as CHATS
 from tests.support.chats import tool
-from tests.support.families import NEW_FAMILIES, new_checkpoint
+from tests.support.families import NEW_FAMILIES, new_checkpoint, new_model
+from tests.support.gguf_files import Kind, gguf_file
 from tests.support.random_drafters import random_drafter
 from tests.support.sessions import Arrival, assert_as_alone, come_and_go
-from tests.support.tiny import CORPUS, VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
+from tests.support.tiny import CORPUS, VOCAB_SIZE, tiny_checkpoint, tiny_model, tiny_tokenizer
 
 CONTEXT = 768  # enough for sliding layers to keep a ring, and not the whole text
 FAMILIES = ("llama", "gpt2", *NEW_FAMILIES)
@@ -36,6 +37,8 @@ PAIRS = [
 ]
 PRECISIONS = ("int8", "int4", "none")
 CASES = [(*pair, precision) for pair in PAIRS for precision in PRECISIONS]
+GGUF_TYPES = {"llama": "Q4_0", "mixtral": "Q4_1", "qwen3_5": "Q4_1", "gpt_oss": "MXFP4"}  # each kind of four bits
+CASES += [(family, "sibling", kind) for family, kind in GGUF_TYPES.items()]
 USUAL_CASES = CASES[::11]  # without the option
 
 PARTS = [[*range(1, 41), 0], [*range(1, 21)], [2, 3, 0], [9], [*range(100, 164)]]  # the last is exactly a chunk
@@ -62,10 +65,10 @@ def pytest_generate_tests(metafunc):
 def test_every_row_has_the_bits_of_its_prompt_decoded_alone_and_plainly(
     family, drafter, precision, tmp_path, pytestconfig, record_property
 ):
-    target, assistant = _save_pair(tmp_path, family, drafter)
-    loaded, reference = (
-        gaudi_spec.load(target, one, runner="native", quantize=precision, threads=1) for one in (assistant, None)
-    )
+    in_gguf = precision not in PRECISIONS
+    target, assistant = _save_gguf(tmp_path, family) if in_gguf else _save_pair(tmp_path, family, drafter)
+    options = {"runner": "native", "quantize": "none" if in_gguf else precision, "threads": 1}
+    loaded, reference = gaudi_spec.load(target, assistant, **options), gaudi_spec.load(target, **options)
     engine = _with_cheap_drafts(loaded, assistant if drafter == "another tokenizer" else None)
     dice, counts = random.Random(f"{family} {drafter} {precision}"), Counter()
     encoder = PromptEncoder(_tokenizer(), engine.prompts.max_context, (0,), VOCAB_SIZE)
@@ -76,7 +79,8 @@ def test_every_row_has_the_bits_of_its_prompt_decoded_alone_and_plainly(
         assert_as_alone(reference, tokens)
         for request, got in tokens.items():
             counts.update(label for token in got for label in _labels(request, token))
-    assert counts["of rows with rejected drafts"] and counts["from target"] < counts["compared"]
+    assert counts["from target"] < counts["compared"]
+    assert counts["of rows with rejected drafts"] or (drafter, precision) == ("self", "int4")  # the same weights
     counts |= dict.fromkeys((f"with {drafter}", f"at precision {precision}"), counts["compared"])
     record_property("tokens", dict(counts))
 
@@ -99,6 +103,12 @@ def _save_pair(folder, family, drafter):
     if drafter in makers:
         return target, makers[drafter]()
     return target, random_drafter(folder / "assistant", drafter, transformers.AutoConfig.from_pretrained(target))
+
+
+def _save_gguf(folder, family):
+    make = partial(new_model if family in NEW_FAMILIES else tiny_model, family, max_position_embeddings=CONTEXT)
+    target = gguf_file(folder / "target.gguf", make(), Kind[GGUF_TYPES[family]])
+    return target, gguf_file(folder / "assistant.gguf", make(), Kind.Q8_0)
 
 
 def _with_cheap_drafts(loaded, other_tokenizer):
