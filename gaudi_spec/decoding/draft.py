@@ -16,7 +16,7 @@ class Unread(Protocol):
         """Their tokens and their evidence."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Draft:
     """Guesses at a row's next tokens."""
 
@@ -38,6 +38,8 @@ class Draft:
         return len(self.tokens) + len(self.runner_ups)
 
     def head(self, count: int, runner_ups: Iterable[RunnerUp] = ()) -> "Draft":
+        if count >= len(self.tokens) and not self.runner_ups:
+            return self
         kept = {runner_up: self.runner_ups[runner_up] for runner_up in runner_ups}
         return Draft(
             self.origin, self.tokens[:count], self.evidence[:count], self.drawn_from[:count], kept, self.unread

@@ -18,7 +18,7 @@ class Calibration(NamedTuple):
 
 
 def confidence_grade(confidence: float) -> int:
-    return min(int(confidence * 10), 9) if confidence > 0 else 0  # also for NaN, from a broken model
+    return 9 if confidence >= 0.9 else int(confidence * 10) if confidence > 0 else 0  # 0 for a broken model's NaN too
 
 
 # For evidence that is a model's probability for its own token.

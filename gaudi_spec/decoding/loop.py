@@ -101,7 +101,7 @@ class Loop:
         for depth, guess in enumerate([*draft.tokens, None]):
             row.cached = len(row.ids)  # slots past this hold rejected drafts, and are overwritten later
             choice = next(choices)
-            runner_up = (depth, choice.token) in draft.runner_ups
+            runner_up = draft.runner_ups and (depth, choice.token) in draft.runner_ups
             tokens.append(row.commit(choice, draft.origin if choice.token == guess or runner_up else "target"))
             if runner_up and not row.completion.finish_reason:  # the next window reads it again, to store it
                 tokens.append(row.commit(next(choices), "target"))
@@ -137,5 +137,5 @@ class Loop:
 
 def _window(row: Row, draft: Draft) -> Window:
     tokens, drafts = row.ids[row.cached :] + draft.tokens, len(draft.tokens)
-    runner_ups = [(len(row.ids) + depth, token) for depth, token in draft.runner_ups]
+    runner_ups = [(len(row.ids) + depth, token) for depth, token in draft.runner_ups] if draft.runner_ups else []
     return Window(row.index, row.cached, tokens, drafts + 1, row.long, runner_ups, drafts)

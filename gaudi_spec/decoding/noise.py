@@ -9,7 +9,6 @@ import secrets
 import struct
 from array import array
 from enum import IntEnum
-from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ import torch
 from gaudi_spec.decoding.request import Request
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
-_RECENT_KEYS = 32
+_PLACE = struct.Struct("<3q").pack
 _BELOW_ONE = 1 - 2**-24
 
 
@@ -31,23 +30,28 @@ class Use(IntEnum):
 
 
 class Noise:
-    """The keys of one request."""
+    """The keys of one request. A key is two little-endian int32 words for `exponentials`."""
 
     def __init__(self, request: Request) -> None:
         seed = secrets.randbits(64) if request.settings.seed is None else request.settings.seed
         prompt = array("q", request.prompt_ids).tobytes()
-        secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
-        self.key = lru_cache(_RECENT_KEYS)(partial(_key, secret))  # both models ask for each, and often in two rounds
+        self._secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
+        self._first, self._recent = 0, list[bytes]()  # both models ask for each shared key, and often in two rounds
+
+    def key(self, position: int, use: Use = Use.SHARED, attempt: int = 0) -> bytes:
+        return hashlib.blake2b(self._secret + _PLACE(position, use, attempt), digest_size=8).digest()
+
+    def keys(self, position: int, count: int) -> list[bytes]:
+        """The shared ones from this position on."""
+        recent = self._recent[position - self._first :] if position >= self._first else []
+        while len(recent) < count:
+            recent.append(self.key(position + len(recent)))
+        self._first, self._recent = position, recent
+        return recent[:count]
 
     def coin(self, position: int) -> float:
         """Uniform in [0, 1)."""
-        return (self.key(position, Use.COIN)[0] & 0xFFFFFF) / 2**24
-
-
-def _key(secret: bytes, position: int, use: Use = Use.SHARED, attempt: int = 0) -> tuple[int, int]:
-    """Two int32 words for `exponentials`."""
-    digest = hashlib.blake2b(secret + struct.pack("<3q", position, use, attempt), digest_size=8).digest()
-    return struct.unpack("<2i", digest)
+        return int.from_bytes(self.key(position, Use.COIN)[:3], "little") / 2**24
 
 
 def exponentials(token_ids: Array, first: Array, second: Array) -> Array:

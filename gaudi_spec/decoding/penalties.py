@@ -29,29 +29,21 @@ class Penalties:
         )
         self.constraint = Constraint(request.matcher, settings.eos_token_ids or ()) if request.matcher else None
         self.shapes = bool(self.constraint or settings.biases)  # whether `bias` or `mask` can have any effect
-
-    @property
-    def follows_drafts(self) -> bool:
-        """Whether a position's description depends on which tokens the drafts before it are."""
-        settings = self._settings
-        counted = self.seen is not None or settings.presence_penalty or settings.frequency_penalty
-        return bool(counted or self.constraint or any(len(word) > 1 for word in settings.bad_words_ids))
+        self._counted = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._always = self.shapes or self.seen is not None or bool(settings.bad_words_ids)
+        phrases = any(len(word) > 1 for word in settings.bad_words_ids)
+        # Whether a position's description depends on which tokens the drafts before it are.
+        self.follows_drafts = bool(self._counted or self.seen is not None or self.constraint or phrases)
 
     @property
     def active(self) -> bool:
-        settings = self._settings
-        return (
-            self.shapes
-            or self.seen is not None
-            or bool(settings.bad_words_ids)
-            or self._length < settings.min_new_tokens
-        )
+        return self._always or self._length < self._settings.min_new_tokens
 
     def bias(self, drafts: Sequence[int] = ()) -> dict[int, float]:
         """What is added to some tokens' logits."""
         settings = self._settings
         bias = dict(settings.logit_bias or {})
-        if settings.presence_penalty or settings.frequency_penalty:
+        if self._counted:
             for token, count in (self._counts + Counter(drafts)).items():
                 bias[token] = bias.get(token, 0) - settings.presence_penalty - settings.frequency_penalty * count
         return bias
@@ -70,8 +62,9 @@ class Penalties:
 
     def commit(self, token: int) -> str | None:
         """Returns why the answer cannot go on, if it cannot."""
-        self._counts[token] += 1
         self._length += 1
+        if self._counted:
+            self._counts[token] += 1
         if self.seen is not None:
             self.seen[token] = True
         failure = self.constraint.commit(token) if self.constraint else None

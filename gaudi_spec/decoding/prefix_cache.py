@@ -47,6 +47,10 @@ def common_prefix(first: list[int], second: list[int], start: int = 0) -> int:
     """The length of the shared beginning, given that the first `start` tokens agree."""
     end = min(len(first), len(second))
     start = min(start, end)
+    if end - start <= WORTH_A_STEP:  # as after a round
+        while start < end and first[start] == second[start]:
+            start += 1
+        return start
     while start < end:  # by slices, which compare much faster than items; short ones first, as most texts part early
         middle = min((start + end + 1) // 2, 2 * start + 4)
         start, end = (middle, end) if first[start:middle] == second[start:middle] else (start, middle - 1)

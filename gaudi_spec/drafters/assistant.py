@@ -233,6 +233,8 @@ class AssistantModel(Drafter):
     def _rewind(self, row: Row) -> int:
         """Drop the cached tokens that the text does not have, and its last one. Returns how many stay."""
         state, cached = self._states[row], self._prefixes.tokens(row.index)
+        if not state.unread and (state.kept or 0) <= len(cached) == state.agreed < len(state.text.ids):
+            return state.agreed  # it is asked several times in a round
         if state.unread:
             (start, draft), state.unread = state.unread, None
             cached[start:] = draft.tokens[: len(cached[start:])]

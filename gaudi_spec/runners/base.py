@@ -181,5 +181,6 @@ class Runner(ABC):
             if not all(self.traits.runner_ups and start <= slot < end for slot, _ in runner_ups):
                 raise ValueError("a runner-up needs a runner that takes them, and a slot of its window")
             tokens = [*tokens, *(token for _, token in runner_ups)]
-        if min(tokens) < least_id or max(tokens) >= self.vocab_size:
-            raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")
+        for token in tokens:  # quicker than min and max, for the few of a round
+            if not least_id <= token < self.vocab_size:
+                raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")

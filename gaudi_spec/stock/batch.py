@@ -98,7 +98,7 @@ class Batch:
         ids, mask = padded(texts, width)
         keywords = _keywords(self._settings, library.keywords) | {"num_return_sequences": samples}
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([self._after_step])
-        seed = self._rows[0].noise.key(0)[0] % 2**31
+        seed = int.from_bytes(self._rows[0].noise.key(0), "little") % 2**31
         sequences = library.generate(ids, mask, self._settings, seed, **keywords)[:, width:].tolist()
         self._unread = None
         if self._stepwise:

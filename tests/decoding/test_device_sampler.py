@@ -1,10 +1,13 @@
 """The device sampler makes the host's choices, also while it runs a step ahead."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from gaudi_spec import Settings
 from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.decoding.sampling.choosing import Choosing
 from tests.support.toy import ToyRunner, table, toy_engine, toy_pair
 
 PROMPTS = [[1, 2, 3], [4] * 30, [5, 6], [7, 8, 9, 7, 8], [3]]
@@ -27,6 +30,8 @@ def texts(engine, settings, batch_size=3):
         {"top_p": 0.6},
         {"top_p": 0.0},
         {"top_k": 1},
+        {"top_k": 300, "top_p": 0.5, "temperature": 0.7},
+        {"top_p": 0.9, "min_p": 0.1, "temperature": 0.3},
         {"top_k": graphs.BEST, "top_p": 0.5},
         {"top_k": 2 * graphs.BEST},
         {"top_k": 2 * graphs.BEST, "top_p": 0.8, "min_p": 0.01, "temperature": 3.0},
@@ -56,6 +61,35 @@ def test_rows_that_end_and_join_while_a_step_is_under_way_waste_no_step_of_the_o
     windows = [window for step in device.target.steps for window in step]
     assert sum(window.drafts for window in windows) > len(windows) / 3  # those that ran ahead
     assert len(windows) <= sum(map(len, host.target.steps)) + 2 * len(PROMPTS)  # an end token, and a prefix, for each
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_text_that_is_flat_in_places_is_the_hosts_and_seldom_chosen_twice(wide_tables, drafts, checkpoints):
+    logits = wide_tables[0] * np.where(np.arange(len(wide_tables[0])) % 5, 6, 0.1)[:, None].astype(np.float32)
+    host, device = (
+        toy_engine(*(ToyRunner(logits, asynchronous=on_device) for _ in range(2))) for on_device in (False, True)
+    )
+    device.target.change(checkpoints=checkpoints)
+    settings = Settings(200, do_sample=True, temperature=0.8, top_p=0.9, seed=0, num_assistant_tokens=drafts)
+    with mock.patch.object(Choosing, "_choose_again", autospec=True, side_effect=Choosing._choose_again) as again:
+        assert device.generate([1], settings).token_ids == host.generate([1], settings).token_ids
+    assert 2 <= again.call_count <= 3
+
+
+def test_greedy_rows_beside_sampled_ones_take_the_first_of_equal_tokens(wide_tables):
+    mixed = [
+        Settings(12),
+        Settings(12, do_sample=True, top_p=0.3, seed=0),
+        Settings(12, do_sample=True, top_k=7, seed=0),
+    ]
+
+    def decode(on_device):
+        engine = toy_engine(ToyRunner(wide_tables[1].clip(max=5), asynchronous=on_device))
+        requests = [engine.prompts.request(prompt, settings) for prompt, settings in zip(PROMPTS, mixed, strict=False)]
+        return {token.request.prompt_ids: token.completion.token_ids for token in engine.run(requests, batch_size=3)}
+
+    assert decode(True) == decode(False)
 
 
 def test_lookup_ends_a_run_of_steps_that_were_launched_ahead():

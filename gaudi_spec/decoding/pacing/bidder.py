@@ -106,7 +106,8 @@ class Bidder:
     def close_round(self, seconds: float) -> None:
         if self._verdict:
             self.verdicts[self._verdict] += 1
-            self._credit += _PROBE_SHARE * seconds if self._verdict in ("backlog", "not worth it") else 0
+            share = _PROBE_SHARE / (2 if self._target.queue else 1)  # a probe also leaves a card idle for as long again
+            self._credit += share * seconds if self._verdict in ("backlog", "not worth it") else 0
         self._verdict = self._verdict if self._resting else None
 
     def _run(self, now: Round, bid: Bid, replace: bool) -> float:

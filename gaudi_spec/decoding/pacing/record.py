@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gaudi_spec.decoding.draft import Draft, RunnerUp
 from gaudi_spec.decoding.drafter import Calibration
+from gaudi_spec.runners.base import MAX_DRAFTS
 
 _MEMORY = 0.997  # the weight that an observation keeps at each later one
 _PRIOR_WEIGHT = 5  # in observations
@@ -23,22 +24,21 @@ class _Grades:
     """For each grade of evidence, the chance that the target agrees."""
 
     def __init__(self, calibration: Calibration) -> None:
-        self._grade, self._priors, _ = calibration
+        self.grade, self._priors, _ = calibration
         self.chances = list(self._priors)
         self.tries = [0.0] * len(self._priors)
         self._hits = [0.0] * len(self._priors)
 
     def chance(self, evidence: float) -> float:
-        return self.chances[self._grade(evidence)]
+        return self.chances[self.grade(evidence)]
 
-    def observe(self, judged: Sequence[tuple[float, bool]]) -> None:
-        """Tokens of one round, each with its evidence and whether it was right."""
+    def observe(self, judged: Sequence[tuple[int, bool]]) -> None:
+        """Tokens of one round, each with its grade and whether it was right."""
         if not judged:
             return
         memory = _MEMORY ** len(judged)
         self._hits, self.tries = [hits * memory for hits in self._hits], [tries * memory for tries in self.tries]
-        for evidence, hit in judged:
-            grade = self._grade(evidence)
+        for grade, hit in judged:
             self._hits[grade] += hit
             self.tries[grade] += 1
         # A drafter that fails at one grade is likely to fail at the others, so all the priors shrink together.
@@ -61,7 +61,8 @@ class Record:
     def survival(self, draft: Draft) -> list[float]:
         """For each token, the chance that it and all before it are accepted."""
         if draft.unread:
-            return [self.acceptance**depth for depth in range(1, len(draft.tokens) + 1)]
+            self._unseen = self._unseen or [self.acceptance**depth for depth in range(1, MAX_DRAFTS + 1)]
+            return self._unseen[: len(draft.tokens)]
         chances, alive = [], 1.0
         for evidence in draft.evidence:
             alive *= self._drafts.chance(evidence)
@@ -79,21 +80,23 @@ class Record:
 
     def learn(self, outcomes: Sequence["Outcome"]) -> None:
         """From one round. The committed tokens judge a draft whether or not it was verified."""
-        drafts, runner_ups = [], []
+        drafts, runner_ups, grade_of, chances = [], [], self._drafts.grade, self._drafts.chances
         for draft, committed, row in outcomes:
             for guess, evidence, token in zip(draft.tokens, draft.evidence, committed, strict=False):
-                row.observe(self._drafts.chance(evidence), guess == token)
-                drafts.append((evidence, guess == token))
-                if guess != token:
+                grade, hit = grade_of(evidence), guess == token
+                row.observe(chances[grade], hit)
+                drafts.append((grade, hit))
+                if not hit:
                     break
             for (depth, token), probability in draft.runner_ups.items():
                 if depth < len(committed) and draft.tokens[:depth] == list(committed[:depth]):
-                    runner_ups.append((probability, token == committed[depth]))
+                    runner_ups.append((self._runner_ups.grade(probability), token == committed[depth]))
         self._drafts.observe(drafts)
         self._runner_ups.observe(runner_ups)
         self._summarize()
 
     def _summarize(self) -> None:
+        self._unseen: list[float] = []  # the survival of drafts whose evidence is still on a device
         counts = [tries + _PRIOR_WEIGHT * share for tries, share in zip(self._drafts.tries, self._shares, strict=True)]
         total = sum(counts)
         # What to expect of a token that is not drafted yet: for each grade, how often it occurs and its chance.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.drafter import Drafter
@@ -23,15 +24,14 @@ class Source:
         self._records = {greedy: Record(self.drafter.calibration) for greedy in (False, True)}
 
     def record(self, row: Row) -> Record:
-        return self._records[row.settings.greedy]
+        return self._records[row.greedy]
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A row's draft, with who made it and what it promises."""
 
-    draft: Draft = field(default_factory=Draft)
-    offer: Offer = field(default_factory=Offer)
+    draft: Draft = Draft()
+    offer: Offer = Offer()
     source: Source | None = None
 
     @property
@@ -68,8 +68,8 @@ class Round:
 
     def rooms(self, drafter: Drafter, places: Sequence[int]) -> dict[int, int]:
         """How many tokens the drafter may propose, for those of these rows where it has any room."""
-        rooms = {at: min(self.limits[at], drafter.room(self.rows[at])) for at in places if self.limits[at]}
-        return {at: room for at, room in rooms.items() if room > 0}
+        limits, rows = self.limits, self.rows
+        return {at: room for at in places if limits[at] and (room := min(limits[at], drafter.room(rows[at]))) > 0}
 
     def enter(self, at: int, source: Source, draft: Draft, room: int) -> Candidate:
         """Note a proposal for learning, and return the part of it that could be verified."""
@@ -83,7 +83,9 @@ class Round:
         # Under the rejection rule, leaving out a sampled draft for looking unlikely would bias the text.
         required = len(draft.tokens) if row.fixed_length or draft.drawn_from else 0
         trust = source.rows[row].trust
-        survival = [chance * trust**depth for depth, chance in enumerate(source.record(row).survival(draft), 1)]
+        survival = source.record(row).survival(draft)
+        if trust < 1:
+            survival = [chance * trust**depth for depth, chance in enumerate(survival, 1)]
         return Candidate(draft, Offer(survival, required, self.weights[at], trust), source)
 
     def cut(self) -> list[Draft]:

@@ -12,7 +12,14 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.sampling.device_chain import UnreadRecord
 from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.sampling.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
+from gaudi_spec.decoding.sampling.positions import (
+    Position,
+    leaves_few_tokens,
+    mode_for,
+    set_keys,
+    settings_fields,
+    upload_penalties,
+)
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import record_length
@@ -29,13 +36,19 @@ class Verified(NamedTuple):
 class Choosing:
     """First its `inputs` go on a tape, then `launch`, then `read`."""
 
-    def __init__(self, queue: Queue, count: int, verified: Sequence[Verified]) -> None:
+    def __init__(self, queue: Queue, count: int, verified: Sequence[Verified], try_best: bool = False) -> None:
+        """With `try_best` it looks among the best tokens first, and no other may launch before its `read`."""
         self._queue, self._count, self._verified = queue, count, verified
         rows = [row for row, _, _ in verified]
         self._mode = mode_for(rows, exact=True)
         self._penalized = any(row.penalties.active for row in rows)
         self._logprobs = any(row.settings.logprobs is not None for row in rows)
+        samplings = {row.sampling for row in rows}
         self._drawn_from = next((draft.drawn_from[0].table for _, draft, _ in verified if draft.drawn_from), None)
+        plain = self._mode is not Mode.GREEDY and self._drawn_from is None and not self._logprobs
+        self._among_best = try_best and plain and all(map(leaves_few_tokens, samplings))
+        self._only_top_p = all(one.temperature and not one.top_k for one in samplings)
+        self.overflowed: list[Row] = []  # the rows for which the best tokens were too few
         self.inputs = [] if self._mode is Mode.GREEDY else [self._fields(rows)]
 
     def launch(self, logits: Tensor, tape: Tensor) -> Tensor:
@@ -48,7 +61,10 @@ class Choosing:
                 for depth, at in enumerate(run)
             ]
             scores = queue.run(graphs.penalize, logits, *upload_penalties(queue, logits, positions))
-        result, tape = queue.run(graphs.choose, scores, tape, self._mode, self._drawn_from)
+        if self._among_best:
+            result, tape, self._scaled = queue.run(graphs.choose_among_best, scores, tape, self._only_top_p)
+        else:
+            result, tape = queue.run(graphs.choose, scores, tape, self._mode, self._drawn_from)
         self._arrival: Callable[[], np.ndarray] = queue.fetch(
             queue.run(graphs.add_logprobs, logits, result) if self._logprobs else result
         )
@@ -60,6 +76,9 @@ class Choosing:
         end = count + record_length(self._queue.rows)
         if unread and unread.cells is None:
             unread.cells = values[count:end].tolist()
+        if self._among_best and self._scaled.shape[1] > graphs.BEST and (overflow := values[end:] > 0).any():
+            self.overflowed = [row for row, _, run in self._verified if overflow[run.start : run.stop].any()]
+            values = self._choose_again() if self.overflowed else values
         tokens = values[:count].astype(int).tolist()
         choices: dict[Row, Iterator[Choice]] = {}
         for row, _, run in self._verified:
@@ -70,12 +89,18 @@ class Choosing:
                 choices[row] = iter([self._scored(row, tokens[at], line) for at, line in zip(run, lines, strict=True)])
         return choices
 
+    def _choose_again(self) -> np.ndarray:
+        """Over all tokens. A step that ran ahead may have overwritten the logits by now."""
+        queue, fields = self._queue, self.inputs[0].copy()
+        fields[:, 0] = fields[:, 0] > 0
+        return queue.fetch(queue.run(graphs.choose, self._scaled, queue.upload([fields]), self._mode, None)[0])()
+
     def _fields(self, rows: Sequence[Row]) -> np.ndarray:
         runs = [run for _, _, run in self._verified]
         fields = settings_fields(self._count, rows, runs, self._drawn_from is not None)
-        keys = [row.noise.key(len(row.ids) + depth) for row, _, run in self._verified for depth in range(len(run))]
+        keys = [key for row, _, run in self._verified for key in row.noise.keys(len(row.ids), len(run))]
         set_keys(fields, [at for run in runs for at in run], keys)
-        for row, draft, run in self._verified:
+        for row, draft, run in self._verified if self._drawn_from is not None else ():
             for depth, line in enumerate(draft.drawn_from):
                 fields[run[depth], graphs.FIELDS :] = (
                     line.index,

@@ -39,8 +39,11 @@ class UnreadRecord:
     def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
         if self.cells is None:
             self.cells = self._queue.fetch(self._result)().tolist()
-        places = [-1 - token for token in placeholders]
-        return [int(self.cells[at]) for at in places], [self.cells[at + self._lanes] for at in places]
+        cells, lanes, tokens, evidence = self.cells, self._lanes, [], []
+        for token in placeholders:
+            tokens.append(int(cells[-1 - token]))
+            evidence.append(cells[lanes - 1 - token])
+        return tokens, evidence
 
 
 class DeviceChain:
@@ -83,7 +86,7 @@ class DeviceChain:
         parts = [step.inputs]
         if self._mode is not Mode.GREEDY:
             parts.append(fields := settings_fields(count, rows, runs, table is not None))
-            keys = [row.draft_key(depth) for row, run in zip(rows, runs, strict=True) for depth in range(len(run))]
+            keys = [key for row, run in zip(rows, runs, strict=True) for key in row.draft_keys(len(run))]
             set_keys(fields, [at for run in runs for at in run], keys)
             if table is not None:
                 fields[:, graphs.FIELDS] = range(count)
@@ -111,12 +114,11 @@ class DeviceChain:
 
     def _launch(self) -> None:
         queue, noted, self._noted = self._queue, self._noted, []
-        parts = [part for depth, step in enumerate(noted, self._depth) for part in self._inputs(step, depth)]
         drafted = self._record.tape if self._record else None
         before = self._launched() if self._constrained else [Draft()] * len(self._rows)
-        for draft in before:
+        for draft in before if self._constrained else ():
             draft.settle()
-        tape = queue.upload(parts)
+        tape = queue.upload(self._inputs(noted))
         for step in noted:
             scores, tape = self._runner.launch(step, tape, drafted)
             if self._penalized:  # for all but a grammar, the committed text is enough to guess by
@@ -129,18 +131,19 @@ class DeviceChain:
         self._depth += len(noted)
         self._record = UnreadRecord(queue, result, tape, self._lanes)
 
-    def _inputs(self, step: Pass, depth: int) -> list[np.ndarray]:
+    def _inputs(self, steps: Sequence[Pass]) -> list[np.ndarray]:
+        """Those of each step, and of the choice after it."""
         if self._mode is Mode.GREEDY:
-            return [step.inputs]
-        rows, count = self._rows, self._lanes
-        if not depth:
-            runs = [range(lane, lane + 1) for lane in range(len(rows))]
-            self._settings = settings_fields(count, rows, runs, self._drawn_from is not None)
-        fields = self._settings.copy()
-        set_keys(fields, slice(len(rows)), [row.draft_key(depth) for row in rows])
-        if self._drawn_from is not None:
-            fields[:, graphs.FIELDS] = range(depth * count, (depth + 1) * count)
-        return [step.inputs, fields]
+            return [step.inputs for step in steps]
+        rows, count, rejection = self._rows, self._lanes, self._drawn_from is not None
+        first, end = self._depth, self._depth + len(steps)
+        runs = [range(lane, len(steps) * count, count) for lane in range(len(rows))]
+        fields = settings_fields(len(steps) * count, rows, runs, rejection)
+        keys = [key for row in rows for key in row.draft_keys(end)[first:]]
+        set_keys(fields, [at for run in runs for at in run], keys)
+        if rejection:
+            fields[:, graphs.FIELDS] = range(first * count, end * count)
+        return [part for at, step in enumerate(steps) for part in (step.inputs, fields[at * count : (at + 1) * count])]
 
     def _launched(self) -> list[Draft]:
         """Each step has put its tokens and its confidences before those of the earlier ones."""

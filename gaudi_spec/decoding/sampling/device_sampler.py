@@ -6,6 +6,7 @@ choice after that step waits for the next round, so penalties and masks always f
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from gaudi_spec.decoding.sampling.host_sampler import HostChain, HostSampler
 from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, power_of_two
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import placeholder
+
+_FLAT_FOR = 32  # tokens
 
 
 class _Ahead(NamedTuple):
@@ -36,6 +39,8 @@ class DeviceSampler:
         self._host = HostSampler(runner)
         self._ahead: _Ahead | None = None
         self._drawn_from = torch.empty(0)  # under the rejection rule, the distributions of its drafts
+        # Rows for which the best tokens were too few, and the length of the answer at which they try those again.
+        self._flat: WeakKeyDictionary[Row, int] = WeakKeyDictionary()
 
     @property
     def under_way(self) -> bool:
@@ -49,16 +54,22 @@ class DeviceSampler:
         if not queue or any(row.request.processor for row in rows) or not all(map(_drawn_on_device, drafts)):
             return self._host.verify(_settled(windows, drafts), rows, drafts, run_ahead=False)
         unread = _leave_on_device(rows, drafts)
+        try_best = not any(len(row.completion.token_ids) < until and row in rows for row, until in self._flat.items())
 
         if ahead and (verified := _verified_ahead(ahead, windows, rows, drafts)):
-            choosings = [self._queue_round(queue, ahead.step, verified, run_ahead, logits=ahead.logits)]
+            choosings = [self._queue_round(queue, ahead.step, verified, run_ahead, try_best, logits=ahead.logits)]
         else:
             asked = {row.index: (row, draft) for row, draft in zip(rows, drafts, strict=True)}
             passes = self._runner.plan(windows)
-            run_ahead = run_ahead and len(passes) == 1
+            run_ahead, try_best = run_ahead and len(passes) == 1, try_best and len(passes) == 1
             drafted = unread.tape if unread else None
-            choosings = [self._queue_round(queue, step, _verified(step, asked), run_ahead, drafted) for step in passes]
+            choosings = [
+                self._queue_round(queue, step, _verified(step, asked), run_ahead, try_best, drafted) for step in passes
+            ]
         choices = {row: own for one in choosings if one for row, own in one.read(unread).items()}
+        for row in choosings[0].overflowed if choosings[0] else ():
+            self._flat[row] = 2 * len(row.completion.token_ids) + _FLAT_FOR
+            self._ahead = None  # it may have read another token
         for draft in drafts:
             draft.settle()
         return [choices[row] for row in rows]
@@ -76,7 +87,7 @@ class DeviceSampler:
     def _queue_for(self, rows: Sequence[Row]) -> Queue | None:
         """None if the device has been found to choose wrongly for such rows."""
         queue = self._runner.queue
-        sound = queue and queue.chooses and (queue.samples or all(row.settings.greedy for row in rows))
+        sound = queue and queue.chooses and (queue.samples or all(row.greedy for row in rows))
         return queue if sound else None
 
     def _queue_round(
@@ -85,12 +96,13 @@ class DeviceSampler:
         step: Pass,
         verified: list[Verified],
         run_ahead: bool,
+        try_best: bool,
         drafted: Tensor | None = None,
         logits: Tensor | None = None,
     ) -> Choosing | None:
         """Queue a step, unless its logits are given; then its choices; then perhaps the next step."""
         runner = self._runner
-        choosing = Choosing(queue, step.positions, verified) if verified else None
+        choosing = Choosing(queue, step.positions, verified, try_best) if verified else None
         going_on = [one for one in verified if one.row.remaining > 1] if run_ahead else []
         following = runner.plan([_next_window(row, run) for row, _, run in going_on]) if going_on else []
 

@@ -13,9 +13,9 @@ from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
 from gaudi_spec.runners import tape as tapes
 
-BEST = 1024
-# For each position, the tape has: temperature (0 if greedy), top-k, top-p, min-p, and the noise's key in four halves.
-# The rejection rule adds the line of the table `drawn_from` (-1 if none), the draft, and the coin.
+BEST = 512
+# For each position, the tape has: temperature (0 if greedy), top-k, top-p (2 if none), min-p, and the noise's key
+# in four halves. The rejection rule adds the line of the table `drawn_from` (-1 if none), the draft, and the coin.
 FIELDS, REJECTION_FIELDS = 8, 11
 _HALVINGS = 24  # they leave a cut within 3e-6 of its logit, which is less than a card's rounding
 _UNDERFLOW = -104.0  # the exponential of anything less is 0 in float32
@@ -42,22 +42,38 @@ def choose(scores: Tensor, tape: Tensor, mode: Mode, drawn_from: Tensor | None) 
     return _push(tape, fields.numel(), (odds / _noise(scores, fields)).argmax(-1).float())
 
 
+def choose_among_best(scores: Tensor, tape: Tensor, only_top_p: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`choose` for cuts that usually leave few tokens, which spares the others their noise and the bisection.
+
+    After the record come [N] numbers, positive where more than the best tokens were left, so that `choose` must decide.
+    The third result is for that: the scores over their temperature.
+    """
+    fields = _fields(tape, len(scores), None)
+    scaled, tokens, _, overflow = _race_among_best(scores, fields, only_top_p)
+    result = torch.cat([tokens.float(), tapes.record(tape), overflow])
+    return result, tapes.advance(tape, fields.numel(), result), scaled
+
+
 def draft(
     scores: Tensor, tape: Tensor, mode: Mode, drawn_from: Tensor | None, lanes: int, size: int
 ) -> tuple[Tensor, Tensor]:
     """An assistant's tokens [lanes] below `size`, its confidences [lanes] and the record; and the rest of the tape."""
     scores = scores[:lanes, :size]
     if mode is Mode.GREEDY:
-        race, count = scores.softmax(-1), 0
+        (confidences, tokens), count = scores.softmax(-1).max(-1), 0
     else:
         fields = _fields(tape, len(scores), drawn_from)
-        odds = _odds(scores, fields, mode)
-        if drawn_from is not None:
-            drawn_from.index_copy_(0, fields[:, 8].long(), odds / odds.sum(-1, keepdim=True))
-        race, count = odds / _noise(scores, fields), fields.numel()
-    best, tokens = race.max(-1)
+        if mode is Mode.BEST and drawn_from is None:
+            _, tokens, race, _ = _race_among_best(scores, fields, only_top_p=False)
+        else:
+            odds = _odds(scores, fields, mode)
+            if drawn_from is not None:
+                drawn_from.index_copy_(0, fields[:, 8].long(), odds / odds.sum(-1, keepdim=True))
+            race = odds / _noise(scores, fields)
+            tokens = race.argmax(-1)
+        confidences, count = race.amax(-1) / race.sum(-1), fields.numel()
     # The target reads these before the host could check them, so even NaN must give a token.
-    return _push(tape, count, tokens.float().clamp(0, size - 1), best / race.sum(-1))
+    return _push(tape, count, tokens.float().clamp(0, size - 1), confidences)
 
 
 def penalize(logits: Tensor, bits: Tensor, numbers: Tensor) -> Tensor:
@@ -101,12 +117,39 @@ def _odds(scores: Tensor, fields: Tensor, mode: Mode) -> Tensor:
     return odds.masked_fill(odds < min_p, 0)
 
 
+def _race_among_best(scores: Tensor, fields: Tensor, only_top_p: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The scores over their temperature; the winners [N]; the race [N, BEST]; and the odds of its last place [N].
+
+    `only_top_p` says that no row is greedy or has a top-k.
+    """
+    temperature, top_k, needed, min_p = fields[:, :4].split(1, dim=1)
+    scaled = scores / (temperature if only_top_p else torch.where(temperature > 0, temperature, 1))
+    ranked, ids = scaled.softmax(-1).topk(min(BEST, scores.shape[1]))
+    if not only_top_p:
+        ranked, limited = ranked * (ranked >= _kth(ranked, top_k)), top_k <= BEST
+        needed = torch.where(limited, needed * ranked.sum(-1, keepdim=True), needed)
+    cut = torch.where(ranked.cumsum(-1) >= needed, ranked, min_p * ranked[:, :1]).amax(-1, keepdim=True)
+    odds = ranked * (ranked >= cut)
+    race = odds / _draws(ids.int(), fields)
+    winners = ids.gather(1, race.argmax(-1, keepdim=True))
+    if only_top_p:
+        return scaled, winners[:, 0], race, odds[:, -1]
+    # A top-k whose ties go on past the best tokens has more mass than `needed` was taken from.
+    last = torch.where(limited, ranked[:, -1:], odds[:, -1:]) * (temperature > 0)
+    return scaled, torch.where(temperature > 0, winners, scores.argmax(-1, keepdim=True))[:, 0], race, last[:, 0]
+
+
+def _kth(ranked: Tensor, top_k: Tensor) -> Tensor:
+    """0 if it is not among them."""
+    return (ranked * (_ids(ranked) == top_k - 1)).amax(-1, keepdim=True)
+
+
 def _among_best(odds: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """A cut that falls after the best tokens is not made. So it is exact if top-k is at most `BEST`."""
     ranked = odds.topk(min(BEST, odds.shape[1])).values
-    kth = torch.where(_ids(ranked) + 1 == top_k, ranked, 0).amax(-1, keepdim=True)
+    kth = _kth(ranked, top_k)
     needed = top_p * odds.masked_fill(odds < kth, 0).sum(-1, keepdim=True)
-    nucleus = torch.where((ranked.cumsum(-1) >= needed) & (top_p < 1), ranked, 0).amax(-1, keepdim=True)
+    nucleus = torch.where(ranked.cumsum(-1) >= needed, ranked, 0).amax(-1, keepdim=True)
     return odds.masked_fill(odds < torch.maximum(kth, nucleus), 0)
 
 
@@ -133,9 +176,13 @@ def _after_rejection(p: Tensor, fields: Tensor, record: Tensor, drawn_from: Tens
 
 def _noise(scores: Tensor, fields: Tensor) -> Tensor:
     """A greedy row has none, so its best token wins the race."""
+    return torch.where(fields[:, :1] > 0, _draws(_ids(scores), fields), 1)
+
+
+def _draws(ids: Tensor, fields: Tensor) -> Tensor:
     halves = fields[:, 4:8].int()
     words = (halves[:, 0::2] & 0xFFFF) | (halves[:, 1::2] << 16)
-    return torch.where(fields[:, :1] > 0, exponentials(_ids(scores), words[:, :1], words[:, 1:]), 1)
+    return exponentials(ids, words[:, :1], words[:, 1:])
 
 
 def _ids(scores: Tensor) -> Tensor:

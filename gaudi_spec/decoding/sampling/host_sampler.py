@@ -182,8 +182,9 @@ def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
     return Choice(token, float(logprobs[token]), tuple(top))
 
 
-def _noise(ids: np.ndarray, key: tuple[int, int]) -> np.ndarray:
-    return exponentials(ids.astype(np.int32), np.array(key[:1], np.int32), np.array(key[1:], np.int32))
+def _noise(ids: np.ndarray, key: bytes) -> np.ndarray:
+    words = np.frombuffer(key, "<i4")
+    return exponentials(ids.astype(np.int32), words[:1], words[1:])
 
 
 def _spread(ids: np.ndarray, values: np.ndarray, size: int, fill: float = 0) -> np.ndarray:

@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.row import Row, Sampling
 from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.runners.queue import Queue
 
 _LEAST_BIASES = 64
 _EVERY_TOKEN = 1 << 24  # as a top-k
-_GREEDY = (0, _EVERY_TOKEN, 1, 0)
+_ALL_THE_MASS = 2  # as a top-p, which no sum reaches by rounding
 
 
 class Position(NamedTuple):
@@ -23,10 +22,15 @@ class Position(NamedTuple):
     drafts: Sequence[int]  # those between the committed text and this position
 
 
+def leaves_few_tokens(sampling: Sampling) -> bool:
+    """Whether its cuts usually fall among the best tokens."""
+    return not sampling.temperature or (sampling.top_k < graphs.BEST if sampling.top_k else sampling.top_p < 1)
+
+
 def mode_for(rows: Sequence[Row], exact: bool) -> Mode:
     """The cheapest that serves all rows. Drafts need not be exact: they cannot change the answer."""
-    sampled = [row.settings for row in rows if not row.settings.greedy]
-    top_ks = [settings.top_k for settings in sampled if settings.top_k or settings.top_p < 1]
+    sampled = {row.sampling for row in rows if not row.greedy}
+    top_ks = [sampling.top_k for sampling in sampled if sampling.top_k or sampling.top_p < 1]
     if not top_ks:
         return Mode.WHOLE if sampled else Mode.GREEDY
     if not exact or all(0 < top_k <= graphs.BEST for top_k in top_ks):
@@ -38,13 +42,16 @@ def settings_fields(count: int, rows: Sequence[Row], runs: Sequence[range], reje
     """The tape's fields for `count` positions, of which each row has a run. The keys are left to `set_keys`."""
     fields = np.zeros((count, graphs.REJECTION_FIELDS if rejection else graphs.FIELDS), np.float32)
     fields[:, graphs.FIELDS : graphs.FIELDS + 1] = -1
-    values = np.array([_sampling(row.settings) for row in rows], np.float32)
-    fields[[at for run in runs for at in run], :4] = values.repeat([len(run) for run in runs], axis=0)
+    if len({row.sampling for row in rows}) == 1:
+        fields[:, :4] = _as_fields(rows[0].sampling)
+    else:
+        values = np.array([_as_fields(row.sampling) for row in rows], np.float32)
+        fields[[at for run in runs for at in run], :4] = values.repeat([len(run) for run in runs], axis=0)
     return fields
 
 
-def set_keys(fields: np.ndarray, places: Sequence[int] | slice, keys: Sequence[tuple[int, int]]) -> None:
-    fields[places, 4:8] = np.array(keys, "<i4").view("<i2")  # float32 cannot hold a whole word
+def set_keys(fields: np.ndarray, places: Sequence[int] | slice, keys: Sequence[bytes]) -> None:
+    fields[places, 4:8] = np.frombuffer(b"".join(keys), "<i2").reshape(-1, 4)  # float32 cannot hold a whole word
 
 
 def upload_penalties(queue: Queue, logits: Tensor, positions: Sequence[Position]) -> tuple[Tensor, Tensor]:
@@ -73,10 +80,9 @@ def upload_penalties(queue: Queue, logits: Tensor, positions: Sequence[Position]
     return queue.send(bits), queue.send(numbers)
 
 
-def _sampling(settings: Settings) -> tuple[float, ...]:
-    if settings.greedy:
-        return _GREEDY
-    return settings.temperature, min(settings.top_k or _EVERY_TOKEN, _EVERY_TOKEN), settings.top_p, settings.min_p
+def _as_fields(sampling: Sampling) -> tuple[float, ...]:
+    temperature, top_k, top_p, min_p = sampling
+    return temperature, min(top_k or _EVERY_TOKEN, _EVERY_TOKEN), top_p if top_p < 1 else _ALL_THE_MASS, min_p
 
 
 def _set_bits(line: np.ndarray, tokens: Sequence[int]) -> None:

@@ -17,7 +17,13 @@ from gaudi_spec.decoding.sampling import graphs, host_sampler
 from gaudi_spec.decoding.sampling.choosing import Choosing, Verified
 from gaudi_spec.decoding.sampling.device_chain import Line
 from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.sampling.positions import mode_for, set_keys, settings_fields, upload_penalties
+from gaudi_spec.decoding.sampling.positions import (
+    leaves_few_tokens,
+    mode_for,
+    set_keys,
+    settings_fields,
+    upload_penalties,
+)
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.base import Runner
@@ -32,7 +38,7 @@ _GREEDY = (
 _SAMPLED = (  # one for each mode
     Settings(do_sample=True, temperature=1.5),
     Settings(do_sample=True, temperature=3.0, top_k=5, top_p=0.9),
-    Settings(do_sample=True, temperature=3.0, top_p=0.1, min_p=0.02),
+    Settings(do_sample=True, top_p=0.15, min_p=0.02),
     Settings(do_sample=True, temperature=3.0, top_k=2 * graphs.BEST, top_p=0.1),
 )
 
@@ -106,11 +112,13 @@ def _judges_draft(queue: Queue, logits: np.ndarray, row: Row, line: int) -> bool
 
 
 def _chosen(queue: Queue, logits: np.ndarray, rows: dict[int, Row]) -> Iterator[tuple[Choice, Choice]]:
-    choosing = Choosing(queue, len(logits), [Verified(row, Draft(), range(at, at + 1)) for at, row in rows.items()])
-    choosing.launch(queue.send(logits), queue.upload(choosing.inputs))
-    choices = choosing.read(None)
-    for at, row in rows.items():
-        yield next(choices[row]), _on_host(logits[at], row)
+    verified = [Verified(row, Draft(), range(at, at + 1)) for at, row in rows.items()]
+    for try_best in {False, not rows[0].greedy and leaves_few_tokens(rows[0].sampling)}:
+        choosing = Choosing(queue, len(logits), verified, try_best)
+        choosing.launch(queue.send(logits), queue.upload(choosing.inputs))
+        choices = choosing.read(None)
+        for at, row in rows.items():
+            yield next(choices[row]), _on_host(logits[at], row)
 
 
 def _drafted(queue: Queue, logits: np.ndarray, rows: dict[int, Row], size: int) -> Iterator[tuple[Choice, Choice]]:

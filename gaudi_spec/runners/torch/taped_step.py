@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
 
@@ -28,14 +29,14 @@ def pack(windows: Sequence[Window], shape: Shape, notes: Sequence[int] = (), idl
     lanes = dict(zip(rows, range(batch), strict=True))
     starts, lengths, noted, tokens = [0] * batch, [0] * batch, [idle] * batch, [0] * (batch * width)
     picks: list[int] = []
-    for at, (row, start, ids, wanted, long, *_) in enumerate(windows):
-        lane = lanes[row]
-        starts[lane], lengths[lane], noted[lane] = start, len(ids), notes[at] if notes else long
-        end = lane * width + len(ids)
-        tokens[lane * width : end] = ids
-        picks += range(end - wanted, end)
+    for at, (row, start, ids, wanted, long, _, _, _) in enumerate(windows):
+        lane, length = lanes[row], len(ids)
+        starts[lane], lengths[lane], noted[lane] = start, length, notes[at] if notes else long
+        end = lane * width + length
+        tokens[end - length : end] = ids
+        picks += (end - 1,) if wanted == 1 else range(end - wanted, end)
     picks += [0] * (shape.picks - len(picks))
-    return np.array(rows + starts + lengths + noted + picks + tokens, np.float32)
+    return np.frombuffer(array("i", rows + starts + lengths + noted + picks + tokens), np.int32)
 
 
 class TapedStep(nn.Module):

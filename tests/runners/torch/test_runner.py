@@ -185,7 +185,7 @@ def test_windows_one_slot_off_fail_the_self_check_even_at_float8s_tolerance(monk
     runner.precision = "float8"
     assert self_check(runner).passed
     monkeypatch.setattr(
-        Cursor, "move", lambda self, rows, slots, span: move(self, rows, slots + shift * (slots.shape[1] == 4), span)
+        Cursor, "move", lambda self, rows, slots, *rest: move(self, rows, slots + shift * (slots.shape[1] == 4), *rest)
     )
     verdict = self_check(runner)
     assert not verdict._replace(error=0).passed
