@@ -44,11 +44,10 @@ class PreparedDrafter:
         return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
 
     def load(self, target: Runner) -> TrainedRunner | None:
-        from gaudi_spec.models.checkpoint import fetch_weights, open_weights
-        from gaudi_spec.models.tensors import StoredTensors
+        from gaudi_spec.models.checkpoint import fetch_weights, open_drafter_weights, open_weights
         from gaudi_spec.models.trained.tensors import DrafterTensors
 
-        tensors = DrafterTensors(self.name, self.spec, StoredTensors(self.checkpoint.weight_files), self.prefix)
+        tensors = DrafterTensors(self.name, self.spec, open_drafter_weights(self.checkpoint), self.prefix)
         backend, options = self.choice.drafter_backend(target), self.choice.options
         try:
             backend.check_drafter(self.spec, options)  # again, since the target may have gone to another runner

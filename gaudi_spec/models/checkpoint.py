@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,9 +83,8 @@ def locate(name: str, options: LoadOptions, revision: str | None = None) -> Chec
         from_hub or revision in (None, "main"), f"{name} is a {what}, which has no revisions. Drop --model_revision."
     )
     if from_hub:
-        require(
-            path.suffix.lower() != ".gguf", f"There is no file {source}. For one on the Hub, give owner/model:file."
-        )
+        names_a_file = path.suffix.lower() == ".gguf" and not quant
+        require(not names_a_file, f"There is no file {source}. For one on the Hub, give owner/model:file.")
         path = hub.fetch_description(source, revision, options.token)
     if what == "file":
         require(naming.is_gguf(path), f"{name} is a file. Give the folder that holds config.json and the weights.")
@@ -212,10 +212,17 @@ def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> 
     return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
 
 
+def open_drafter_weights(checkpoint: Checkpoint) -> Mapping[str, torch.Tensor]:
+    """Under their stored names. A GGUF file's MTP layer is decoded at once, since a plan asks for a stack often."""
+    if checkpoint.gguf:
+        return dict(ExpandedTensors(checkpoint.gguf.mtp, False, torch.bfloat16))
+    return StoredTensors(checkpoint.weight_files)
+
+
 def stored_names(checkpoint: Checkpoint) -> list[str] | None:
     """The names of its tensors, if they can be known without a download."""
     if checkpoint.gguf:
-        return list(checkpoint.gguf.tensors)
+        return [*checkpoint.gguf.tensors, *checkpoint.gguf.mtp]
     for name in _WEIGHT_FILES:
         if (files := _shards(checkpoint, name)) != [name]:
             return list(json.loads((checkpoint.path / f"{name}.index.json").read_bytes())["weight_map"])

@@ -40,6 +40,7 @@ class GgufModel:
             mtp = {"mtp_num_hidden_layers": layers} if (layers := key("nextn_predict_layers", 0)) else {}
             self._settings = settings | ids | mtp | {"pad_token_id": None}
             self.tensors = restore(key.architecture, stored, self.config())
+        self.mtp = {name: self.tensors.pop(name) for name in list(self.tensors) if name.startswith("mtp.")}
         self.quantized = any(isinstance(tensor.storage, Grid) for tensor in stored.values())
         if unread := key.unread():
             _log.warning("%s has settings that are not read, such as %r, so it may answer badly.", files[0], unread[0])

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from gaudi_spec.models.config import FULL
 from gaudi_spec.models.gguf.blocks import Blocks, Rearranged
 from gaudi_spec.models.gguf.config import Unsupported
 from gaudi_spec.models.quantized.matrix import Matrix, Stack, Stored
@@ -34,8 +35,15 @@ _OWN_NAMES = {
     r"router\.per_expert_scale": "ffn_down_exps.scale",
     r"post_operator_norm\.weight": "post_attention_norm.weight",
     r"post_ffn_norm\.weight": "post_ffw_norm.weight",
+    r"nextn\..*": r"\g<0>",
 }
 _LFM3_NAMES = {"model.embedding_norm.weight": "output_norm.weight"}
+_MTP_NAMES = {  # of what an MTP layer has beyond an ordinary one
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
 _FUSED = {  # the converter may put these one above the other
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -45,13 +53,16 @@ _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_sho
 
 
 def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dict[str, Stored]:
-    """Each tensor of the model. Raises `ValueError` for one that is missing or of another shape."""
+    """Each tensor of the model, and of its MTP layer. Raises `ValueError` for one that is missing or misshapen."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if config.tie_word_embeddings:
         shapes.pop("lm_head.weight")
-    names = _stored_names(architecture, shapes, config.num_hidden_layers)
+    after = f"model.layers.{config.num_hidden_layers}."
+    if architecture.startswith("qwen35") and f"blk.{config.num_hidden_layers}.nextn.eh_proj.weight" in stored:
+        shapes |= {after + name: shape for name, shape in _mtp_shapes(shapes, config).items()}
+    names = _stored_names(architecture, shapes, config.num_hidden_layers + 1)
     source = _Source(stored, {names[name]: shape[0] for name, shape in shapes.items()})
     restored = {}
     for name, shape in shapes.items():
@@ -61,7 +72,17 @@ def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dic
             restored[name] = _undone(architecture, config, name, source.take(names[name], shape), shape)
     if extra := [name for name in source.unused if not _is_idle(name, config)]:
         raise Unsupported(f"tensors that a {config.model_type} model does not have, such as {extra[0]!r:.60}")
+    for name in [name for name in restored if name.startswith(after)]:
+        own = name.removeprefix(after)
+        restored[_MTP_NAMES.get(own, f"mtp.layers.0.{own}")] = restored.pop(name)
     return restored
+
+
+def _mtp_shapes(shapes: Mapping[str, tuple[int, ...]], config: Any) -> dict[str, tuple[int, ...]]:
+    """A file has it as one more layer of full attention."""
+    like, size = f"model.layers.{config.layer_types.index(FULL)}.", config.hidden_size
+    layer = {name.removeprefix(like): shape for name, shape in shapes.items() if name.startswith(like)}
+    return layer | {name: (size,) if "norm" in name else (size, 2 * size) for name in _MTP_NAMES}
 
 
 class _Source:
@@ -169,7 +190,7 @@ def _transposed(height: int, width: int) -> Tensor:
 
 
 def _is_idle(name: str, config: Any) -> bool:
-    """An MTP layer, and the keys and values that Gemma 4's checkpoints have for layers that read another's."""
+    """Further MTP layers, and the keys and values that Gemma 4's checkpoints have for layers that read another's."""
     if not (match := re.fullmatch(r"blk\.(\d{1,4})\.(\w+)\..*", name)):
         return name in _IN_CONFIG
     layer, layers = int(match[1]), config.num_hidden_layers

@@ -35,22 +35,23 @@ class _Splitting(NamedTuple):
 
 _SUFFIX, _LEAD, _BLANK = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER, _SIGNS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+"
-_CASED = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_WORD, _CAPITALS = rf"{_LEAD}{_UPPER}*{_LOWER}+", rf"{_LEAD}{_UPPER}+{_LOWER}*"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _GPT4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANK}"
-_GPT4O = rf"{_CASED}{_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANK}"
-_TEKKEN = rf"{_CASED}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANK}"
+_GPT4O = rf"{_WORD}{_SUFFIX}?|{_CAPITALS}{_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANK}"
+_TEKKEN = rf"{_WORD}|{_CAPITALS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANK}"
 _QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANK}"
 _QWEN3_5 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANK}"
 _SPLITTINGS = {  # by tokenizer.ggml.pre
     **dict.fromkeys(("gpt-2", "phi-2"), _Splitting((_GPT2,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _Splitting((_GPT4,))),
+    "dbrx": _Splitting((_GPT4,)),
+    "smaug-bpe": _Splitting((_GPT4,), whole_words=True),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "lfm2"), _Splitting((_GPT4,), whole_words=True, begins=True)),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), whole_words=True, begins=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), composed=True)),
     "qwen35": _Splitting((_QWEN3_5,), composed=True),
-    "gpt-4o": _Splitting((_GPT4O,)),
+    "gpt-4o": _Splitting((_GPT4O,), whole_words=True),
 }
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from gaudi_spec.errors import InputError, UnsupportedError
+from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.quantized import schemes
 from gaudi_spec.models.quantized.matrix import Stored
 from gaudi_spec.models.quantized.schemes import Module, Settings
@@ -57,6 +57,5 @@ class QuantizedTensors(Mapping[str, Stored]):
         try:
             return reader(Module(self._tensors, prefix), self._settings)
         except (RuntimeError, TypeError, ValueError) as error:
-            if reader in (schemes.fp8, schemes.mxfp4):  # transformers knows more of their variants
-                raise UnsupportedError(f"The native runner cannot read {name}: {error}.") from None
-            raise InputError(f"Cannot read the quantized matrix {name}: {error}. Copy the model again.") from None
+            # transformers may know the variant, and otherwise reports the damage after this.
+            raise UnsupportedError(f"The native runner cannot read {name}: {error}.") from None

@@ -13,7 +13,7 @@ from conversion.base import ModelBase, ModelType, get_model_architecture  # noqa
 for folder in folders:
     settings = ModelBase.load_hparams(folder, False)
     kind = conversion.get_model_class(get_model_architecture(settings, ModelType.TEXT))
-    kind.no_mtp = True
+    kind.no_mtp = not folder.name.endswith("-mtp")
     fused = dict.fromkeys(("fuse_qkv", "fuse_gate_up_exps"), folder.name.endswith("-fused"))
     converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **fused)
     converter = getattr(converter, "impl", converter)

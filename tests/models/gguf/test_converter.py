@@ -7,12 +7,17 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from safetensors.torch import save_file
+import torch
+from safetensors.torch import load_file, save_file
 
 import gaudi_spec
+from gaudi_spec.models.checkpoint import open_checkpoint
 from gaudi_spec.models.gguf.reader import read as read_file
 from gaudi_spec.models.gguf.tokenizer import Vocabulary
+from gaudi_spec.models.tensors import ExpandedTensors
+from gaudi_spec.options import LoadOptions
 from tests.runners.native.rig import build, load, read, reference, relative_error, scaling, text
+from tests.support.drafters import mtp
 from tests.support.tiny import VOCAB_SIZE, greedy_reference, tiny_tokenizer
 from tests.support.wrappers import wrapper
 
@@ -44,6 +49,7 @@ CASES = {
     },
 }
 WRAPPERS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+MTP = ("qwen3_5", "qwen3_5_moe")
 
 
 def model_of(name):
@@ -60,6 +66,8 @@ def converted(tmp_path_factory):
         tiny_tokenizer().save_pretrained(folder)
     published = {name: w.mT if "experts" in name else w for name, w in model_of(WRAPPERS[-1]).state_dict().items()}
     save_file({name: w.contiguous() for name, w in published.items()}, root / WRAPPERS[-1] / "model.safetensors")
+    for family in MTP:
+        Path(mtp(root.parent / f"source of {family}", family).target).rename(root / f"{family}-mtp")
     subprocess.run([sys.executable, Path(__file__).with_name("convert.py"), CHECKOUT, *root.iterdir()], check=True)
     return root
 
@@ -71,6 +79,17 @@ def test_a_converted_model_gives_the_logits_of_the_original(converted, name, cap
     answer = gaudi_spec.load(file, runner="torch", device="cpu").generate(ids[:9], max_new_tokens=4, ignore_eos=True)
     assert answer.token_ids == greedy_reference(model, ids[:9], 4)
     assert "not read" not in caplog.text
+
+
+@pytest.mark.parametrize("family", MTP)
+def test_an_mtp_layer_comes_back_as_it_was(converted, family):
+    file = converted / f"{family}-mtp" / "model.gguf"
+    original = {name: one for name, one in load_file(file.with_name("model.safetensors")).items() if "mtp." in name}
+    restored = ExpandedTensors(open_checkpoint(str(file), LoadOptions()).gguf.mtp, False, torch.float32)
+    torch.testing.assert_close(dict(restored), original)
+    for runner in ("native", "torch"):
+        engine = gaudi_spec.load(file, "auto", runner=runner, device="cpu")
+        assert engine.assistant.description.startswith("MTP")
 
 
 @pytest.mark.parametrize(

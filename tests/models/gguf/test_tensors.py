@@ -6,6 +6,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
+import gaudi_spec
 from gaudi_spec.models.gguf.blocks import Blocks, Rearranged
 from gaudi_spec.models.quantized.matrix import Grid
 from gaudi_spec.runners.native.abi import Format
@@ -14,7 +15,7 @@ from gaudi_spec.runners.native.levels import Levels
 from tests.runners.native import rig
 from tests.runners.native.rig import build, load, load_expanded, median_error, read, reference, relative_error, text
 from tests.support.gguf_files import contents, gguf_file, write
-from tests.support.tiny import VOCAB_SIZE
+from tests.support.tiny import VOCAB_SIZE, greedy_reference
 
 IDS = text(40)
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -102,7 +103,15 @@ def test_fused_tensors_and_an_mtp_layer_change_nothing(tmp_path):
     }.items():
         tensors[f"blk.0.{fused}.weight"] = np.concatenate([tensors.pop(f"blk.0.{piece}.weight") for piece in pieces])
     tensors["blk.2.attn_qkv.weight"] = np.concatenate([tensors.pop(f"blk.2.attn_{piece}.weight") for piece in "qkv"])
-    tensors["blk.4.nextn.enorm.weight"] = np.ones(64, np.float32)
+    tensors |= {name.replace("blk.2.", "blk.4."): one for name, one in tensors.items() if name.startswith("blk.2.")}
+    tensors |= {
+        f"blk.4.nextn.{norm}.weight": np.ones(64, np.float32) for norm in ("enorm", "hnorm", "shared_head_norm")
+    }
+    tensors["blk.4.nextn.eh_proj.weight"] = np.eye(64, 128, dtype=np.float32)
     metadata |= {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
     file = write(tmp_path / "fused.gguf", metadata, tensors)
     assert relative_error(read(load(file), IDS), reference(model, IDS)) < 1e-4
+    drafted = gaudi_spec.load(file, "mtp", threads=1).generate(
+        IDS, max_new_tokens=8, num_assistant_tokens=2, ignore_eos=True
+    )
+    assert drafted.drafted and drafted.token_ids == greedy_reference(model, IDS, 8)

@@ -1,7 +1,9 @@
 import json
+import random
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer
+from tokenizers.pre_tokenizers import Split
 
 from gaudi_spec.models.checkpoint import load_tokenizer, open_checkpoint
 from gaudi_spec.models.gguf.tokenizer import Vocabulary
@@ -50,6 +52,17 @@ def test_smollm_splits_digits_as_its_own_tokenizer_does():
     tokenizer = described(pre="smollm", tokens=tokens, token_type=types, merges=model["merges"]).tokenizer()
     own = Tokenizer.from_file(str(checkpoint.path / "tokenizer.json"))
     assert [tokenizer.encode(text) for text in TEXTS] == [own.encode(text).ids for text in TEXTS]
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "smaug-bpe", "lfm2", "tekken", "qwen2", "qwen35", "gpt-4o"])
+def test_text_is_split_as_by_transformers_own_table(name):
+    table = pytest.importorskip("transformers.integrations.gguf.gguf_tokenizer_mapping").GGUF_PRE_TOKENIZER_SPLITS
+    text = "".join(random.Random(0).choices([*"aAbZ '  \n\r\t/.1279日ǅ\u0301é", "'ll", "'S"], k=5000))
+    ours, theirs = (
+        described(pre=name).tokenizer().backend_tokenizer.pre_tokenizer,
+        Split(Regex(table[name]), "isolated"),
+    )
+    assert [span for _, span in ours.pre_tokenize_str(text)] == [span for _, span in theirs.pre_tokenize_str(text)]
 
 
 def test_a_text_begins_with_bos_where_the_file_or_its_kind_says_so():
