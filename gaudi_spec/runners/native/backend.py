@@ -22,6 +22,7 @@ from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
 from gaudi_spec.runners.native.plan import record
 from gaudi_spec.runners.native.prefetch import tune
+from gaudi_spec.runners.native.rescoring import with_rescored_head
 from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
@@ -43,11 +44,11 @@ class NativeBackend(Backend):
     def load(
         self, checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False
     ) -> NativeRunner:
-        return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint)
+        return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint, assistant)
 
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
         """The weights are copied, so later changes to the model do not reach the runner."""
-        return _build(model.config, model.state_dict(), options, quantize, None)
+        return _build(model.config, model.state_dict(), options, quantize, None, assistant)
 
     def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:
         describe_layers(spec)
@@ -60,7 +61,12 @@ class NativeBackend(Backend):
 
 
 def _build(
-    config: Any, weights: Mapping[str, torch.Tensor], options: LoadOptions, quantize: str, source: Checkpoint | None
+    config: Any,
+    weights: Mapping[str, torch.Tensor],
+    options: LoadOptions,
+    quantize: str,
+    source: Checkpoint | None,
+    assistant: bool,
 ) -> NativeRunner:
     model, tensors, library = describe(config), Tensors(weights), load_library()
     threads, name = options.threads or physical_cores(), source.name if source else "the model"
@@ -68,7 +74,8 @@ def _build(
     if calibrated:
         tensors = Widened(weights, model)
     plan = record(model, tensors, quantize)
-    layout = Layout(plan)
+    served = with_rescored_head(plan) if assistant else plan
+    layout = Layout(served)
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
     require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")
 
@@ -76,7 +83,8 @@ def _build(
 
     # Unquantized weights are only reordered, which is too quick to be worth a second copy on disk.
     worth_keeping = quantize != "none" or tensors.quantized
-    store = Store(source, quantize, layout, library, threads) if source and worth_keeping else None
+    variant = quantize if served is plan else f"{quantize}-assistant"
+    store = Store(source, variant, layout, library, threads) if source and worth_keeping else None
     packed = store.read() if store else None
     if packed is None:
         packed = pack(layout, tensors, library, threads, name)
@@ -84,4 +92,4 @@ def _build(
             calibrate(model, plan, packed, tensors, library, threads, name, getattr(config, "bos_token_id", None))
         if store:
             store.write(packed)
-    return NativeRunner(model, plan, packed, library, quantize, threads)
+    return NativeRunner(model, served, packed, library, quantize, threads)

@@ -125,6 +125,8 @@ class NativeRunner(Runner):
 
 def bytes_read(operation: Operation) -> int:
     """For one token: its own experts, nothing to speak of from a table, and a recurrent state once."""
+    if operation.kind == Kind.SCORE_TWICE and operation.bias:
+        return operation.bias.nbytes
     if operation.kind == Kind.MATMUL and isinstance(weights := operation.weights, Weight):
         return weights.stride * operation.numbers["chosen"] if weights.stacked else weights.nbytes
     return operation.cache.row_bytes(1) if operation.cache and operation.kind == Kind.DELTA else 0

@@ -89,7 +89,9 @@ def record_calls():
             recorder.label, recorder.tolerance = f"{name}, {quantize}", 1e-4 if quantize == "none" else 0.05
             sliding = name == "lfm3"
             model = build(name, max_position_embeddings=1024) if sliding else build(name)
-            runner = start(model, quantize, threads=3, rows=2, capacity=1024 if sliding else 128)
+            if assistant := (name, quantize) == ("smollm2", "int8"):  # with a rescored output layer
+                model = build(name, vocab_size=4099)
+            runner = start(model, quantize, threads=3, rows=2, capacity=1024 if sliding else 128, assistant=assistant)
             offsets = Layout(runner._plan).offsets
             weights = [(address(runner._packed.data) + offset, weight.nbytes) for weight, offset in offsets.items()]
             runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._program._memory)]

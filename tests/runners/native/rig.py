@@ -79,8 +79,8 @@ def build(name, **changes):
     return tiny_model(family, attn_implementation="eager", **copy.deepcopy(config) | changes)
 
 
-def start(model, quantize="none", *, threads=1, rows=1, capacity=200):
-    runner = NativeBackend().from_model(model, LoadOptions(threads=threads), quantize)
+def start(model, quantize="none", *, threads=1, rows=1, capacity=200, assistant=False):
+    runner = NativeBackend().from_model(model, LoadOptions(threads=threads), quantize, assistant=assistant)
     runner.grain = 1  # tiny models would otherwise stay on one thread
     runner.reserve(rows, capacity)
     return runner

@@ -9,6 +9,7 @@
 #include "pack.h"
 #include "peak.h"
 #include "quantize.h"
+#include "rescore.h"
 #include "scan.h"
 #include "tokenwise.h"
 
@@ -36,6 +37,7 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
         case KEEP: each_token(keep_features, &call); break;
         case RECALL: each_token(recall_features, &call); break;
         case CONVOLVE_BLOCK: each_token(convolve_in_blocks, &call); break;
+        case SCORE_TWICE: score_twice(&call); break;
         }
         if (op->kind == MATMUL && seconds() > deadline) break;
     }
