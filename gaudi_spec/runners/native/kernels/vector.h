@@ -13,6 +13,7 @@
      dot_offset(even, odd, zero)  the sums to start from, given the totals of the quads' first and second pairs
      dot_factors(bytes)           LANES int8 factors, in the form that dot_total takes
      dot_total(sums, factors)     the finished sums times the factors, as floats
+   With VNNI the sums start from ROUNDER_BITS, so one fused operation both converts and multiplies them.
    Without a four-way dot product, a lane is two wrapping 16-bit sums; quantize.h shows why they are exact. */
 #pragma once
 

@@ -24,3 +24,16 @@
 #define _mm512_cvtph_ps(x) (__m512) JOIN((__m256i)_mm256_cvtph_ps(LOWER(x)), (__m256i)_mm256_cvtph_ps(UPPER(x)))
 #define _mm512_cvtps_ph(x, mode) _mm256_set_m128i(HALF_TO_F16(x, 1, mode), HALF_TO_F16(x, 0, mode))
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+/* SIMDe rounds the product before it adds, and the VNNI kernels count on a single rounding. */
+#define FUSED(a, b, c)                                                                                  \
+    ({                                                                                                  \
+        __typeof__(a) sums_ = (c), left_ = (a), right_ = (b);                                           \
+        for (size_t i_ = 0; i_ < sizeof sums_ / sizeof(float); i_++)                                    \
+            sums_[i_] = __builtin_fmaf(left_[i_], right_[i_], sums_[i_]);                               \
+        sums_;                                                                                          \
+    })
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps FUSED
+#define _mm512_fmadd_ps FUSED
