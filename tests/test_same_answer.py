@@ -153,7 +153,7 @@ def test_real_models_give_transformers_greedy_tokens(target, assistant, runner):
 @pytest.mark.real_model
 @pytest.mark.parametrize(("target", "assistant"), [(SMOL_360M, DISTILGPT2), (GPT2, SMOL_135M)])
 def test_an_assistant_with_another_tokenizer_drafts_in_any_script(target, assistant):
-    engine = gaudi_spec.load(target, assistant, quantize="int8", threads=1)
+    engine = gaudi_spec.load(target, assistant, quantize="int8", assistant_quantize="int8", threads=1)
     for prompt, sampling in [*((prompt, {}) for prompt in ALPHABETS), (ALPHABETS[0], SAMPLED)]:
         job = Settings(max_new_tokens=16, ignore_eos=True, **sampling)
         tokens = list(engine.stream(prompt, job, **BLOCKS))

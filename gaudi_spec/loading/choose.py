@@ -72,7 +72,9 @@ class Choice:
             from gaudi_spec.runners.torch.weights import read_model
 
             return self.wrap(read_model(checkpoint, self.options), checkpoint.name)
-        runner = self._backend.load(checkpoint, self.options, self._quantize, assistant=self.assistant)
+        backend, left_open = self._backend, self.assistant and not self.options.assistant_quantize
+        quantize = backend.assistant_precision(checkpoint) if left_open else self._quantize
+        runner = backend.load(checkpoint, self.options, quantize, assistant=self.assistant)
         return self._announce(runner, checkpoint.name)
 
     def wrap(self, model: Any, name: str) -> Runner:

@@ -23,6 +23,10 @@ class Backend(ABC):
 
     fastest_assistant = "none"  # an assistant's precision, unless --assistant_quantize says otherwise
 
+    def assistant_precision(self, checkpoint: Checkpoint) -> str:
+        """In place of `fastest_assistant`, for one whose weights have been fetched."""
+        return self.fastest_assistant
+
     @abstractmethod
     def check(self, config: Any, options: LoadOptions, quantize: str) -> None:
         """Refuse what the config alone rules out, before any weights are fetched."""

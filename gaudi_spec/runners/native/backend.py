@@ -15,6 +15,7 @@ from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.options import PRECISIONS, LoadOptions
 from gaudi_spec.runners.backend import Backend
 from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.native.abi import Format
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.calibration.rounding import calibrate
 from gaudi_spec.runners.native.calibration.widening import Widened
@@ -29,9 +30,19 @@ from gaudi_spec.runners.native.tensors import Tensors
 from gaudi_spec.runners.native.trained.plans import describe_layers
 from gaudi_spec.runners.native.trained.runner import NativeDrafter
 
+# By the weights of their layers. Smaller ones would save little, and larger ones take minutes to calibrate.
+_INT4_ASSISTANTS = range(10**8, 10**9)
+
 
 class NativeBackend(Backend):
     fastest_assistant = "int8"
+
+    def assistant_precision(self, checkpoint: Checkpoint) -> str:
+        """int4 pays only if it is calibrated. Plain rounding loses as much in drafts as it saves in time."""
+        tensors = Tensors(open_weights(checkpoint))
+        matrices = Layout(record(describe(checkpoint.config), tensors, "int4")).offsets
+        weights = sum(matrix.outputs * matrix.inputs for matrix in matrices if matrix.format == Format.INT4)
+        return "int4" if weights in _INT4_ASSISTANTS and not tensors.quantized else self.fastest_assistant
 
     def check(self, config: Any, options: LoadOptions, quantize: str) -> None:
         """The first call compiles the kernels."""

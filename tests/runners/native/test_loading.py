@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError
 from gaudi_spec.host import memory
+from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.backend import NativeBackend
@@ -143,3 +144,10 @@ def test_published_model_gives_transformers_greedy_tokens_and_survives_int8(name
 
     rounded = read(start(model, "int8"), ids).log_softmax(-1)
     assert (expected.exp() * (expected - rounded)).sum(-1).mean() < divergence
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(("name", "precision"), [(SMOL_135M, "int4"), (GPT2, "int8")])
+def test_an_assistant_is_int4_by_default_unless_it_is_very_small(name, precision):
+    checkpoint = fetch_weights(open_checkpoint(name, LoadOptions()), LoadOptions())
+    assert NativeBackend().assistant_precision(checkpoint) == precision
