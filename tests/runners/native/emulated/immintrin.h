@@ -25,15 +25,13 @@
 #define _mm512_cvtps_ph(x, mode) _mm256_set_m128i(HALF_TO_F16(x, 1, mode), HALF_TO_F16(x, 0, mode))
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-/* SIMDe rounds the product before it adds, and the VNNI kernels count on a single rounding. */
-#define FUSED(a, b, c)                                                                                  \
-    ({                                                                                                  \
-        __typeof__(a) sums_ = (c), left_ = (a), right_ = (b);                                           \
-        for (size_t i_ = 0; i_ < sizeof sums_ / sizeof(float); i_++)                                    \
-            sums_[i_] = __builtin_fmaf(left_[i_], right_[i_], sums_[i_]);                               \
-        sums_;                                                                                          \
-    })
+/* SIMDe rounds the product before it adds, and the VNNI kernels count on its being exact, as it is in a double. */
+typedef double doubles8 __attribute__((vector_size(64)));
+typedef double doubles16 __attribute__((vector_size(128)));
+#define WIDEN(x, lanes) __builtin_convertvector(x, doubles##lanes)
+#define FUSED(a, b, c, n) __builtin_convertvector(WIDEN(a, n) * WIDEN(b, n) + WIDEN(c, n), __typeof__(a))
+
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
-#define _mm256_fmadd_ps FUSED
-#define _mm512_fmadd_ps FUSED
+#define _mm256_fmadd_ps(a, b, c) FUSED(a, b, c, 8)
+#define _mm512_fmadd_ps(a, b, c) FUSED(a, b, c, 16)
