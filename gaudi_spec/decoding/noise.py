@@ -35,17 +35,19 @@ class Noise:
     def __init__(self, request: Request) -> None:
         seed = secrets.randbits(64) if request.settings.seed is None else request.settings.seed
         prompt = array("q", request.prompt_ids).tobytes()
-        self._secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
+        secret = hashlib.blake2b(f"{seed},{request.sample},".encode() + prompt, digest_size=16).digest()
+        self._keyed = hashlib.blake2b(secret, digest_size=8)
         self._first, self._recent = 0, list[bytes]()  # both models ask for each shared key, and often in two rounds
 
     def key(self, position: int, use: Use = Use.SHARED, attempt: int = 0) -> bytes:
-        return hashlib.blake2b(self._secret + _PLACE(position, use, attempt), digest_size=8).digest()
+        keyed = self._keyed.copy()
+        keyed.update(_PLACE(position, use, attempt))
+        return keyed.digest()
 
     def keys(self, position: int, count: int) -> list[bytes]:
         """The shared ones from this position on."""
         recent = self._recent[position - self._first :] if position >= self._first else []
-        while len(recent) < count:
-            recent.append(self.key(position + len(recent)))
+        recent += map(self.key, range(position + len(recent), position + count))
         self._first, self._recent = position, recent
         return recent[:count]
 

@@ -1,5 +1,6 @@
 """Which tokens each row of a runner's cache holds, so that a text's prefix is copied and not read again."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gaudi_spec.runners.base import Runner
@@ -10,12 +11,12 @@ WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again soo
 class PrefixCache:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._tokens: dict[int, list[int]] = {}
+        self._tokens: defaultdict[int, list[int]] = defaultdict(list)
         self._long: dict[int, bool] = {}  # keys that were rotated by other RoPE factors are of no use
 
     def tokens(self, row: int) -> list[int]:
         """The list itself, which its owner may extend as the runner reads on."""
-        return self._tokens.setdefault(row, [])
+        return self._tokens[row]
 
     def record(self, row: int, tokens: list[int], long: bool = False) -> None:
         self._tokens[row], self._long[row] = tokens, long

@@ -104,7 +104,12 @@ class Row:
         if len(completion.token_ids) == 1:
             completion.first_token_seconds = elapsed
         completion.decoding_seconds = elapsed - completion.first_token_seconds
-        return Token(completion, token, text, origin, reason, logprob, top_logprobs, reasoning, calls)
+        # A frozen class sets its fields one by one, which would take as long as all of the above.
+        committed = object.__new__(Token)
+        vars(committed).update(completion=completion, id=token, text=text, origin=origin, finish_reason=reason)
+        if logprob is not None or self._parser is not None:
+            vars(committed).update(logprob=logprob, top_logprobs=top_logprobs, reasoning=reasoning, tool_calls=calls)
+        return committed
 
     def _finish_reason(self, ends: bool) -> FinishReason | None:
         asked = self.request.should_stop is not None and self.request.should_stop(self.ids)

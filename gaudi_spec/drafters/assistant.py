@@ -227,8 +227,10 @@ class AssistantModel(Drafter):
     def _window(self, row: Row, start: int, tokens: list[int], wanted: int) -> Window:
         """With another tokenizer the end of the text may be tokenized anew, so it counts as drafts too."""
         state, end = self._states[row], start + len(tokens)
-        state.kept = max(min(state.text.settled, end), end - MAX_DRAFTS, min(state.kept or 0, start))
-        return Window(row.index, start, tokens, wanted, False, (), end - state.kept)
+        kept = state.text.settled
+        if state.kept != kept or not end - MAX_DRAFTS <= kept <= start:  # otherwise it is one more draft
+            state.kept = kept = max(min(kept, end), end - MAX_DRAFTS, min(state.kept or 0, start))
+        return Window(row.index, start, tokens, wanted, False, (), end - kept)
 
     def _rewind(self, row: Row) -> int:
         """Drop the cached tokens that the text does not have, and its last one. Returns how many stay."""

@@ -38,6 +38,7 @@ class HpuLauncher(Launcher):
     def send(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to("hpu", non_blocking=True)
 
+    @torch.no_grad()
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         self.flush()  # what made the inputs must not join this recipe, or each caller would compile it anew
         result = function(*arguments)
@@ -100,6 +101,7 @@ class GraphLauncher(HpuLauncher):
         super().reset()
         self._graphs.clear_cache()
 
+    @torch.no_grad()
     def _capture(self, function: Callable[..., Result], *arguments: Any) -> Result:
         self._captures += 1
         # optimum-habana 1.21 marks every layer, and in qwen's attention it cannot be told not to.
@@ -122,6 +124,7 @@ class CompiledLauncher(HpuLauncher):
         compile_for_hpu(step, gaudi, dynamic=False)
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {step: step}
 
+    @torch.no_grad()
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         if function not in self._compiled:
             self._compiled[function] = _compile(function, self.gaudi, dynamic=False)

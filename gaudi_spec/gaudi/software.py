@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from gaudi_spec.options import LoadOptions
 
@@ -15,6 +16,7 @@ ANY_VERSION = "GAUDI_SPEC_ANY_VERSION"
 _OPTIMUM_RELEASE, _OPTIMUMS_TRANSFORMERS = "1.21", "4.55"
 
 
+@cache  # each look-up searches `sys.path`, and `generate` asks at every call
 def installed(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

@@ -12,6 +12,13 @@ from tests.gaudi.rig import ROOT, card_environment
 from tests.support.tiny import tiny_checkpoint
 from tests.web.rig import PATIENCE, Api, command, until
 
+# Each of Intel's images, and what runs the model there. Tracing would take minutes, and has tests of its own.
+IMAGES = [
+    pytest.param({}, "HPU graphs, optimum-habana's class", marks=pytest.mark.gaudi_env, id="intel"),
+    pytest.param({"upstream": True, "TORCHDYNAMO_DISABLE": "1"}, "torch.compile, transformers' class", id="upstream"),
+]
+DRAFTING = ["--use_hpu_graphs", "--prompt_lookup"]
+
 
 def run(*arguments, **environment):
     done = subprocess.run(
@@ -43,20 +50,22 @@ def test_the_script_finds_the_card_sets_lazy_mode_in_time_and_writes_results(tmp
         assert line in done.stdout
 
 
-def test_ctrl_c_keeps_the_text_so_far_though_the_bridge_would_exit(tmp_path):
+@pytest.mark.parametrize(("image", "path"), IMAGES)
+def test_ctrl_c_keeps_the_text_so_far_though_the_bridge_would_exit(tmp_path, image, path):
     model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=4096)
-    flags = ["--model", model, "--prompt", "The fox", "--max_new_tokens", 4000, "--warmup", 0, "--output_dir", tmp_path]
-    environment = card_environment(PT_HPU_ERROR_HANDLER="1")  # as if torch had been imported before us
-    _, log = interrupted_on_a_terminal(*flags, env=environment)
+    flags = ["--model", model, "--prompt", "The fox", "--max_new_tokens", 2000, "--warmup", 0, "--output_dir", tmp_path]
+    environment = card_environment(**image, PT_HPU_ERROR_HANDLER="1")  # as if torch had been imported before us
+    _, log = interrupted_on_a_terminal(*flags, *DRAFTING, env=environment)
     results = json.loads((tmp_path / "results.json").read_bytes())
-    assert "transformers' class" in log and log.endswith("Interrupted.\n")
-    assert results["interrupted"] and 0 < len(results["token_ids"][0]) < 4000
+    assert path in log and log.endswith("Interrupted.\n")
+    assert results["interrupted"] and 0 < len(results["token_ids"][0]) < 2000
 
 
-def test_the_server_outlives_a_client_that_hangs_up_and_stops_on_ctrl_c(tmp_path):
+@pytest.mark.parametrize(("image", "path"), IMAGES)
+def test_the_server_outlives_a_client_that_hangs_up_and_stops_on_ctrl_c(tmp_path, image, path):
     model, log = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1), tmp_path / "log"
     line = ["serve", "--model", model, "--served_model_name", "tiny", "--batch_size", 1, "--max_context", 128]
-    with command(log, *line, **card_environment()) as (process, url):
+    with command(log, *line, *DRAFTING, **card_environment(**image)) as (process, url):
         api = Api(url)
         expected = api.text(max_tokens=4).choices[0].text
         stream = api.text(max_tokens=100, stream=True, extra_body={"ignore_eos": True})
@@ -67,4 +76,4 @@ def test_the_server_outlives_a_client_that_hangs_up_and_stops_on_ctrl_c(tmp_path
         assert api.text(max_tokens=4).choices[0].text == expected
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 0
-    assert "transformers' class" in log.read_text() and "Traceback" not in log.read_text()
+    assert path in log.read_text() and "Traceback" not in log.read_text()

@@ -38,11 +38,13 @@ class Payoff:
 
     def best_cut(self, offers: Sequence[Offer]) -> Cut:
         """How much of each draft to verify. Costs rise in steps, so every width is compared."""
+        lengths = [offer.required for offer in offers]
+        expected = sum([offer.worth(offer.required) for offer in offers if offer.required])
+        best = Cut(expected - self.verify(lengths), lengths[:])
+        if all(offer.required == len(offer.survival) for offer in offers):
+            return best
         values = [[offer.weight * chance for chance in offer.survival] for offer in offers]
         thresholds = sorted({value for row in values for value in row if value > _HOPELESS}, reverse=True)
-        lengths = [offer.required for offer in offers]
-        expected = sum(offer.worth(offer.required) for offer in offers)
-        best = Cut(expected - self.verify(lengths), lengths[:])
         for threshold in thresholds[:: len(thresholds) // _MOST_CUTS + 1]:
             for at, row in enumerate(values):
                 while lengths[at] < len(row) and row[lengths[at]] >= threshold:

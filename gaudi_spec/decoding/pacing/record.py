@@ -1,6 +1,8 @@
 """How often a drafter has been right, by the evidence that it had."""
 
 from collections.abc import Sequence
+from itertools import starmap
+from operator import mul
 
 from gaudi_spec.decoding.draft import Draft, RunnerUp
 from gaudi_spec.decoding.drafter import Calibration
@@ -42,7 +44,7 @@ class _Grades:
             self._hits[grade] += hit
             self.tries[grade] += 1
         # A drafter that fails at one grade is likely to fail at the others, so all the priors shrink together.
-        promised = sum(prior * tries for prior, tries in zip(self._priors, self.tries, strict=True))
+        promised = sum(map(mul, self._priors, self.tries))
         trust = min((sum(self._hits) + 1.5) / (promised + 1.5), 1)
         self.chances = [
             (hits + _PRIOR_WEIGHT * prior * trust) / (tries + _PRIOR_WEIGHT)
@@ -101,7 +103,7 @@ class Record:
         total = sum(counts)
         # What to expect of a token that is not drafted yet: for each grade, how often it occurs and its chance.
         self.outcomes = [(count / total, chance) for count, chance in zip(counts, self._drafts.chances, strict=True)]
-        self.acceptance = sum(share * chance for share, chance in self.outcomes)
+        self.acceptance = sum(starmap(mul, self.outcomes))
 
 
 class RowRecord:
@@ -113,7 +115,8 @@ class RowRecord:
     @property
     def trust(self) -> float:
         """From 0 for a text that cannot be guessed, to 1."""
-        return min((self._hits + _ROW_PRIOR_WEIGHT) / (self._promised + _ROW_PRIOR_WEIGHT) / _BAD_LUCK, 1)
+        kept = (self._hits + _ROW_PRIOR_WEIGHT) / (self._promised + _ROW_PRIOR_WEIGHT)
+        return kept / _BAD_LUCK if kept < _BAD_LUCK else 1
 
     def observe(self, chance: float, hit: bool) -> None:
         self._hits, self._promised = self._hits * _ROW_MEMORY + hit, self._promised * _ROW_MEMORY + chance

@@ -1,6 +1,7 @@
 """The target's choices after one pass on a device, as the host drives them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from gaudi_spec.decoding.sampling.positions import (
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import record_length
+
+_unscored = cache(Choice)  # one for each token that has been chosen, since a tuple with names is slow to make
 
 
 class Verified(NamedTuple):
@@ -76,14 +79,14 @@ class Choosing:
         end = count + record_length(self._queue.rows)
         if unread and unread.cells is None:
             unread.cells = values[count:end].tolist()
-        if self._among_best and self._scaled.shape[1] > graphs.BEST and (overflow := values[end:] > 0).any():
+        if self._among_best and self._scaled.shape[1] > graphs.BEST and np.count_nonzero(overflow := values[end:] > 0):
             self.overflowed = [row for row, _, run in self._verified if overflow[run.start : run.stop].any()]
             values = self._choose_again() if self.overflowed else values
         tokens = values[:count].astype(int).tolist()
         choices: dict[Row, Iterator[Choice]] = {}
         for row, _, run in self._verified:
             if row.settings.logprobs is None:
-                choices[row] = map(Choice, tokens[run.start : run.stop])
+                choices[row] = map(_unscored, tokens[run.start : run.stop])
             else:
                 lines = values[end:].reshape(count, -1)[run.start : run.stop].tolist()
                 choices[row] = iter([self._scored(row, tokens[at], line) for at, line in zip(run, lines, strict=True)])

@@ -72,7 +72,7 @@ class DeviceChain:
         return 1
 
     def latest(self) -> list[int]:
-        return [placeholder(lane) for lane in range(len(self._rows))]
+        return list(range(placeholder(0), placeholder(len(self._rows)), -1))
 
     def drafts(self) -> list[Draft]:
         if self._noted:

@@ -54,7 +54,7 @@ class DeviceSampler:
         if not queue or any(row.request.processor for row in rows) or not all(map(_drawn_on_device, drafts)):
             return self._host.verify(_settled(windows, drafts), rows, drafts, run_ahead=False)
         unread = _leave_on_device(rows, drafts)
-        try_best = not any(len(row.completion.token_ids) < until and row in rows for row, until in self._flat.items())
+        try_best = not (self._flat and any(len(row.completion.token_ids) < self._flat.get(row, 0) for row in rows))
 
         if ahead and (verified := _verified_ahead(ahead, windows, rows, drafts)):
             choosings = [self._queue_round(queue, ahead.step, verified, run_ahead, try_best, logits=ahead.logits)]

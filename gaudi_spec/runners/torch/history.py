@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -16,10 +16,9 @@ from gaudi_spec.runners.torch.recurrent import Recurrence
 class History:
     """For attention alone, which can go on from any slot."""
 
-    @contextmanager
-    def reading(self, windows: Sequence[Window]) -> Iterator[None]:
+    def reading(self, windows: Sequence[Window]) -> AbstractContextManager[None]:
         """Around the steps that read these windows."""
-        yield
+        return nullcontext()
 
     def reusable(self, index: int, length: int) -> int:
         return length

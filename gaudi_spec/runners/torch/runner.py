@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -169,18 +168,20 @@ class TorchRunner(Runner):
             self._launcher.run(self._launcher.step.copy_slots, slots, rows)
 
     def _fit(self, windows: Sequence[Window]) -> Shape:
-        _, starts, tokens, wanted, *_ = zip(*windows, strict=True)
-        widths = list(map(len, tokens))
-        ends = list(map(add, starts, widths))
-        return self._shapes.tighten(self._shapes.fit(len(windows), max(widths), sum(wanted), max(ends)), ends)
+        widest, wanted, ends = 0, 0, []
+        for window in windows:
+            width = len(window.tokens)
+            widest, wanted = width if width > widest else widest, wanted + window.wanted
+            ends.append(window.start + width)
+        return self._shapes.tighten(self._shapes.fit(len(windows), widest, wanted, max(ends)), ends)
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)
 
-    @torch.no_grad()
     def _run(self, launcher: Launcher, step: Pass, tape: Tensor, drafted: Tensor | None) -> tuple[Tensor, Tensor]:
         if not launcher.accelerator:
-            return launcher.launch(step.shape, tape), tape
+            with torch.no_grad():
+                return launcher.launch(step.shape, tape), tape
         if step.positions not in self._logits:
             self._logits[step.positions] = torch.zeros(step.positions, self.vocab_size, device=self.device)
         logits = self._logits[step.positions]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from array import array
+import struct
 from collections.abc import Sequence
 from functools import partial
 
@@ -36,7 +36,8 @@ def pack(windows: Sequence[Window], shape: Shape, notes: Sequence[int] = (), idl
         tokens[end - length : end] = ids
         picks += (end - 1,) if wanted == 1 else range(end - wanted, end)
     picks += [0] * (shape.picks - len(picks))
-    return np.frombuffer(array("i", rows + starts + lengths + noted + picks + tokens), np.int32)
+    numbers = [*rows, *starts, *lengths, *noted, *picks, *tokens]
+    return np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)
 
 
 class TapedStep(nn.Module):

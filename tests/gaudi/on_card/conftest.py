@@ -18,7 +18,10 @@ def upstream_torch(monkeypatch):
     """For one test, the image with upstream's torch: no lazy mode, and so no HPU graphs."""
     import habana_frameworks
 
+    from gaudi_spec.gaudi import software
+
     monkeypatch.syspath_prepend(UPSTREAM)
+    monkeypatch.setattr(software, "installed", software.installed.__wrapped__)
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
     monkeypatch.setattr(habana_frameworks, "lazy", False)
 
