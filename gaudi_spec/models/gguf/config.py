@@ -17,6 +17,7 @@ from gaudi_spec.models.gguf.blocks import Blocks
 Settings = dict[str, Any]
 _REQUIRED = object()
 _MAX_EXPERTS = 4096
+_MAX_SIZE = 1 << 25  # of a context too
 # They repeat what other keys or the tensors say, or bear only on images.
 _IDLE_KEYS = (
     *("vocab_size", "attention.value_length", "rope.dimension_sections", "rope.scaling.finetuned", "vision.", "mm."),
@@ -43,7 +44,10 @@ class Keys:
         if default is _REQUIRED and key not in self._values:
             raise ValueError(f"it lacks the key {self.architecture}.{key}")
         value = self._values.get(key, default)
-        if isinstance(value, str) != key.endswith(".type") or (isinstance(value, float) and not math.isfinite(value)):
+        limit = _MAX_SIZE if isinstance(value, int) else math.inf
+        if isinstance(value, str) != key.endswith(".type") or (
+            isinstance(value, int | float) and not 0 <= value < limit
+        ):
             raise ValueError(f"its {self.architecture}.{key} is {value!r:.40}")
         return value
 
@@ -96,7 +100,7 @@ def read_settings(key: Keys) -> Settings:
     }
     own = _FAMILIES[key.architecture](key)
     turned = key("rope.dimension_count", key.head_size)
-    if turned != key.head_size and "partial_rotary_factor" not in own:
+    if turned > key.head_size or (turned < key.head_size and "partial_rotary_factor" not in own):
         raise Unsupported(f"RoPE on {turned} of a head's {key.head_size} channels")
     return usual | own
 
@@ -313,7 +317,7 @@ def _two_ropes(key: Keys, sliding_base: float) -> Settings:
 def _rope_parameters(key: Keys, *, truncate: bool = True) -> Settings:
     base, kind = key("rope.freq_base", 1e4), key("rope.scaling.type", "linear")
     factor = key("rope.scaling.factor", key("rope.scale_linear", 1.0))
-    if base <= 1 or factor < 0:
+    if base <= 1 or factor > 1024:
         raise ValueError(f"its RoPE has a base of {base} and a factor of {factor}")
     if kind == "none" or (kind == "linear" and factor in (0, 1)):
         return {"rope_theta": base, **_from_divisors(key, base)}

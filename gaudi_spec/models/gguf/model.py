@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,7 +58,9 @@ class GgufModel:
     def _plain_errors(self) -> Iterator[None]:
         """A damaged value may trip up transformers or tokenizers in any way."""
         try:
-            yield
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield
         except Unsupported as error:
             raise InputError(f"{self._file} has {error}. Give the model that it was made from.") from None
         except Exception as error:

@@ -64,12 +64,15 @@ def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dic
         shapes |= {after + name: shape for name, shape in _mtp_shapes(shapes, config).items()}
     names = _stored_names(architecture, shapes, config.num_hidden_layers + 1)
     source = _Source(stored, {names[name]: shape[0] for name, shape in shapes.items()})
-    restored = {}
-    for name, shape in shapes.items():
-        if "_exps." in names[name] and not names[name].endswith(".scale"):
-            restored[name] = _experts(source, name, names[name], shape, architecture == "gpt-oss")
-        else:
-            restored[name] = _undone(architecture, config, name, source.take(names[name], shape), shape)
+    stacks = {name for name in shapes if "_exps." in names[name] and not names[name].endswith(".scale")}
+    # All the shapes are checked first: a damaged setting could ask for any amount of memory.
+    taken = {name: source.take(names[name], shape) for name, shape in shapes.items() if name not in stacks}
+    restored: dict[str, Stored] = {
+        name: _experts(source, name, names[name], shape, architecture == "gpt-oss")
+        if name in stacks
+        else _undone(architecture, config, name, taken[name], shape)
+        for name, shape in shapes.items()
+    }
     if extra := [name for name in source.unused if not _is_idle(name, config)]:
         raise Unsupported(f"tensors that a {config.model_type} model does not have, such as {extra[0]!r:.60}")
     for name in [name for name in restored if name.startswith(after)]:
