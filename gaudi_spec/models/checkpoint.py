@@ -19,7 +19,7 @@ from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
 from gaudi_spec.models.config import quantization_method
 from gaudi_spec.models.gguf import naming
-from gaudi_spec.models.tensors import ExpandedTensors, ModelTensors, StoredTensors
+from gaudi_spec.models.tensors import ExpandedTensors, ModelTensors, RenamedTensors, StoredTensors
 from gaudi_spec.models.trained.dialects import is_trained_drafter
 from gaudi_spec.models.wrappers import auto_class, text_config
 from gaudi_spec.options import LoadOptions
@@ -205,7 +205,7 @@ def fetch_weights(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
     )
 
 
-def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> ModelTensors | ExpandedTensors:
+def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> RenamedTensors:
     """The checkpoint's tensors by name, each read only when it is asked for. GGUF's are decoded to `dtype`."""
     if checkpoint.gguf:
         return ExpandedTensors(checkpoint.gguf.tensors, checkpoint.gguf.quantized, dtype)

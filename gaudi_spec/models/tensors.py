@@ -31,6 +31,11 @@ class RenamedTensors(Mapping[str, torch.Tensor]):
 
     _names: dict[str, str]  # the stored name of each
 
+    @property
+    def as_stored(self) -> bool:
+        """Whether transformers would read the same from the files."""
+        return False
+
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
@@ -87,8 +92,6 @@ class ModelTensors(StoredTensors):
 
 class ExpandedTensors(RenamedTensors):
     """Stored matrices as ordinary tensors."""
-
-    as_stored = False
 
     def __init__(self, stored: Mapping[str, Stored], quantized: bool, dtype: torch.dtype) -> None:
         self.stored, self.quantized, self._dtype = stored, quantized, dtype

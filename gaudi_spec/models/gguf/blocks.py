@@ -66,7 +66,7 @@ class Blocks(Matrix):
         pairs = blocks[..., -weights // 2 :]
         runs = pairs.reshape(len(rows), -1, 1, self._run)
         codes = torch.from_numpy(np.concatenate([runs & 15, runs >> 4], axis=2)).flatten(1)
-        pairs[...] = np.resize(np.uint8([0, 255]), weights // 2)
+        pairs[...] = np.resize(np.array([0, 255], np.uint8), weights // 2)
         ends = self._decode(blocks.reshape(len(rows), -1))
         first, last, table = ends[:, ::GROUP], ends[:, 1::GROUP], self.table or range(16)
         steps = (last - first) / (table[15] - table[0])

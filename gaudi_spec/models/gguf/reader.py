@@ -30,7 +30,7 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data, at = memoryview(self.data), orig_offs + _ARRAY.size
+        data, at = self.data.data, orig_offs + _ARRAY.size
         kind, count = _ARRAY.unpack_from(data, orig_offs)
         if count > _MAX_ARRAY:
             raise ValueError(f"it has a list of {count} items")
@@ -82,9 +82,9 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Blocks]]:
         reason = "it ends too soon." if isinstance(error, struct.error) else first_line(error)
         raise InputError(f"{file} is truncated or damaged: {reason} {AGAIN}") from None
     tensors = {tensor.name: Blocks.of(tensor) for tensor in reader.tensors}
-    for tensor in {tensor.kind: tensor for tensor in tensors.values()}.values():
-        if not tensor.readable:
-            raise _unknown_type(file, f"the {tensor.kind.name}")
+    for kind, sample in {tensor.kind: tensor for tensor in tensors.values()}.items():
+        if not sample.readable:
+            raise _unknown_type(file, f"the {kind.name}")
     return metadata, tensors
 
 

@@ -110,7 +110,7 @@ class Vocabulary:
             merges = generate_merges(ids, {text: scores[index] for text, index in reversed(ids.items())})
         unknown = "<unk>" if "<unk>" in ids else None
         backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        marking = [normalizers.Replace(" ", _SPACE)]
+        marking: list[Any] = [normalizers.Replace(" ", _SPACE)]
         unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._get("add_space_prefix", not self._gemma):
             marking, unmarking = [normalizers.Prepend(_SPACE), *marking], [*unmarking, decoders.Strip(" ", 1, 0)]
