@@ -59,7 +59,9 @@ class TextStream:
         fresh = whole[self._seen :]
         self._seen = max(self._seen, len(whole))
         if whole == text:
-            if latest := decode(self._tokenizer, self._pending):
+            if fresh and len(self._context) < _LONGEST_CONTEXT and text.isascii():  # which saves a call
+                self._context += self._pending
+            elif latest := decode(self._tokenizer, self._pending):
                 self._context, self._seen = self._pending, len(latest)
             else:
                 self._context = (self._context + self._pending) if fresh else self._context

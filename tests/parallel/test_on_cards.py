@@ -126,10 +126,11 @@ def decode_on_upstreams_torch(rank, target, with_grain):
     as_in_the_fork = mock.patch("deepspeed.inference.config.DeepSpeedTPConfig", SimpleNamespace(model_fields=fields))
     with as_in_the_fork, pytest.raises(gaudi_spec.GaudiSpecError, match="takes no tp_grain_size"):
         gaudi_spec.load(target, deepspeed_config=with_grain)
-    with gaudi_spec.load(target, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
+    with gaudi_spec.load(target, target, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
         tokens = engine.generate(PROMPTS[0], max_new_tokens=4, ignore_eos=True, num_assistant_tokens=0).token_ids
+        sampled = [sample(engine, 2, drafts)[0] for drafts in (0, 2)]
         host = torch.get_num_threads(), torch.utils.deterministic.fill_uninitialized_memory
-        return tokens, engine.target.description, "optimum.habana" in sys.modules, host
+        return tokens, sampled, engine.target.description, "optimum.habana" in sys.modules, host
 
 
 def test_ranks_run_transformers_class_on_upstreams_torch_and_spare_the_host(tmp_path):
@@ -137,6 +138,8 @@ def test_ranks_run_transformers_class_on_upstreams_torch_and_spare_the_host(tmp_
     expected = greedy_reference(tiny_model(num_hidden_layers=1), PROMPTS[0], 4)
     (tmp_path / "grain.json").write_text('{"tensor_parallel": {"tp_grain_size": 32}}')
     outcomes = on_two_ranks(tmp_path, decode_on_upstreams_torch, target, str(tmp_path / "grain.json"))
-    for tokens, description, imported, host in results_of(outcomes):
+    on_host = gaudi_spec.load(target, device="cpu", runner="torch").generate(PROMPTS, **SAMPLING)
+    for tokens, sampled, description, imported, host in results_of(outcomes):
+        assert sampled == [[one.token_ids for one in on_host]] * 2
         assert (tokens, imported, host) == (expected, False, (max(1, physical_cores() // 2), False))
         assert "torch.compile, transformers' class" in description
