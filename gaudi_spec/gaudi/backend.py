@@ -45,8 +45,9 @@ class GaudiBackend(TorchBackend):
         read = partial(place, checkpoint, options, assistant=assistant, group=self.group)
         paths = _Paths(checkpoint.name, read(optimized=optimized), options, assistant, self.group)
         if measuring(options.gaudi) and not assistant:
-            # The check's random tokens would be measured too, so there is none, and no graph either.
+            # The check's random tokens would be measured too, so there is none, and no graph or page either.
             runner = paths.build(HpuLauncher)
+            runner.module.reads_pages = False
             runner.on_close = partial(finish_measuring, paths.model)
             return runner
         if options.gaudi.uses_neural_compressor and not assistant:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import sys
+from contextlib import redirect_stdout
 from functools import cache, wraps
 from typing import Any
 from unittest import mock
@@ -30,7 +31,8 @@ _REPLACED_NAMES = ("Config", "ForCausalLM", "ForConditionalGeneration", "LMHeadM
 def adapt_transformers() -> None:
     """Put optimum-habana's classes and `generate` in the place of transformers', for the whole process."""
     try:
-        from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+        with redirect_stdout(sys.stderr):  # its modules print as they are imported, and stdout is for the answer
+            from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
     except IndexError:  # it looks for the bridge in the output of `pip list`
         raise GaudiSpecError(
             "optimum-habana cannot find habana-torch-plugin with the `pip` on PATH. Activate this Python's environment."

@@ -6,6 +6,7 @@ from habana_frameworks import card, meter
 from habana_frameworks.clock import clock
 
 import gaudi_spec
+from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.gaudi.classes import adapt_transformers
 from tests.gaudi import pricing
@@ -42,6 +43,19 @@ def test_mixed_rows_that_come_and_go_and_outgrow_a_span_give_the_cpus_text(check
         return [done[request].token_ids for request in requests]
 
     assert decode(load(folder, assistant), drafts) == decode(gaudi_spec.load(folder, device="cpu", runner="torch"), 0)
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_top_p_that_leaves_more_than_the_best_tokens_costs_one_more_read_back(checkpoint, no_warm_up, drafts):
+    folder = checkpoint("llama", vocab_size=4 * graphs.BEST, num_hidden_layers=1)[0]
+    settings = Settings(24, do_sample=True, temperature=20, top_p=0.9, seed=0, ignore_eos=True, prompt_lookup=False)
+    engine = load(folder, folder)
+    before = card.counts["read_backs"]
+    answer = engine.generate(PROMPTS[0], settings, num_assistant_tokens=drafts)
+    timed = 4 if drafts else 0  # the assistant's first rounds
+    assert card.counts["read_backs"] - before == 1 + answer.rounds + timed + 1
+    on_host = gaudi_spec.load(folder, device="cpu", runner="torch")
+    assert answer.token_ids == on_host.generate(PROMPTS[0], settings).token_ids
 
 
 @pytest.fixture(scope="module", params=[pytest.param("graphs", marks=pytest.mark.both_envs), "compiled"])
