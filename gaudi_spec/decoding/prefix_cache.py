@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gaudi_spec.runners.base import Runner
 
 WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
+_BY_ITEM = 8
 
 
 class PrefixCache:
@@ -26,9 +27,9 @@ class PrefixCache:
 
         The text's last token is left out, since it must be read for its logits.
         """
-        best, longest = row, 0
+        best, longest, usable = row, 0, text[:-1]
         for source in dict.fromkeys([row, *self._tokens] if self._runner.traits.copies_prefix else [row]):
-            shared = min(common_prefix(self.tokens(source), text), len(text) - 1)
+            shared = common_prefix(self._tokens[source], usable)
             if shared > longest and self._long.get(source, False) == long:
                 length = self._runner.reusable(source, shared)
                 best, longest = (source, length) if length > longest else (best, longest)
@@ -46,13 +47,12 @@ class PrefixCache:
 
 def common_prefix(first: list[int], second: list[int], start: int = 0) -> int:
     """The length of the shared beginning, given that the first `start` tokens agree."""
-    end = min(len(first), len(second))
-    start = min(start, end)
-    if end - start <= WORTH_A_STEP:  # as after a round
-        while start < end and first[start] == second[start]:
-            start += 1
-        return start
-    while start < end:  # by slices, which compare much faster than items; short ones first, as most texts part early
+    end = len(first) if len(first) < len(second) else len(second)
+    for at in range(start, start + _BY_ITEM):  # most texts part early
+        if at >= end or first[at] != second[at]:
+            return at if at < end else end
+    start += _BY_ITEM
+    while start < end:  # by slices, which compare much faster than items; short ones first
         middle = min((start + end + 1) // 2, 2 * start + 4)
         start, end = (middle, end) if first[start:middle] == second[start:middle] else (start, middle - 1)
     return end
