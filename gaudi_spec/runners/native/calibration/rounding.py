@@ -70,11 +70,9 @@ def _choose_effort(model: Architecture, matrices: list[Weight], name: str) -> Ef
     enough = 4 * max(matrix.inputs for matrix in matrices) // effort.texts + 2
     effort = Effort(effort.texts, min(effort.length, enough, model.max_context), effort.span)
     logger.info(
-        "Calibrating the int4 weights of %s on %d tokens of its own text. That takes about a minute of one core for "
-        "each %s weights.%s%s",
+        "Calibrating the int4 weights of %s on %d tokens of its own text, which can take minutes.%s%s",
         name,
         effort.texts * effort.length,
-        "billion" if large else "400 million",
         " It is so large that it gets half the usual text, and less error feedback." * large,
         " Its experts get no error feedback." * any(matrix.stacked for matrix in matrices),
     )
