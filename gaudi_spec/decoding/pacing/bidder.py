@@ -131,10 +131,16 @@ class Bidder:
 
     def _propose(self, now: Round, bid: Bid, replace: bool) -> None:
         rooms, runner = bid.rooms, self._runner
+        alone = len(now.rows) == 1 and not self.source.drafter.drafts_blocks
+        acceptance, price = self.source.record(now.rows[0]).acceptance, now.rate * self.costs.step(1, now.plain)
 
         def go_on(drafts: list[Draft]) -> bool:
             if len(drafts[0].tokens) < bid.required:
                 return True
+            if alone:
+                offer = now.candidate(0, self.source, drafts[0]).offer
+                if (plain_case := now.payoff.next_draft_pays(offer, acceptance, price)) is not None:
+                    return plain_case
             cut, worth, _ = self._outlook(now, rooms, drafts)
             return worth > cut.worth
 

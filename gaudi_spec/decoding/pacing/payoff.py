@@ -64,6 +64,14 @@ class Payoff:
         chosen = [runner_up for _, runner_up in ranked[:count] if runner_up]
         return count - len(chosen), chosen
 
+    def next_draft_pays(self, offer: Offer, acceptance: float, step_price: float) -> bool | None:
+        """For one row, where that is clear at a glance. None if it takes `drafting_on` to tell."""
+        length = len(offer.survival)
+        margin = offer.weight * offer.trust * offer.survival[-1] * acceptance - step_price
+        if margin <= 0:
+            return False
+        return margin > self.verify([length + 1]) - self.verify([length]) or None
+
     def drafting_on(
         self, offers: Sequence[Offer], now: Cut, rooms: Mapping[int, int], record: Record, step_price: float
     ) -> tuple[float, int]:

@@ -95,18 +95,22 @@ class HostChain:
 
 def distribution(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The ids that survive top-k, top-p and min-p, and their probabilities. Ties at a cut are all kept."""
-    odds = np.exp((scores - scores.max()) / np.float32(settings.temperature))  # the best token has odds 1
-    floor = np.float32(0)
+    odds = scores - scores[scores.argmax()]
+    odds /= np.float32(settings.temperature)
+    np.exp(odds, out=odds)  # the best token has odds 1
+    floor, least = np.float32(0), np.float32(settings.min_p)
     if 0 < settings.top_k < len(odds):
         floor = np.partition(odds, -settings.top_k)[-settings.top_k]
     if settings.top_p < 1:
-        total = odds[odds >= floor].sum(dtype=np.float64)
+        total = (odds[odds >= floor] if floor else odds).sum(dtype=np.float64)
         # Tokens below this add up to less than the tail that top-p drops, so they need no sorting.
         hopeless = np.float32(min((1 - settings.top_p) * total / len(odds), 1))
-        ranked = np.sort(odds[odds >= max(floor, hopeless)])[::-1]
-        last = np.searchsorted(ranked.cumsum(dtype=np.float64), settings.top_p * total)
-        floor = ranked[min(last, len(ranked) - 1)]
-    ids = np.flatnonzero(odds >= max(floor, np.float32(settings.min_p)))
+        (ids,) = (odds >= max(floor, hopeless)).nonzero()
+        ranked = np.sort(likely := odds[ids])[::-1]
+        last = ranked.cumsum(dtype=np.float64).searchsorted(settings.top_p * total)
+        ids = ids[likely >= max(ranked[min(last, len(ranked) - 1)], least)]
+    else:
+        (ids,) = (odds >= max(floor, least)).nonzero()
     kept = odds[ids]
     return ids, kept / kept.sum()
 

@@ -62,6 +62,8 @@ class Program:
 
     def run(self, library: Library, windows: Sequence[Window]) -> np.ndarray:
         """The wanted logits, in as few passes as hold the windows' tokens."""
+        if len(windows) == 1 and not windows[0].runner_ups:
+            return self._run_one(library, windows[0])
         tokens, count = self._in_sequence(windows)
         logits, order = np.empty((count, self._ops[-1].outputs), np.float32), list[int]()
         for first in range(0, len(tokens), MAX_TOKENS):
@@ -88,6 +90,15 @@ class Program:
     def vectors(self, buffer: Buffer) -> np.ndarray:
         """[MAX_TOKENS, width]: the memory itself, to fill before a pass or read after it."""
         return self._vectors[buffer].view(np.float32).reshape(MAX_TOKENS, -1)[:, : buffer.width]
+
+    def _run_one(self, library: Library, window: Window) -> np.ndarray:
+        """The usual step, which an assistant takes several times a round, needs no sorting."""
+        row, kept, shift, wanted = window.row, window.kept, self._long_angles * window.long, window.wanted
+        tokens = [(token, row, at, at + shift, 0, kept) for at, token in enumerate(window.tokens, window.start)]
+        head, unwanted = self._ops[-1], len(tokens) - wanted
+        head.out = address(logits := np.empty((wanted, head.outputs), np.float32))
+        self.replay(library, tokens[unwanted:] + tokens[:unwanted], wanted)
+        return logits
 
     def _in_sequence(self, windows: Sequence[Window]) -> tuple[list[_Token], int]:
         """The tokens, and how many lines the logits have.
