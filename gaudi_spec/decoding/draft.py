@@ -2,11 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gaudi_spec.decoding.request import Origin
 
 RunnerUp = tuple[int, int]  # (depth, token)
+
+
+class Vote(NamedTuple):
+    """A free drafter's say in an assistant's next draft."""
+
+    token: int
+    weight: float  # its share of the probability; the assistant's own guesses share the rest
 
 
 class Unread(Protocol):

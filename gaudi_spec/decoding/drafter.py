@@ -55,6 +55,11 @@ class Drafter(ABC):
     drafts_blocks: bool = False  # one step of it gives all of a round's drafts
     prefill_share: float = 1.0  # of the weights that a step reads, those that a token of its backlog goes through
 
+    @property
+    def takes_hints(self) -> bool:
+        """Whether it reads a free drafter's sure tokens for a single row in one step, and drafts on from them."""
+        return False
+
     def begin(self, row: Row) -> None:  # noqa: B027 - not every drafter keeps state
         """A request has taken the row."""
 

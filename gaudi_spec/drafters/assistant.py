@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
 from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_end, common_prefix
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling.host_sampler import HostChain
 from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.excerpt import Excerpt, Gap
@@ -44,6 +45,7 @@ class AssistantModel(Drafter):
         limit: int | None = None,
     ) -> None:
         """`hints` guess at its next drafts. It reads them beside its latest token, and each right one saves a step.
+        On the host they also vote on each draft.
 
         With a `limit`, it reads an excerpt of a text that is longer than that, or than the pacer has time for.
         """
@@ -53,11 +55,16 @@ class AssistantModel(Drafter):
         self._translates = bridge([]).translates
         self._target_vocab_size = None if self._translates else target_vocab_size
         self.choices = min(self._target_vocab_size or runner.vocab_size, runner.vocab_size)  # the ids that it may draft
-        self._hints = hints
+        self._hints = () if self._translates else hints
         self._sampler = sampler_for(runner)
         self._states: dict[Row, _State] = {}
         self.tally = Tally()
         self.forget()
+
+    @property
+    def takes_hints(self) -> bool:
+        """Only where a wider window cannot change the drafts."""
+        return bool(self._hints) and self.runner.traits.width_invariant
 
     def capacity(self, target_capacity: int) -> int:
         """The slots that a row of its cache needs. Another tokenizer may spend more tokens on the same text."""
@@ -120,6 +127,8 @@ class AssistantModel(Drafter):
     def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
         texts, length = [self._states[row].text for row in rows], max(budget.lengths)
         chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
+        if isinstance(chain, HostChain):
+            chain.votes = self._votes
         widest = self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1
         reads = self._catch_up(rows, widest)
         steps = depth = 0
@@ -169,12 +178,15 @@ class AssistantModel(Drafter):
         state.unread = (len(state.text.ids), draft) if draft.unread else None
 
     def _hint(self, rows: Sequence[Row], chain: Chain, limit: int, spare_width: int) -> list[int]:
-        """Only where a wider window cannot change the drafts."""
-        if len(rows) > 1 or limit < 1 or self._translates or not self.runner.traits.width_invariant:
+        if len(rows) > 1 or limit < 1 or not self.takes_hints:
             return []
         row, drafted = rows[0], chain.drafts()[0].tokens
         hints = (guesser.hint(row, limit, drafted, spare_width) for guesser in self._hints if guesser.room(row))
         return list(takewhile(lambda token: token < self.runner.vocab_size, next(filter(None, hints), [])))
+
+    def _votes(self, row: Row, drafted: list[int]) -> list[Vote]:
+        excerpted = self._states[row].text.gap.size > 0
+        return [vote for one in self._hints if one.room(row) and (vote := one.vote(row, drafted, excerpted))]
 
     def _catch_up(self, rows: Sequence[Row], widest: int) -> list[tuple[int, list[int]]]:
         """Prefill each backlog until the rest fits a window, and return where each rest starts, and its tokens.

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.drafter import Budget, Drafter, Proposal
 from gaudi_spec.decoding.row import Row
 
@@ -21,3 +21,7 @@ class Guesser(Drafter):
     @abstractmethod
     def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
         """The guesses that are worth a position in an assistant's step, which has `spare_width` of them for free."""
+
+    def vote(self, row: Row, after: Sequence[int], excerpted: bool) -> Vote | None:
+        """If it knows something that the assistant does not. `excerpted`: the latter has not read the whole text."""
+        return None

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.drafter import Calibration
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.drafters.suffix_index import LONGEST_MATCH, SuffixIndex
 
 _MOST_HINTS = 3
+_VOTES = (0.05, 0.15, 0.3)  # by the length of the match
 
 
 def _match_grade(evidence: float) -> int:
@@ -42,6 +43,12 @@ class SuffixLookup(Guesser):
         """No more tokens than have matched."""
         match = self.guess(row, min(limit, spare_width, _MOST_HINTS), after)
         return match.tokens[: int(match.evidence[0])] if match.tokens else []
+
+    def vote(self, row: Row, after: Sequence[int], excerpted: bool) -> Vote | None:
+        """An assistant that has read the whole text copies from it better than this does."""
+        if not (excerpted and (match := self.guess(row, 1, after)).tokens):
+            return None
+        return Vote(match.tokens[0], _VOTES[min(int(match.evidence[0]), len(_VOTES)) - 1])
 
     def guess(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
         length, end = max(self._indexes[row].matches([*row.ids[-LONGEST_MATCH:], *after]), default=(0, 0))

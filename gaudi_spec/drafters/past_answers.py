@@ -1,9 +1,8 @@
 """Drafts from the answers that this engine has given before, for repetitive work such as agents and extraction."""
 
-from collections import Counter
 from collections.abc import Sequence
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.drafter import CONFIDENCE
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.drafters.guesser import Guesser
@@ -14,6 +13,8 @@ _CAPACITY = 1 << 16  # tokens; past this, the older half is forgotten
 _LEAD_IN = 8  # tokens of each prompt's end, by which the start of its answer is found
 _END = -1
 _SURE = 0.7
+_MOST_HINTS = 8
+_TOP_VOTE = 0.9  # an assistant that is certain of another token is sometimes right
 
 
 class PastAnswers(Guesser):
@@ -41,22 +42,33 @@ class PastAnswers(Guesser):
         return row.remaining if self._index.ids and self._is_wanted(row) and not row.uses_rejection else 0
 
     def guess(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
+        return self._follow(row, limit, after, least=0)
+
+    def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
+        """Boilerplate is worth even positions that are not free, since each costs less than the step that it saves."""
+        return self._follow(row, min(limit, _MOST_HINTS), after, _SURE).tokens
+
+    def vote(self, row: Row, after: Sequence[int], excerpted: bool) -> Vote | None:
+        draft = self._follow(row, 1, after, least=0)
+        return Vote(draft.tokens[0], _TOP_VOTE * draft.evidence[0] ** 2) if draft.tokens else None
+
+    def _follow(self, row: Row, limit: int, after: Sequence[int], least: float) -> Draft:
+        """The votes' winners, for as long as they have this share."""
         draft, ids = Draft("lookup"), self._index.ids
         matches = self._index.matches([*row.ids[-LONGEST_MATCH:], *after])
         for depth in range(limit):
-            votes: Counter[int] = Counter()
+            votes: dict[int, int] = {}
             for length, end in matches:
-                votes[ids[end + depth]] += length + depth  # a longer match is a better witness
+                token = ids[end + depth]
+                votes[token] = votes.get(token, 0) + length + depth  # a longer match is a better witness
             if not votes or (token := max(votes, key=votes.__getitem__)) == _END:
                 break
+            if (share := votes[token] / (sum(votes.values()) + 6)) < least:  # a few short matches prove little
+                break
             draft.tokens.append(token)
-            draft.evidence.append(votes[token] / (votes.total() + 6))  # a few short matches prove little
+            draft.evidence.append(share)
             matches = [(length, end) for length, end in matches if ids[end + depth] == token]
         return draft
-
-    def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
-        draft = self.guess(row, min(limit, spare_width), after)
-        return draft.tokens[: next((at for at, share in enumerate(draft.evidence) if share < _SURE), None)]
 
     def _is_wanted(self, row: Row) -> bool:
         wanted = row.settings.past_answers

@@ -97,3 +97,12 @@ def test_an_excerpt_is_the_start_and_the_end_within_the_limit(length, cached, to
     start, end = excerpt.gap
     assert excerpt.ids == ids[:start] + ids[end:] and excerpt.settled == len(excerpt.ids)
     assert excerpt.gap == Gap() or (32 <= start < end <= length - 16)
+
+
+def test_lookup_votes_for_what_an_assistant_cannot_see(monkeypatch):
+    monkeypatch.setattr("gaudi_spec.decoding.pacing.bidder._SURE", 2)  # or lookup's own drafts would be taken
+    target, blank = ToyRunner(table(VOCABULARY), memory=3), ToyRunner(0 * table(VOCABULARY), max_context=300)
+    passage = [1, 2, 3, *target.greedy([1, 2, 3], 30)]
+    prompt = [*text(400), *passage, *text(400, seed=1), 1, 2, 3]
+    job = {"max_new_tokens": 30, "num_assistant_tokens": 5}
+    assert toy_engine(target, blank).generate(prompt, **job).accepted > 20

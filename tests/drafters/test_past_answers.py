@@ -62,3 +62,32 @@ def test_an_answer_is_drafted_from_only_if_both_requests_allow_it(first, second,
 def test_a_server_uses_them_only_when_asked(flags, wanted):
     serve.add_arguments(parser := Parser())
     assert serve.read_options(parser.parse_args(["--model", "any", *flags])).drafting.past_answers is wanted
+
+
+def assisted():
+    """The assistant is right about half of the time, and wide windows are cheap."""
+    target = ToyRunner(table(900), memory=3, cost=lambda size: 1 + size / 50)
+    return toy_engine(target, ToyRunner(table(900, noise=0.4), memory=3, cost=lambda size: 0.05))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.01, "seed": 0}])
+def test_their_votes_mend_an_assistants_drafts_and_their_hints_save_its_steps(sampling, monkeypatch):
+    monkeypatch.setattr("gaudi_spec.decoding.pacing.bidder._SURE", 2)  # or their own drafts would be taken
+    engine, job = assisted(), Settings(max_new_tokens=60, num_assistant_tokens=6, **sampling)
+    first, *_ = engine.generate([[5, 6, 7, 8]] * 4, job)
+    engine.assistant.steps.clear()
+    tokens = list(engine.stream([5, 6, 7, 8], job))
+    assert [token.id for token in tokens] == first.token_ids
+    assert first.accepted < 40 and sum(token.origin == "assistant" for token in tokens) >= 50
+    assert len(engine.assistant.steps) < 15
+
+
+def test_an_assistant_drafts_on_from_where_past_answers_end():
+    engine = assisted()
+    engine.assistant.logits = engine.target.logits
+    engine.generate([1, 2, 3], max_new_tokens=200, past_answers=False)  # so that the costs are known
+    engine.generate([[5, 6, 7, 8]] * 8, max_new_tokens=9)
+    engine.assistant.steps.clear()
+    first_round = [token for token in engine.stream([5, 6, 7, 8], max_new_tokens=17) if token.completion.rounds == 1]
+    assert sum(token.origin == "assistant" for token in first_round) > 8
+    assert engine.assistant.steps[0][0].wanted == 9

@@ -9,7 +9,7 @@ from gaudi_spec.decoding.drafter import Budget
 from gaudi_spec.decoding.pacing.advice import Verdict
 from gaudi_spec.decoding.pacing.costs import Costs
 from gaudi_spec.decoding.pacing.drafter_costs import DrafterCosts
-from gaudi_spec.decoding.pacing.payoff import Cut
+from gaudi_spec.decoding.pacing.payoff import Cut, Offer
 from gaudi_spec.decoding.pacing.round import Round, Source
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Runner
@@ -19,6 +19,8 @@ _HORIZON = 100  # a young answer is expected to go on for this many tokens, whic
 _STAKE = 4  # the most time, in plain steps, to risk on that prefill
 _STAKE_A_TOKEN = 0.25  # and more for each token that the answer is known to have
 _EXCERPT_STAKE, _EXCERPT_SAVING = 0.4, 0.4  # shares of the stake, and of what drafting will save, to spend on reading
+_LIKELY = 0.6  # a drafter that takes hints is expected to go on from the part of a free draft that has this chance
+_RECENT = 0.05  # the latest run's weight in the average of drafts a step
 _REST = 7  # rounds for which a drafter that was not worth asking is not even considered
 _TRIAL_STEPS = 3  # the most that it takes in a round until its step has been timed
 _FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
@@ -48,6 +50,7 @@ class Bidder:
         self._verdict: Verdict | None = None  # this round's
         self._resting = 0  # rounds
         self._credit = 0.0  # seconds that probing may spend
+        self._drafts_a_step = 1.0
 
     def wake(self) -> None:
         self._resting = 0
@@ -57,7 +60,8 @@ class Bidder:
         self._resting = max(self._resting - 1, 0)
         if self._resting:
             return None
-        places = [at for at in range(len(now.rows)) if now.limits[at] and not self._is_outbid(now, at)]
+        sure = self._sure_part(now)
+        places = [at for at in range(len(now.rows)) if now.limits[at] and (sure or not self._is_outbid(now, at))]
         rooms = now.rooms(self.source.drafter, places)
         if not rooms:
             self._verdict = "no room" if places else None
@@ -68,7 +72,13 @@ class Bidder:
             return Bid(rooms, self._backlog(now, rooms), 0, required, required)
 
         _, worth, steps = self._outlook(now, rooms, [Draft()] * len(rooms))
-        gain = worth - now.payoff.best_cut(now.offers).worth
+        rival = now.payoff.best_cut(now.offers)
+        if sure:
+            record = self.source.record(now.rows[0])
+            worth = max(worth, now.payoff.drafting_on([sure], rival, rooms, record, self._price(now, 1))[0])
+            if worth <= rival.worth:
+                return None
+        gain = worth - rival.worth
         rows = [now.rows[at] for at in rooms]
         stake, saving = self._stake(now, rows), self._saving(now, rows, gain)
         allowance = int(min(_EXCERPT_STAKE * stake, _EXCERPT_SAVING * saving) / max(self.costs.prefill(), 1e-9))
@@ -132,7 +142,7 @@ class Bidder:
     def _propose(self, now: Round, bid: Bid, replace: bool) -> None:
         rooms, runner = bid.rooms, self._runner
         alone = len(now.rows) == 1 and not self.source.drafter.drafts_blocks
-        acceptance, price = self.source.record(now.rows[0]).acceptance, now.rate * self.costs.step(1, now.plain)
+        acceptance, price = self.source.record(now.rows[0]).acceptance, self._price(now, 1)
 
         def go_on(drafts: list[Draft]) -> bool:
             if len(drafts[0].tokens) < bid.required:
@@ -149,6 +159,8 @@ class Bidder:
         compilations, began = runner.compilations, self._clock()
         drafts, steps = self.source.drafter.propose([now.rows[at] for at in rooms], budget)
         self._runs += 1
+        if alone and self.source.drafter.takes_hints:
+            self._drafts_a_step += _RECENT * (len(drafts[0].tokens) / steps - self._drafts_a_step)
         due = (
             self._runs <= _FIRST_TIMED
             or not self._runs % _TIMED_EVERY
@@ -173,11 +185,15 @@ class Bidder:
         for at, draft in zip(rooms, drafts, strict=True):
             offers[at] = now.candidate(at, self.source, draft.head(rooms[at])).offer
         cut, record = now.payoff.best_cut(offers), self.source.record(now.rows[next(iter(rooms))])
-        price = now.rate * self.costs.step(len(rooms), now.plain)
+        price = self._price(now, len(rooms))
         if not self.source.drafter.drafts_blocks:
             return cut, *now.payoff.drafting_on(offers, cut, rooms, record, price)
         worth, length = now.payoff.drafting_on(offers, cut, rooms, record, 0)
         return cut, worth - (0 if any(draft.tokens for draft in drafts) else price), length
+
+    def _price(self, now: Round, rows: int) -> float:
+        """Of a draft for each of these rows, or of a block. With hints, a step gives more than one."""
+        return now.rate * self.costs.step(rows, now.plain) / (self._drafts_a_step if len(now.rows) == 1 else 1)
 
     def _best_rows(self, now: Round, rooms: dict[int, int]) -> dict[int, int]:
         """Leave out the rows where a draft is not worth its position in the window, unless that is all of them."""
@@ -191,6 +207,14 @@ class Bidder:
             return row.fixed_length or worth > position
 
         return {at: room for at, room in rooms.items() if pays(at)} or rooms
+
+    def _sure_part(self, now: Round) -> Offer | None:
+        """The start of a single row's free draft, if this drafter could go on from it."""
+        offer = now.best[0].offer
+        if len(now.rows) > 1 or now.rows[0].fixed_length or not (offer.survival and self.source.drafter.takes_hints):
+            return None
+        sure = [chance for chance in offer.survival if chance > _LIKELY]
+        return offer._replace(survival=sure) if sure else None
 
     def _is_outbid(self, now: Round, at: int) -> bool:
         """Whether the draft that the row has already is better than this drafter's is likely to be."""

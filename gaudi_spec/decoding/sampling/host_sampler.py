@@ -1,13 +1,13 @@
 """Chooses tokens in numpy, one position at a time, so that a choice never depends on the rest of the window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
@@ -48,6 +48,8 @@ class HostChain:
     def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> None:
         self._runner, self._rows, self._vocab_size, self._runner_ups = runner, rows, vocab_size, runner_ups
         self._drafts = [Draft("assistant") for _ in rows]
+        # Given a row and its drafts so far, the free drafters' votes on the next.
+        self.votes: Callable[[Row, list[int]], Sequence[Vote]] = lambda *_: ()
 
     def extend(self, windows: Sequence[Window]) -> int:
         logits = self._runner.step(windows).numpy()[:, : self._vocab_size]
@@ -84,6 +86,9 @@ class HostChain:
             else:
                 odds = np.exp(scores[ids] - top)
         race = odds / _noise(ids, row.draft_key(depth)) if sampled and len(ids) > 1 else odds
+        for token, weight in () if row.uses_rejection else self.votes(row, draft.tokens):
+            if token < len(scores) and scores[token] > -np.inf:
+                ids, race = _with_vote(ids, race, token, weight)
         best, total = race.argmax(), race.sum().item()
         draft.tokens.append(ids.item(best))
         draft.evidence.append(race.item(best) / total)
@@ -189,6 +194,15 @@ def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
 def _noise(ids: np.ndarray, key: bytes) -> np.ndarray:
     words = np.frombuffer(key, "<i4")
     return exponentials(ids.astype(np.int32), words[:1], words[1:])
+
+
+def _with_vote(ids: np.ndarray, odds: np.ndarray, token: int, weight: float) -> tuple[np.ndarray, np.ndarray]:
+    """`ids` are sorted. `odds` may be changed in place."""
+    at = ids.searchsorted(token)
+    if at == len(ids) or ids[at] != token:
+        ids, odds = np.concatenate([ids[:at], [token], ids[at:]]), np.concatenate([odds[:at], [0], odds[at:]])
+    odds[at] += odds.sum() * weight / (1 - weight)
+    return ids, odds
 
 
 def _spread(ids: np.ndarray, values: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
