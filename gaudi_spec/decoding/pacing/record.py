@@ -58,6 +58,8 @@ class Record:
     def __init__(self, calibration: Calibration) -> None:
         self._drafts, self._runner_ups = _Grades(calibration), _Grades(_RUNNER_UPS)
         self._shares = calibration.shares or [1 / len(calibration.priors)] * len(calibration.priors)
+        self.acceptance = 0.0
+        self._unseen: list[float] = []  # the survival of drafts whose evidence is still on a device
         self._summarize()
 
     def survival(self, draft: Draft) -> list[float]:
@@ -98,7 +100,7 @@ class Record:
         self._summarize()
 
     def _summarize(self) -> None:
-        self._unseen: list[float] = []  # the survival of drafts whose evidence is still on a device
+        self._unseen = []
         counts = [tries + _PRIOR_WEIGHT * share for tries, share in zip(self._drafts.tries, self._shares, strict=True)]
         total = sum(counts)
         # What to expect of a token that is not drafted yet: for each grade, how often it occurs and its chance.
