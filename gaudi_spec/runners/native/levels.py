@@ -71,7 +71,9 @@ def _factored(
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """Whole factors for the steps and the shifts, and a scale for each output, in which a NaN stays visible."""
     sizes = steps.abs() if shifts is None else torch.maximum(steps.abs(), shifts.abs() / SHIFT_UNIT)
-    scales = sizes.float().amax(1, keepdim=True) / _MAX_FACTOR
+    top = sizes.float().amax(1, keepdim=True)
+    in_twos = (sizes.frexp().mantissa == 0.5).all(1, keepdim=True)  # as in MXFP4, whose steps then stay exact
+    scales = top / torch.where(in_twos, 64, _MAX_FACTOR)
 
     def whole(x: torch.Tensor) -> torch.Tensor:
         return (x / scales).nan_to_num(0, 0, 0).round().clamp(-_MAX_FACTOR, _MAX_FACTOR)

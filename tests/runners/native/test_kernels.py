@@ -104,6 +104,11 @@ def test_a_tables_extreme_entries_never_overflow(library, code):
     np.testing.assert_allclose(multiply(library, levels, levels.format, x), x @ levels.floats().numpy().T, atol=0.3)
 
 
+def test_steps_that_are_powers_of_two_are_stored_exactly():
+    steps = 2.0 ** torch.arange(-9, -2).repeat(3, 1)
+    assert torch.equal(stored(steps)[0], steps)
+
+
 def test_int4_leaves_less_error_than_scaling_by_the_extreme_weight(library):
     matrix = random_matrix(64, 256)
     groups = matrix.view(-1, 32)
