@@ -35,6 +35,7 @@ from gaudi_spec.host.memory import physical_cores
 
 _SERVER_SETTINGS = r"plain|lookup|\d+(:0\.\d+)?"
 _SETTINGS = {"genai": r"plain|lookup|\d+", "transformers": r"(plain|assisted):(float32|bfloat16)"}
+_LETTERS = list(range(40, 72))  # ASCII in most vocabularies. ik_llama.cpp fails if its answer is not whole UTF-8
 _NOT_FOR_PEERS = ("batch_size", "do_sample", "ignore_eos", "min_new_tokens", "peft_model", "repetition_penalty", "stop")
 
 
@@ -53,8 +54,8 @@ def worker_command(peer: str, args: argparse.Namespace) -> list[str]:
     python, target, assistant, server = sys.executable, args.model_name_or_path, args.assistant_model, []
     if engine != "transformers":
         width, suffix = args.peer_width or args.quantize, ".gguf" if engine in servers else ""
-        target = args.peers_dir / f"target-{'bf16' if width == 'none' else width}{suffix}"
-        assistant = args.peers_dir / f"assistant-int8{suffix}"
+        target = args.peers_dir.absolute() / f"target-{'bf16' if width == 'none' else width}{suffix}"
+        assistant = args.peers_dir.absolute() / f"assistant-int8{suffix}"
         for model in (target, assistant) if setting[0].isdigit() else (target,):
             require(model.exists(), f"{peer} needs {model}. Run scripts/peers/setup.sh, or choose another --quantize.")
     if engine == "genai":
@@ -86,8 +87,8 @@ def start(peer: str, command: list[str], workers: ExitStack) -> Any:
         statistics = Statistics(requests=1, **answer["counts"])
         return Run([answer["ids"]], answer["first"], answer["rest"], statistics.tokens - 1, statistics)
 
-    ask(ids=list(range(100, 132)), limit=8)  # loads it and warms it up
-    return Contender(peer, decode, lambda: ask(ids=[100, 101], limit=4))
+    ask(ids=_LETTERS, limit=8)  # loads it and warms it up
+    return Contender(peer, decode, lambda: ask(ids=_LETTERS[:2], limit=4))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -48,6 +48,7 @@ def llama_server(setting: str, target: str, assistant: str, threads: int, progra
         port = probe.getsockname()[1]
     command = [program, "--model", target, "--threads", threads, *server_flags(program, setting, assistant, threads)]
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", _CONTEXT, "--parallel", 1, "--cache-ram", 0]
+    words = list(map(str, command))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(path: str, body: dict[str, Any] | None = None) -> Any:
@@ -67,7 +68,8 @@ def llama_server(setting: str, target: str, assistant: str, threads: int, progra
 
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log) as server,
+        tempfile.TemporaryDirectory() as folder,  # for the llama.log that ik_llama.cpp leaves where it runs
+        subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder) as server,
     ):
         try:
             while server.poll() is None:
