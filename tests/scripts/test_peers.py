@@ -37,7 +37,7 @@ def test_two_builds_of_llama_server_run_in_one_race(compare):
     [
         ("--peers ik:3", "no peer ik:3"),
         ("--llama_server ik=prompts.txt --peers ik:3", "is not a program"),
-        ("--llama_server ik=ik --peers ik:3 --quantize int8", "needs target-int8.gguf"),
+        ("--llama_server ik=ik --peers ik:3 --quantize int8", "needs .*target-int8.gguf"),
     ],
 )
 def test_a_peer_that_cannot_run_is_refused(compare, words, message):

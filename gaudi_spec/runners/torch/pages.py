@@ -12,11 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from gaudi_spec.runners.torch.shapes import PAGE
-
-IMPLEMENTATION = "gaudi_spec_pages"
 
 
 class Pages:
@@ -105,4 +102,10 @@ def _for_transformers(module: Any, *states: Tensor, **keywords: Any) -> tuple[Te
     return module.slot_cache.cursor.pages.attend(module, *states, **keywords).transpose(1, 2), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+def register_pages() -> str:
+    """Make paged attention one of transformers' implementations, and give its name."""
+    from transformers import AttentionInterface  # takes seconds, which a native run does not spend
+
+    name = "gaudi_spec_pages"
+    AttentionInterface.register(name, _for_transformers)
+    return name

@@ -14,7 +14,7 @@ from gaudi_spec.models.config import caps_attention, max_context
 from gaudi_spec.runners.torch.cache import Buffer, SlotCache
 from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
 from gaudi_spec.runners.torch.masks import Masks
-from gaudi_spec.runners.torch.pages import IMPLEMENTATION, Pages, attention_layers
+from gaudi_spec.runners.torch.pages import Pages, attention_layers, register_pages
 from gaudi_spec.runners.torch.rope import SwitchedRope, settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
 from gaudi_spec.runners.torch.taps import Taps
@@ -66,7 +66,7 @@ class Step(SlotStep):
             text._attn_implementation = "eager"
         if text.model_type == "gpt2":
             self._lift_gpt2_mask()
-        self._text = text
+        self._text, self._paged = text, register_pages()
         self._page_attention("ALL_ATTENTION_FUNCTIONS")
 
     def allocate(self, rows: int, capacity: int) -> None:
@@ -128,7 +128,7 @@ class Step(SlotStep):
         inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, self._cache_name: self.cache}
         if not self.cache.cursor.pages:
             return self.model(**inputs, use_cache=True).logits
-        usual, self._text._attn_implementation_internal = self._text._attn_implementation, IMPLEMENTATION
+        usual, self._text._attn_implementation_internal = self._text._attn_implementation, self._paged
         try:
             return self.model(**inputs, use_cache=True).logits
         finally:
