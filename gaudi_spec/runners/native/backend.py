@@ -85,7 +85,7 @@ def _build(
     if calibrated:
         tensors = Widened(weights, model)
     plan = record(model, tensors, quantize)
-    served = with_rescored_head(plan) if assistant else plan
+    served = with_rescored_head(plan, tensors) if assistant else plan
     layout = Layout(served)
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
     require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")

@@ -27,6 +27,12 @@ def test_an_unquantized_or_a_small_layer_is_read_whole(vocabulary, quantize):
     assert torch.equal(read(start(model, quantize, assistant=True), text(9)), read(start(model, quantize), text(9)))
 
 
+def test_a_layer_with_an_outlier_among_its_inputs_is_read_whole():
+    model = build("smollm2", vocab_size=VOCABULARY)
+    model.model.norm.weight.data[3] = 15
+    assert torch.equal(read(start(model, "int8", assistant=True), text(9)), read(start(model, "int8"), text(9)))
+
+
 def test_a_broken_assistant_gives_nans_and_no_crash():
     model = build("smollm2", vocab_size=VOCABULARY)
     model.model.norm.weight.data.fill_(torch.nan)
