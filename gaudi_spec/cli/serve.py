@@ -103,11 +103,7 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         max_queue=args.max_queue,
         max_body_bytes=args.max_body_bytes,
         drain_seconds=drain,
-        drafting=replace(
-            flags.decoding_settings(args),
-            prompt_lookup=args.prompt_lookup is not False,
-            past_answers=bool(args.past_answers),
-        ),
+        drafting=replace(flags.decoding_settings(args), prompt_lookup=args.prompt_lookup is not False),
         api_key=key,
         allowed_origins=origins,
     )

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from gaudi_spec import Settings
 from gaudi_spec.cli import main, serve
 from gaudi_spec.cli.parser import Parser
 from gaudi_spec.web.server.spelling import token_bytes
@@ -79,6 +80,13 @@ def test_usage_counts_accepted_and_rejected_drafts(api, load_pair):
     assert api.metric("accepted_tokens_total") == before + expected.accepted
     plain = api.text("Rejected slots", extra_body={"num_assistant_tokens": 0}).usage.completion_tokens_details
     assert (plain.accepted_prediction_tokens, plain.rejected_prediction_tokens) == (0, 0)
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_one_clients_answer_drafts_for_another_only_if_the_server_was_asked(load_pair, asked):
+    with serving(load_pair(), drafting=Settings(num_assistant_tokens=3, past_answers=asked)) as api:
+        first, second = (api.text("Rejected slots", max_tokens=60).usage.completion_tokens_details for _ in range(2))
+    assert (second.accepted_prediction_tokens != first.accepted_prediction_tokens) == bool(asked)
 
 
 def test_log_probabilities_are_the_targets(api, alone):

@@ -1,6 +1,6 @@
 """How the server is set up. This module imports nothing heavy."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gaudi_spec.decoding.settings import Settings
 
@@ -15,6 +15,10 @@ class ServerOptions:
     max_queue: int = 64  # sequences that may wait for a row
     max_body_bytes: int = 1 << 20
     drain_seconds: float = 30
-    drafting: Settings = field(default_factory=lambda: Settings(past_answers=False))  # requests set the other fields
+    drafting: Settings = field(default_factory=Settings)  # requests set the other fields
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()  # of web pages that may call the server
+
+    def __post_init__(self) -> None:
+        """Past answers draft only if asked for, since an answer's speed could tell one client what another was told."""
+        object.__setattr__(self, "drafting", replace(self.drafting, past_answers=bool(self.drafting.past_answers)))
