@@ -112,9 +112,9 @@ INLINE void quantized_tile(Format format, int count, Weights *weights, const Gro
         }
     }
     FORGET(sums);
-    UNROLLED (int c = 0; c < WIDE; c++) {
-        if (!HOLDS_GROUP) load_factors(format, weights, c);
-        UNROLLED (int t = 0; t < count; t++) {
+    UNROLLED (int c = 0; c < !HOLDS_GROUP * WIDE; c++) load_factors(format, weights, c);
+    UNROLLED (int t = 0; t < count; t++) {
+        UNROLLED (int c = 0; c < WIDE; c++) {
             float *to = sums + (t * WIDE + c) * LANES;
             vf sum = fused(dot_total(dots[t][c], weights->factors[c]), splat(x[t].scale), load(to));
             store(to, format == INT4_SHIFTED ? fused(weights->shifts[c], splat(x[t].total), sum) : sum);

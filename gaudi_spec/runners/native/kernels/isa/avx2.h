@@ -34,8 +34,8 @@ INLINE int32_t dot_offset(int even, int odd, int zero) { return join_halves(-zer
 INLINE vf dot_total(vu sums, vf factors) { return to_float((vi)_mm256_madd_epi16((__m256i)sums, (__m256i)factors)); }
 
 INLINE vf dot_factors(const void *bytes) {
-    __m128i factors = _mm_loadl_epi64(bytes);
-    return (vf)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(factors, factors));
+    __m256i factors = _mm256_broadcastq_epi64(_mm_loadl_epi64(bytes)), places = (__m256i)(lane_numbers() * 0x01010101);
+    return (vf)_mm256_srai_epi16(_mm256_shuffle_epi8(factors, places), 8); /* each in both halves of its lane */
 }
 
 INLINE vu dot_add(vu sums, vu weights, uint32_t quad) {
