@@ -9,7 +9,7 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
 enum { COLUMNS = PANEL / LANES }; /* vectors across a panel */
 
-/* Left alone, gcc regroups a chain of integer sums into a tree that no longer fits the registers. */
+/* Left alone, gcc regroups a tile's operations until its sums no longer fit the registers. */
 #ifdef __AVX2__
 #define IN_ORDER(sums) __asm__("" : "+v"(sums))
 #else

@@ -55,13 +55,18 @@ INLINE void float_tile(Format format, int count, Product product) {
             UNROLLED (int second = 0; second < 2; second++) {
                 vf weights[WIDE];
                 FORGET(pair); /* loading a bf16 pair twice frees two registers */
-                UNROLLED (int c = 0; c < WIDE; c++)
+                UNROLLED (int c = 0; c < WIDE; c++) {
                     weights[c] = load_column(format, pair + c / COLUMNS * apart, second, c % COLUMNS);
+                    IN_ORDER(weights[c]);
+                }
                 const float *inputs = x + second;
                 FORGET(inputs); /* or each token's address takes two registers */
                 UNROLLED (int t = 0; t < count; t++) {
                     vf input = splat(inputs[t * product.stride]);
-                    UNROLLED (int c = 0; c < WIDE; c++) totals[t][c] = fused(weights[c], input, totals[t][c]);
+                    UNROLLED (int c = 0; c < WIDE; c++) {
+                        totals[t][c] = fused(weights[c], input, totals[t][c]);
+                        IN_ORDER(totals[t][c]);
+                    }
                 }
             }
         }
