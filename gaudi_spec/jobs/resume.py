@@ -38,6 +38,7 @@ _MODEL_FILES = (
 )
 _TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "scheduler.bin")
 # How the native runner rounds int4 and quantized checkpoints. Raise it when a release gives them other values.
+# The order of the kernels' sums must stay as it is: at int8, a last bit soon changes the text.
 _ROUNDING = 2
 _BLOCK = 2**23
 

@@ -67,9 +67,8 @@ typedef struct {
 } Tiling;
 
 typedef struct {
-    int first, last; /* the slots that it sees */
-    float top;       /* its highest score so far */
-    vf totals;       /* the weights relative to that, summed by lane */
+    int first, last;  /* the slots that it sees */
+    float top, total; /* its highest score so far, and the sum of the weights relative to that */
     float *out;
 } Query;
 
@@ -99,7 +98,7 @@ INLINE float weigh(Query *query, float cap, float *scores, int start, int begin,
         totals += weights;
     }
     query->top = top;
-    query->totals = query->totals * shrink + totals;
+    query->total = query->total * shrink + sum_lanes(totals);
     return shrink;
 }
 
@@ -141,7 +140,7 @@ static void attend_tile(const Call *call, int row, int kv_head, Query *queries, 
         }
     }
     for (int q = 0; q < count; q++) {
-        float share = 1 / sum_lanes(queries[q].totals);
+        float share = 1 / queries[q].total;
         for (int at = 0; at < op->inputs; at += LANES)
             store_some(queries[q].out + at, load(mixed + q * width + at) * share, op->inputs - at);
     }
@@ -175,7 +174,7 @@ static void attend_tiles(const void *context, int begin, int end) {
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, {op->bias != NULL}, out};
+                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out};
             }
         }
         int first = tiling->starts[run];
