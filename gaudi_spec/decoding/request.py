@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -42,10 +44,18 @@ class Request:
     should_stop: Callable[[list[int]], bool] | None = None
     matcher: LLMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
     reply_format: ReplyFormat = field(default_factory=ReplyFormat, repr=False)
+    # Whose text it is, from `owner_of`. Nothing learnt from one owner's text may serve another's request.
+    # None is the program that loaded the model, which may know all its own texts.
+    owner: str | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """Answers are pickled for the other ranks, with their requests, and a matcher cannot be."""
         return vars(self) | {"matcher": None, "reply_format": ReplyFormat()}
+
+
+def owner_of(api_key: str | None, cache_salt: str | None = None) -> str:
+    """The same for the same key and salt, in any process. It gives away neither."""
+    return hashlib.sha256(json.dumps(["gaudi-spec owner", api_key or "", cache_salt or ""]).encode()).hexdigest()
 
 
 def number_samples(requests: Iterable[Request]) -> list[Request]:
