@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,20 +16,34 @@ ACCEPTANCE_RULES = ("coupled", "rejection")
 MAX_LOGPROBS = 20
 MAX_BIAS = 100  # as in OpenAI's API, where it amounts to forcing or banning a token
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # a checkpoint may have its own
+
+
+class _Unset:
+    """A default that reads as its number, yet can be told from the same number given by the user."""
+
+
+class _UnsetReal(_Unset, float): ...
+
+
+class _UnsetWhole(_Unset, int): ...
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How to decode one prompt. Names follow transformers' `GenerationConfig` where it has one."""
+    """How to decode one prompt. Names follow transformers' `GenerationConfig` where it has one.
+
+    When sampling, the fields in `SAMPLING` that are left out take the checkpoint's values, if it has any.
+    """
 
     max_new_tokens: int = 100
     min_new_tokens: int = 0
     do_sample: bool = False
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    temperature: float = _UnsetReal(1)  # 0 is greedy
+    top_k: int = _UnsetWhole(0)  # 0 is off
+    top_p: float = _UnsetReal(1)
+    min_p: float = _UnsetReal(0)
+    repetition_penalty: float = _UnsetReal(1)
     bad_words_ids: Sequence[Sequence[int]] = ()
     seed: int | None = None  # None draws one for each request
     stop: Sequence[str] = ()
@@ -102,6 +116,22 @@ class Settings:
         # Dividing logits by a smaller temperature could overflow, and picks the same token.
         return not self.do_sample or self.temperature < 1e-6
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that say more than their defaults do."""
+        defaults = {one.name: one.default for one in fields(self)}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if (not isinstance(value, _Unset) if name in SAMPLING else value != defaults[name])
+        }
+
+    def with_defaults(self, sampling: Mapping[str, float]) -> Settings:
+        """With no field of `SAMPLING` left out: when sampling it comes from the mapping, and else it is ours."""
+        unset = {name: getattr(self, name).real for name in SAMPLING if isinstance(getattr(self, name), _Unset)}
+        taken: dict[str, Any] = {} if self.greedy else {name: sampling[name] for name in unset.keys() & sampling.keys()}
+        return replace(self, **unset | taken) if unset else self
+
     def _constraints(self) -> list[str]:
         return [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]
 
@@ -123,11 +153,16 @@ class Settings:
 
     def _whole(self, name: str, low: int, high: float = math.inf) -> None:
         self._within(name, Integral, "a whole number", low, high)
-        object.__setattr__(self, name, int(getattr(self, name)))  # numpy's integers overflow, and are not JSON
+        self._convert(name, int)
 
     def _real(self, name: str, low: float, high: float = math.inf) -> None:
         self._within(name, Real, "a number", low, high)
-        object.__setattr__(self, name, float(getattr(self, name)))
+        self._convert(name, float)
+
+    def _convert(self, name: str, kind: type) -> None:
+        """numpy's integers overflow, and are not JSON."""
+        if not isinstance(value := getattr(self, name), _Unset):
+            object.__setattr__(self, name, kind(value))
 
     def _within(self, name: str, kind: type, noun: str, low: float, high: float) -> None:
         value = getattr(self, name)

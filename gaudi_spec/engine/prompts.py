@@ -39,6 +39,7 @@ class PromptEncoder:
     eos_token_ids: tuple[int, ...]
     vocab_size: int | None = None
     parse_special_tokens: bool = False  # whether one that is typed inside a message is read as that token
+    sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # generation_config.json's
     _templates: dict[str, ChatTemplate] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def encode(
@@ -79,6 +80,7 @@ class PromptEncoder:
         A chat's answer is parsed into reasoning, text and calls. With `chat`, ids are taken for a rendered one. So
         are ids that hold turns, under a constraint, which would else take the place of the reasoning.
         """
+        settings = settings.with_defaults(self.sampling)
         ids = self.encode(prompt, chat=chat or False)
         constrained_chat = settings.constraint and not isinstance(prompt, str) and self._holds_turns(ids)
         if chat is None and (is_messages(prompt) or constrained_chat):

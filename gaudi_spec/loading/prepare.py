@@ -5,11 +5,13 @@ torch is imported only inside the functions: Gaudi's environment variables must 
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
+from gaudi_spec.decoding.settings import SAMPLING, Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.detect import prepare_environment
@@ -168,4 +170,21 @@ def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
     if target.tokenizer_folder != target.path and tokenizer.eos_token_id not in (None, *ends):
         ends = [*ends, tokenizer.eos_token_id]  # the adapter has learned to end with its own tokenizer's
     vocab_size = (target.adapter and target.adapter.vocab_size) or getattr(config, "vocab_size", None)
-    return PromptEncoder(tokenizer, options.max_context or limit, tuple(ends), vocab_size, options.parse_special_tokens)
+    context, sampling = options.max_context or limit, _sampling_defaults(target)
+    return PromptEncoder(tokenizer, context, tuple(ends), vocab_size, options.parse_special_tokens, sampling)
+
+
+def _sampling_defaults(target: Checkpoint) -> dict[str, float]:
+    """Those that generation_config.json states. In transformers 4 its class has a top_k of 50 of its own."""
+    file = target.folder_of("generation_config.json") / "generation_config.json"
+    if not file.is_file() or (target.gguf and file.parent == target.path):
+        return {}
+    stated = json.loads(file.read_bytes().strip() or "{}")
+    sampling = {name: stated[name] for name in SAMPLING if stated.get(name) is not None}
+    if sampling.get("top_k") == -1:  # vLLM's way to turn it off
+        del sampling["top_k"]
+    try:
+        Settings(**sampling)
+    except InputError as error:
+        raise InputError(f"In the generation_config.json of {target.name}, {error} Mend or remove it.") from None
+    return sampling

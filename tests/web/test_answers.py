@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from gaudi_spec import Settings
+from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.cli import main, serve
 from gaudi_spec.cli.parser import Parser
-from gaudi_spec.web.server.spelling import token_bytes
 from tests.support.tiny import sentencepiece_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.toy import ToyRunner, table, toy_engine
 from tests.web.rig import serving

@@ -105,7 +105,7 @@ _GBNF = [*'()|*+?"[]^-{},.#\\ \n', "root", "a", " ::= ", '"x"', "[a-z]", "{1,2}"
 def test_any_gbnf_is_converted_or_refused(text):
     from pydantic import ValidationError
 
-    from gaudi_spec.web.server.apis.completions import CompletionsBody
+    from gaudi_spec.apis.completions import CompletionsBody
 
     with suppress(ValidationError):
         assert CompletionsBody(prompt="a", grammar=f"root ::= {text}").grammar  # an empty one would be no constraint

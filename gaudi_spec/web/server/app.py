@@ -18,31 +18,28 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
+from gaudi_spec.apis.answer import StreamWriter
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.generation import Generation
+from gaudi_spec.apis.messages import CountBody
+from gaudi_spec.apis.reading import APIS, Asked
+from gaudi_spec.apis.schema import Body, BodyParser, Json
+from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
 from gaudi_spec.web.listener import is_loopback
-from gaudi_spec.web.server.answer import Answer, Writer
-from gaudi_spec.web.server.apis.chat import ChatBody, ChatWriter
-from gaudi_spec.web.server.apis.completions import CompletionsBody, CompletionsWriter
-from gaudi_spec.web.server.apis.messages import CountBody, MessagesBody, MessagesWriter
-from gaudi_spec.web.server.apis.responses import ResponsesBody, ResponsesWriter
-from gaudi_spec.web.server.apis.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.server.dispatcher import Dispatcher
-from gaudi_spec.web.server.errors import ApiError
+from gaudi_spec.web.server.errors import error_response
 from gaudi_spec.web.server.exchange import Exchange
 from gaudi_spec.web.server.gate import Gate, read_body
-from gaudi_spec.web.server.generation import Generation
 from gaudi_spec.web.server.options import ServerOptions
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Body, BodyParser, Json
-from gaudi_spec.web.server.spelling import token_bytes
+from gaudi_spec.web.server.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.service import Service
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.base import BaseEngine
 
 _Body = TypeVar("_Body", bound=Body)
-_Generation = TypeVar("_Generation", bound=Generation)
 _Result = TypeVar("_Result")
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -55,10 +52,9 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
     endpoints = _Endpoints(prompts, dispatcher, options)
 
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from other hosts
-    app.post("/v1/chat/completions")(endpoints.generating(ChatBody, ChatWriter))
-    app.post("/v1/completions")(endpoints.generating(CompletionsBody, CompletionsWriter))
-    app.post("/v1/responses")(endpoints.generating(ResponsesBody, ResponsesWriter))
-    app.post("/v1/messages")(endpoints.generating(MessagesBody, MessagesWriter))
+    for name, api in APIS.items():
+        if api.path:
+            app.post(api.path)(endpoints.generating(name))
     app.post("/v1/messages/count_tokens")(endpoints.encoding(CountBody))
     app.post("/tokenize")(endpoints.encoding(TokenizeBody))
     app.post("/detokenize")(endpoints.encoding(DetokenizeBody))
@@ -66,7 +62,7 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
     app.get("/v1/models/{name:path}")(endpoints.model)
     app.get("/health")(endpoints.health)
     app.get("/metrics")(endpoints.metrics)
-    for kind in (ApiError, InputError, HTTPException, Exception):
+    for kind in (InputError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     gate: ASGIApp = Gate(app, options.api_key, is_loopback(listener.getsockname()[0]), dispatcher.metrics)
     if options.allowed_origins:  # outside the gate, as a browser asks first without the key
@@ -90,15 +86,21 @@ class _Endpoints:
             "max_model_len": prompts.max_context,
         }
 
-    def generating(self, kind: type[_Generation], writer: Callable[[Answer, _Generation], Writer]) -> _Endpoint:
-        def prepare(body: _Generation, query: Query) -> Writer:
+    def generating(self, api: str) -> _Endpoint:
+        def ask(body: Generation) -> Asked:
+            return Asked(api, body, body.query(self._options.drafting.given))
+
+        def prepare(asked: Asked) -> StreamWriter:
+            query = asked.query
             self._dispatcher.check_room(query.samples * len(query.prompts))  # before the work of tokenizing
-            return writer(Answer(self._options.model_name, query, query.requests(self._prompts), self._spell), body)
+            writer = asked.writer(self._options.model_name, query.requests(self._prompts), self._spell)
+            assert isinstance(writer, StreamWriter)
+            return writer
 
         async def generate(request: Request) -> Response:
-            body, query = await self._handle(request, kind, lambda body: (body, body.query(self._options.drafting)))
-            threads = self._compilers if query.compiles else None
-            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, body, query)
+            asked = await self._handle(request, APIS[api].body, ask)
+            threads = self._compilers if asked.query.compiles else None
+            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked)
             return Exchange(self._dispatcher, prepared)
 
         return generate
@@ -145,8 +147,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         routes = ", ".join(f"{min(route.methods)} {route.path_format}" for route in request.app.routes)
         asked = f"{request.method} {request.scope['path'][:100]}"
         error = ApiError(error.status_code, f"{error.detail}: {asked}. This server answers {routes}.")
-    if isinstance(error, InputError):
+    if isinstance(error, InputError) and not isinstance(error, ApiError):
         error = ApiError(400, str(error), code="invalid_value")
     if not isinstance(error, ApiError):
         error = ApiError(500, "The server has failed. Its log has the cause.")
-    return error.response(request.scope["path"])
+    return error_response(error, request.scope["path"])

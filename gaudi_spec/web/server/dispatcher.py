@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.web.server.errors import ApiError, shutting_down
+from gaudi_spec.web.server.errors import shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 
 if TYPE_CHECKING:

@@ -10,11 +10,12 @@ from contextlib import suppress
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from gaudi_spec.apis.answer import StreamWriter
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.schema import Json
 from gaudi_spec.decoding.request import Token
-from gaudi_spec.web.server.answer import Writer
 from gaudi_spec.web.server.dispatcher import Dispatcher, Order
-from gaudi_spec.web.server.errors import ApiError, client_left
-from gaudi_spec.web.server.schema import Json
+from gaudi_spec.web.server.errors import client_left
 
 MAX_UNREAD_BYTES = 4 << 20  # of one stream, beyond what the system's buffers hold
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds the tokens back
@@ -23,7 +24,7 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or
 class Exchange(Response):
     """A response that decodes while it is sent, so that it sees its client leave, also while it waits for a row."""
 
-    def __init__(self, dispatcher: Dispatcher, writer: Writer) -> None:
+    def __init__(self, dispatcher: Dispatcher, writer: StreamWriter) -> None:
         super().__init__()
         self._dispatcher, self._writer, self._answer = dispatcher, writer, writer.answer
         self._order = Order([one.request for one in self._answer.choices], self._deliver, self._answer.query.streamed)

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.web.listener import is_loopback
-from gaudi_spec.web.server.errors import ApiError, client_left, shutting_down
+from gaudi_spec.web.server.errors import client_left, error_response, shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 from gaudi_spec.web.server.options import KEY_VARIABLE
 
@@ -31,7 +32,7 @@ class Gate:
             await send(message)
 
         refusal = self._refusal(Request(scope))
-        return await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, counting)
+        return await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, counting)
 
     def _refusal(self, request: Request) -> ApiError | None:
         if self._api_key:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.query import Query
+from gaudi_spec.apis.schema import Json
 from gaudi_spec.decoding.reply import ToolCall
 from gaudi_spec.decoding.request import NO_TOKEN, Completion, Request, Token
-from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Json
 
 Kind = Literal["reasoning", "text", "call"]
 Finish = Literal["eos", "stop", "length", "tool_calls"]
@@ -144,25 +144,11 @@ def _pieces(token: Token) -> Iterator[tuple[Kind, str, ToolCall | None]]:
 class Writer(ABC):
     """One API's format."""
 
-    named: ClassVar[bool] = False  # a chunk is sent as an event named by its "type", and no [DONE] follows the last
-
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
 
     @abstractmethod
     def whole(self, events: list[Event]) -> Json: ...
-
-    @abstractmethod
-    def chunks(self, event: Event) -> Iterable[Json]:
-        """Nothing is sent before the first event, as load tools time the first chunk."""
-
-    @abstractmethod
-    def closing(self) -> list[Json]:
-        """The chunks that follow the last event."""
-
-    def failure(self, error: ApiError) -> Json:
-        """The last chunk of a stream that an error ends."""
-        return error.for_openai()
 
     def _name(self, token: int) -> str:
         return self.answer.spell(token).decode(errors="backslashreplace")
@@ -179,6 +165,24 @@ class Writer(ABC):
             for token in tokens
             if token.logprob is not None and token.finish_reason != "eos"
         ]
+
+
+class StreamWriter(Writer):
+    """The format of an API that the server streams."""
+
+    named: ClassVar[bool] = False  # a chunk is sent as an event named by its "type", and no [DONE] follows the last
+
+    @abstractmethod
+    def chunks(self, event: Event) -> Iterable[Json]:
+        """Nothing is sent before the first event, as load tools time the first chunk."""
+
+    @abstractmethod
+    def closing(self) -> list[Json]:
+        """The chunks that follow the last event."""
+
+    def failure(self, error: ApiError) -> Json:
+        """The last chunk of a stream that an error ends."""
+        return error.for_openai()
 
 
 def finite(logprob: float | None) -> float:

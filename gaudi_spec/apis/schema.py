@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
+from gaudi_spec.apis.errors import ApiError, invalid
 from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.chat.options import PLAIN_NAME
-from gaudi_spec.web.server.errors import ApiError, invalid
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +35,18 @@ class Object(BaseModel):
     # A class takes one that it inherits here by declaring it.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
+    @classmethod
+    def _respelled(cls, fields: Json) -> Json:
+        """With the names that the class declares, for an API that has others too."""
+        return fields
+
     @model_validator(mode="before")
     @classmethod
     def _sort_fields(cls, fields: Any, info: ValidationInfo) -> Any:
         if not isinstance(fields, dict):
             return fields
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = {name: value for name, value in cls._respelled(fields).items() if value is not None}
         for name, value in given.items():
             if name in known:
                 continue

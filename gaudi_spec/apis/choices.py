@@ -6,9 +6,9 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from gaudi_spec.web.server.answer import Answer, Event, Writer, new_id
-from gaudi_spec.web.server.generation import Count, Format, Generation
-from gaudi_spec.web.server.schema import Json, Object
+from gaudi_spec.apis.answer import Answer, Event, StreamWriter, new_id
+from gaudi_spec.apis.generation import Count, Format, Generation
+from gaudi_spec.apis.schema import Json, Object
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "tool_calls": "tool_calls", None: None}
 
@@ -38,7 +38,7 @@ class ChoicesBody(Generation):
     response_format: _ResponseFormat | None = None
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(StreamWriter):
     _prefix: ClassVar[str]
     _whole_object: ClassVar[str]
     _chunk_object: ClassVar[str]

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from gaudi_spec.apis.answer import Event, Part
+from gaudi_spec.apis.choices import ChoicesBody, ChoicesWriter
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.generation import Alternatives, Length, constraint_of
+from gaudi_spec.apis.query import Query
+from gaudi_spec.apis.schema import Items, Json, Object, Text
 from gaudi_spec.chat.options import ChatOptions
-from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.web.server.answer import Event, Part
-from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter
-from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.generation import Alternatives, Length
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
 
 class _Function(Object):
@@ -108,12 +107,12 @@ class ChatBody(ChoicesBody, Conversation):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
-    def query(self, drafting: Settings) -> Query:
+    def query(self, flags: Mapping[str, Any]) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        settings = self._settings(drafting, self.response_format)
+        settings = self._settings(flags, constraint_of(self.response_format))
         settings = replace(settings, logprobs=self.top_logprobs if self.logprobs else None)
-        return Query([self.chat_messages()], "messages", settings, self.stream, self.options(), self.n)
+        return replace(self._query([self.chat_messages()], "messages", settings, self.options()), samples=self.n)
 
 
 class ChatWriter(ChoicesWriter):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.generation import Format, Generation, Length, Stops, constraint_of
+from gaudi_spec.apis.query import Query, encoding
+from gaudi_spec.apis.schema import Items, Json, Object, Text
 from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.chat.options import ChatOptions
-from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.web.server.answer import Answer, Event, Part, Writer, new_id
-from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.generation import Format, Generation, Length, Stops
-from gaudi_spec.web.server.query import Query, encoding
-from gaudi_spec.web.server.schema import Items, Json, Object, Text
+
+if TYPE_CHECKING:
+    from gaudi_spec.engine.prompts import PromptEncoder
 
 _STOP_REASONS = {"eos": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -117,7 +118,7 @@ class CountBody(Generation):
     output_format: Format | None = None  # the older place of output_config.format
     chat_template_kwargs: Json = {}
 
-    def query(self, drafting: Settings) -> Query:
+    def query(self, flags: Mapping[str, Any]) -> Query:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += [one for message in self.messages for one in message.as_openai()]
         thinks = self.thinking and self.thinking.type != "disabled"
@@ -129,11 +130,13 @@ class CountBody(Generation):
             reasoning_effort="none" if self.thinking and not thinks else self.output_config.effort,
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
         )
-        settings = self._settings(drafting, self.output_config.format or self.output_format)
-        return Query([messages], "messages", replace(settings, stop=self.stop_sequences + self.stop), self.stream, chat)
+        settings = self._settings(flags, constraint_of(self.output_config.format or self.output_format))
+        if "stop_sequences" in self.model_fields_set:
+            settings = replace(settings, stop=self.stop_sequences + self.stop)
+        return self._query([messages], "messages", settings, chat)
 
     def answer(self, encoder: PromptEncoder) -> Json:
-        query = self.query(Settings())
+        query = self.query({})
         with encoding(encoder, query.field, query.chat):
             return {"input_tokens": len(encoder.encode(query.prompts[0], chat=query.chat or True))}
 
@@ -142,7 +145,7 @@ class MessagesBody(CountBody):
     max_tokens: Length
 
 
-class MessagesWriter(Writer):
+class MessagesWriter(StreamWriter):
     named = True
 
     def __init__(self, answer: Answer, body: MessagesBody) -> None:

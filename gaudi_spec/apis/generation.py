@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, Strict
 from pydantic_core import from_json
 
-from gaudi_spec.decoding.settings import MAX_BIAS, MAX_LOGPROBS, Settings
+from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.query import Query
+from gaudi_spec.apis.schema import Body, Items, Json, Object
+from gaudi_spec.chat.options import ChatOptions
+from gaudi_spec.decoding.settings import CONSTRAINTS, MAX_BIAS, MAX_LOGPROBS, Settings
 from gaudi_spec.errors import first_line
 from gaudi_spec.runners.base import MAX_DRAFTS
-from gaudi_spec.web.server.errors import ApiError
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Body, Items, Json, Object
+
+if TYPE_CHECKING:
+    from gaudi_spec.engine.prompts import Prompt
 
 UNLIMITED = 2**31 - 1  # as a length: the context cuts it
 _MOST_STOPS, _LONGEST_STOP = 16, 256  # they are matched at every token, on the thread that decodes for everyone
 _LONGEST_GBNF = 1 << 14  # the converter is Python, and its time grows with the square of the number of rules
+_AS_IN_SETTINGS = {  # fields of both
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "num_assistant_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+}
 
 
 def _as_lark(grammar: str) -> str:
@@ -70,6 +78,12 @@ class Format(Object):
         return {"type": "object"} if self.schema_ is None else self.schema_
 
 
+def constraint_of(output: Format | None) -> Json:
+    """As a field of `Settings`."""
+    schema = output and output.json_schema_or_none()
+    return {} if schema is None else {"json_schema": schema}
+
+
 class _StructuredOutputs(Object):
     """vLLM's."""
 
@@ -91,7 +105,7 @@ class Generation(Body):
     harmless: ClassVar = {
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-        *("keep_alive", "cache_prompt", "cache_salt", "priority", "request_id", "guided_decoding_backend"),
+        *("keep_alive", "cache_prompt", "priority", "request_id", "guided_decoding_backend"),
     }
     unsupported: ClassVar = {
         **dict.fromkeys(("moderation", "truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
@@ -115,6 +129,7 @@ class Generation(Body):
     }
 
     stream: bool = False
+    cache_salt: str | None = None
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     max_output_tokens: Length | None = None
@@ -142,43 +157,38 @@ class Generation(Body):
     grammar: _Grammar = ""
 
     @abstractmethod
-    def query(self, drafting: Settings) -> Query:
-        """`drafting` says how the server drafts."""
+    def query(self, flags: Mapping[str, Any]) -> Query:
+        """`flags` are fields of `Settings`, for what the body does not set."""
 
-    def _settings(self, drafting: Settings, output: Format | None, usual_length: int = UNLIMITED) -> Settings:
+    def _query(
+        self, prompts: Sequence[Prompt], field: str, settings: Settings, chat: ChatOptions | None = None
+    ) -> Query:
+        return Query(prompts, field, settings, self.stream, chat, cache_salt=self.cache_salt)
+
+    def _settings(self, flags: Mapping[str, Any], constraint: Json, usual_length: int = UNLIMITED) -> Settings:
+        """`constraint` is one that the API spells in its own way. Every API samples unless the temperature is 0."""
         given = self.model_dump(include={"max_tokens", "max_completion_tokens", "max_output_tokens"}, exclude_none=True)
         if len(set(given.values())) > 1:
             raise ApiError(400, f"{' and '.join(given)} differ. Give one of them.", param=next(iter(given)))
-        length = min(given.values(), default=usual_length)
+        length = min(given.values(), default=flags.get("max_new_tokens", usual_length))
         if self.min_tokens > length:
             raise ApiError(400, f"min_tokens must not exceed max_tokens, which is {length}.", param="min_tokens")
-        drafts = self.num_assistant_tokens
-        return replace(
-            drafting,
-            max_new_tokens=length,
-            min_new_tokens=self.min_tokens,
-            do_sample=self.temperature > 0,
-            temperature=self.temperature,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            stop=tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            num_assistant_tokens=drafting.num_assistant_tokens if drafts is None else drafts,
-            **self._constraint(output),
-        )
+        fields = dict(flags)
+        if constraint := self._constraint(constraint):
+            fields = {name: fields[name] for name in fields.keys() - {*CONSTRAINTS, "min_new_tokens"}} | constraint
+        fields |= self.model_dump(include=_AS_IN_SETTINGS, exclude_unset=True)
+        if fields.get("top_k") == -1:
+            fields["top_k"] = 0
+        least = self.min_tokens if "min_tokens" in self.model_fields_set else fields.get("min_new_tokens", 0)
+        fields |= {"max_new_tokens": length, "min_new_tokens": min(least, length)}
+        fields["do_sample"] = fields.get("temperature") != 0
+        return Settings(**fields)
 
-    def _constraint(self, output: Format | None) -> dict[str, Any]:
+    def _constraint(self, own: Json) -> Json:
         """As a field of `Settings`."""
         structured = self.structured_outputs
         spellings = {
             "json_schema": (
-                output and output.json_schema_or_none(),
                 self.json_schema,
                 self.guided_json,
                 structured.json_,
@@ -189,6 +199,7 @@ class Generation(Body):
             "grammar": (self.grammar or None, self.guided_grammar, structured.grammar),
         }
         given = [(name, value) for name, values in spellings.items() for value in values if value is not None]
+        given += own.items()
         if len(given) > 1:
             message = "Give only one JSON format, regular expression, list of choices or grammar."
             raise ApiError(400, message, code="invalid_value")

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.web.server.answer import Answer, Choice, Event, finite
-from gaudi_spec.web.server.apis.choices import ChoicesBody, ChoicesWriter
-from gaudi_spec.web.server.generation import Alternatives
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Json
+from gaudi_spec.apis.answer import Answer, Choice, Event, finite
+from gaudi_spec.apis.choices import ChoicesBody, ChoicesWriter
+from gaudi_spec.apis.generation import Alternatives, constraint_of
+from gaudi_spec.apis.query import Query
+from gaudi_spec.apis.schema import Json
 
 
 class CompletionsBody(ChoicesBody):
@@ -32,10 +31,10 @@ class CompletionsBody(ChoicesBody):
                 return prompts
         raise ValueError("Give a text, a list of token ids, or a list of those")
 
-    def query(self, drafting: Settings) -> Query:
-        settings = self._settings(drafting, self.response_format, usual_length=16)
+    def query(self, flags: Mapping[str, Any]) -> Query:
+        settings = self._settings(flags, constraint_of(self.response_format), usual_length=16)
         settings = replace(settings, logprobs=self.logprobs, prompt_logprobs=self.echo and self.logprobs is not None)
-        return Query(self.prompt, "prompt", settings, self.stream, samples=self.n, echo=self.echo)
+        return replace(self._query(self.prompt, "prompt", settings), samples=self.n, echo=self.echo)
 
 
 class CompletionsWriter(ChoicesWriter):

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from gaudi_spec.apis.chat import Conversation, Message
+from gaudi_spec.apis.errors import invalid
+from gaudi_spec.apis.query import encoding
+from gaudi_spec.apis.schema import Body, Items, Json
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.web.server.apis.chat import Conversation, Message
-from gaudi_spec.web.server.errors import invalid
-from gaudi_spec.web.server.query import encoding
-from gaudi_spec.web.server.schema import Body, Items, Json
 
 
 class TokenizeBody(Body, Conversation):

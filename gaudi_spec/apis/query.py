@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.chat.options import ChatOptions
-from gaudi_spec.decoding.request import Request, number_samples
+from gaudi_spec.decoding.request import Request, number_samples, owner_of
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine.prompts import Prompt, PromptEncoder
 from gaudi_spec.errors import InputError, PromptTooLongError
-from gaudi_spec.web.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from gaudi_spec.engine.prompts import Prompt, PromptEncoder
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Query:
     chat: ChatOptions | None = None  # None for text and token ids
     samples: int = 1  # choices for each prompt
     echo: bool = False  # the answer begins with the prompt
+    cache_salt: str | None = None
 
     @property
     def compiles(self) -> bool:
@@ -30,12 +34,13 @@ class Query:
         chat = self.chat
         return bool(self.settings.constraint or (chat and (chat.constrains or chat.reasoning_budget is not None)))
 
-    def requests(self, encoder: PromptEncoder) -> list[Request]:
+    def requests(self, encoder: PromptEncoder, api_key: str | None = None) -> list[Request]:
         """One for each choice. This tokenizes and compiles grammars, so it is not for the event loop."""
         more = self.settings.constraint or self.settings.logit_bias or (self.chat and self.chat.tools)
         with encoding(encoder, None if more else self.field, self.chat):
             checked = [encoder.request(prompt, self.settings, chat=self.chat) for prompt in self.prompts]
-        return number_samples(one for one in checked for _ in range(self.samples))
+        owner = owner_of(api_key, self.cache_salt)
+        return number_samples(replace(one, owner=owner) for one in checked for _ in range(self.samples))
 
 
 @contextmanager

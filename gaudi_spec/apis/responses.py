@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
+from gaudi_spec.apis.errors import ApiError, invalid
+from gaudi_spec.apis.generation import Alternatives, Format, Generation, constraint_of
+from gaudi_spec.apis.query import Query
+from gaudi_spec.apis.schema import Items, Json, Object, Text
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.request import Token
-from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.web.server.answer import Answer, Event, Part, Writer, new_id
-from gaudi_spec.web.server.errors import ApiError, invalid
-from gaudi_spec.web.server.generation import Alternatives, Format, Generation
-from gaudi_spec.web.server.query import Query
-from gaudi_spec.web.server.schema import Items, Json, Object, Text
 
 _NEEDED = {
     "message": ("role", "content"),
@@ -86,7 +85,7 @@ class ResponsesBody(Generation):
     include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []  # none is encrypted
     top_logprobs: Alternatives = 0
 
-    def query(self, drafting: Settings) -> Query:
+    def query(self, flags: Mapping[str, Any]) -> Query:
         choice = self.tool_choice
         if isinstance(choice, dict):
             choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
@@ -99,8 +98,9 @@ class ResponsesBody(Generation):
             continue_final_message=None if self.input[-1].type == "message" else False,
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        settings = replace(self._settings(drafting, self.text.format), logprobs=self.top_logprobs if scored else None)
-        return Query([self._messages()], "input", settings, self.stream, chat)
+        settings = self._settings(flags, constraint_of(self.text.format))
+        settings = replace(settings, logprobs=self.top_logprobs if scored else None)
+        return self._query([self._messages()], "input", settings, chat)
 
     def _messages(self) -> list[Json]:
         """An assistant's turn comes as several items: its reasoning, its text and each call."""
@@ -125,7 +125,7 @@ class ResponsesBody(Generation):
         return messages
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(StreamWriter):
     named = True
 
     def __init__(self, answer: Answer, body: ResponsesBody) -> None:
@@ -141,13 +141,13 @@ class ResponsesWriter(Writer):
             "error": None,
             "incomplete_details": None,
             "metadata": {},
+            "temperature": self._choice.request.settings.temperature,
+            "top_p": self._choice.request.settings.top_p,
             "tools": [tool.model_dump() for tool in body.tools],
             **body.model_dump(
                 include={
                     "instructions",
                     "max_output_tokens",
-                    "temperature",
-                    "top_p",
                     "tool_choice",
                     "parallel_tool_calls",
                 }
