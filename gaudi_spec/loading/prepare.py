@@ -16,6 +16,7 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.host import launch
+from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from gaudi_spec.parallel.engine import ShardedEngine
 
 _log = logging.getLogger(__name__)
+
+_NO_ADAPTER = "none"  # as --peft_model
 
 
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
@@ -61,8 +64,8 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
 
     warn_of_threads(options)
     target = _open_target(model, options)
-    if target.adapter:
-        options = replace(options, peft_model=target.adapter.name)
+    if not target.exported_for:
+        options = replace(options, peft_model=target.adapter.name if target.adapter else None)
     prompts = _prompt_encoder(target, options)
     listed = candidates.for_target(target, options, drafts=drafts)
     choice = Choice(listed, target.config, options).checked()
@@ -142,15 +145,17 @@ def _open_target(name: str, options: LoadOptions) -> Checkpoint:
     from gaudi_spec.models.checkpoint import open_checkpoint
 
     target = open_checkpoint(name, options, revision=options.revision)
+    if options.peft_model == _NO_ADAPTER and not user_path(_NO_ADAPTER).is_dir():
+        require(not target.adapter, f"{name} is an adapter. Give the model itself, or drop --peft_model {_NO_ADAPTER}.")
+        return target
     if options.peft_model and not target.exported_for:
         require(not target.adapter, f"{name} is an adapter already. Give the model itself, or drop --peft_model.")
         return replace(target, adapter=open_adapter(options.peft_model, options.token))
-    if target.has_stray_adapter and not target.adapter:
-        _log.warning(
-            "%s holds an adapter beside its weights, which are taken to include it. If they do not, "
-            "give the same folder as --peft_model too.",
-            name,
-        )
+    require(
+        not target.has_stray_adapter or target.adapter,
+        f"{name} holds an adapter beside its weights, and nothing says whether they include it. To apply it, add "
+        f"--peft_model {name}. If it is merged into them already, add --peft_model {_NO_ADAPTER}.",
+    )
     return target
 
 

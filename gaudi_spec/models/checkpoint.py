@@ -17,8 +17,10 @@ from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
-from gaudi_spec.models.config import quantization_method
+from gaudi_spec.models.config import quantization_method, quantization_settings
 from gaudi_spec.models.gguf import naming
+from gaudi_spec.models.quantized.schemes import FP8_METHODS
+from gaudi_spec.models.quantized.tensors import QuantizedTensors
 from gaudi_spec.models.tensors import ExpandedTensors, ModelTensors, RenamedTensors, StoredTensors
 from gaudi_spec.models.trained.dialects import is_trained_drafter
 from gaudi_spec.models.wrappers import auto_class, text_config
@@ -65,7 +67,7 @@ class Checkpoint:
     @property
     def has_stray_adapter(self) -> bool:
         """transformers would apply an adapter that lies beside the weights, though it may be merged into them."""
-        return not self.gguf and (self.path / ADAPTER_CONFIG).is_file()
+        return not (self.gguf or self.exported_for) and (self.path / ADAPTER_CONFIG).is_file()
 
 
 def open_checkpoint(name: str, options: LoadOptions, *, revision: str | None = None) -> Checkpoint:
@@ -212,6 +214,16 @@ def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> 
     return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
 
 
+def open_floats(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> RenamedTensors:
+    """As `open_weights`, for transformers' classes. FP8 is expanded here, as they drop most kinds of scale."""
+    tensors = open_weights(checkpoint, dtype)
+    settings = quantization_settings(checkpoint.config)
+    if checkpoint.gguf or quantization_method(checkpoint.config) not in (None, *FP8_METHODS):
+        return tensors
+    joined = QuantizedTensors(tensors, settings)
+    return ExpandedTensors(joined, True, dtype) if joined.quantized and joined.readable else tensors
+
+
 def open_drafter_weights(checkpoint: Checkpoint) -> Mapping[str, torch.Tensor]:
     """Under their stored names. A GGUF file's MTP layer is decoded at once, since a plan asks for a stack often."""
     if checkpoint.gguf:
@@ -233,7 +245,7 @@ def stored_names(checkpoint: Checkpoint) -> list[str] | None:
 
 def is_plain(checkpoint: Checkpoint) -> bool:
     """Whether transformers makes of the folder just the model that `config` and `open_weights` describe."""
-    return not (checkpoint.wrapper or checkpoint.has_stray_adapter) and open_weights(checkpoint).as_stored
+    return not (checkpoint.wrapper or checkpoint.has_stray_adapter) and open_floats(checkpoint).as_stored
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: LoadOptions) -> Any:

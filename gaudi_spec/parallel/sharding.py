@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,8 @@ from gaudi_spec.gaudi.parallel import scope_reductions
 from gaudi_spec.host import launch
 from gaudi_spec.host.memory import require_memory
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.models.checkpoint import Checkpoint, open_weights
+from gaudi_spec.models import leftovers
+from gaudi_spec.models.checkpoint import Checkpoint, open_floats
 from gaudi_spec.parallel.config import Sharding
 from gaudi_spec.parallel.group import Group
 
@@ -76,7 +77,7 @@ class Sharder:
         """The model, and the checkpoint's name for each tensor that it still lacks."""
         model = build(True)
         model.tie_weights()
-        names = None if self.has_adapter else _stored_names(model, open_weights(self.checkpoint))
+        names = None if self.has_adapter else _stored_names(model, self.checkpoint)
         size = sum(weight.numel() for weight in model.parameters()) * (2 if self.sharding.bf16 else 4)
         if names is None:
             self._require_memory(size, "a whole model on each rank")
@@ -92,7 +93,7 @@ class Sharder:
 
     def _fill(self, model: nn.Module, names: Mapping[str, str]) -> None:
         # Opened anew each time, so that the pages read do not stay mapped.
-        weights = open_weights(self.checkpoint) if names else {}
+        weights = open_floats(self.checkpoint) if names else {}
         for name, stored in names.items():
             owner, _, leaf = name.rpartition(".")
             empty, value = getattr(model.get_submodule(owner), leaf), weights[stored]
@@ -185,9 +186,9 @@ def _policy(model: Any) -> dict[type, tuple[str, ...]]:
         ) from None
 
 
-def _stored_names(model: Any, stored: Iterable[str]) -> dict[str, str] | None:
+def _stored_names(model: Any, checkpoint: Checkpoint) -> dict[str, str] | None:
     """None if some weight is not in the checkpoint under its own name, with or without the base model's prefix."""
-    available, prefix = set(stored), f"{model.base_model_prefix}."
+    available, prefix = open_floats(checkpoint), f"{model.base_model_prefix}."
     tensors = model.state_dict(keep_vars=True)
     found: dict[int, tuple[str, str]] = {}  # tied weights are stored under any one of their names
     for name, tensor in tensors.items():
@@ -195,4 +196,7 @@ def _stored_names(model: Any, stored: Iterable[str]) -> dict[str, str] | None:
             found.setdefault(id(tensor), (name, key))
     if any(tensor.is_meta and id(tensor) not in found for tensor in (*model.parameters(), *model.buffers())):
         return None
+    left = available.keys() - {key for name in tensors for key in (name, name.removeprefix(prefix))}
+    if unread := leftovers.unexplained(left, checkpoint.config, available):
+        raise InputError(leftovers.complaint(checkpoint.name, unread))
     return dict(found.values())

@@ -127,11 +127,12 @@ def test_tensors_that_do_not_match_the_model_are_refused(tiny_target, adapter, c
 
 @pytest.mark.both_envs
 @pytest.mark.parametrize("runner", ["native", "torch", "stock"])
-def test_an_adapter_beside_the_weights_applies_only_when_it_is_named(tiny_target, adapter, runner, caplog):
+def test_an_adapter_beside_the_weights_is_refused_until_the_user_says_which_it_is(tiny_target, adapter, runner):
     folder, expected = adapter
     shutil.copytree(tiny_target, folder, dirs_exist_ok=True)
-    assert tokens(folder, runner=runner) == greedy_reference(tiny_model(), PROMPT, 8)
-    assert "holds an adapter beside its weights" in caplog.text
+    with pytest.raises(InputError, match="holds an adapter beside its weights"):
+        tokens(folder, runner=runner)
+    assert tokens(folder, runner=runner, peft_model="none") == greedy_reference(tiny_model(), PROMPT, 8)
     assert tokens(folder, runner=runner, peft_model=folder) == expected
 
 

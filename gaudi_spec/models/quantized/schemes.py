@@ -13,7 +13,8 @@ from torch import Tensor
 from gaudi_spec.models.quantized.matrix import Matrix, Stack, unpack
 from gaudi_spec.models.quantized.scaled import FP4, Scaled, powers_of_two, spread
 
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8")
+FP8_METHODS = ("fp8", "fbgemm_fp8", "modelopt")
+METHODS = ("gptq", "awq", "compressed-tensors", *FP8_METHODS)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FP8 = (torch.float8_e4m3fn,)
 _WORDS, _BYTES, _INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int64)
@@ -78,7 +79,10 @@ def _obstacle(method: Any, settings: Settings, model_type: str) -> str | None:
             if one["type"] not in ("int", "float") or one["num_bits"] not in (4, 8) or one.get("sub_block_structure"):
                 return f"compressed-tensors' {one['num_bits']}-bit {one['type']} weights"
         return None
-    known = method == "fp8" or (method, model_type) == ("mxfp4", "gpt_oss")
+    if method == "modelopt":
+        algorithm = str(settings.get("quant_algo") or settings.get("quantization", {}).get("quant_algo") or "FP8")
+        return None if algorithm.upper().startswith("FP8") else f"ModelOpt's {algorithm}"
+    known = method in FP8_METHODS or (method, model_type) == ("mxfp4", "gpt_oss")
     return None if known else str(method or "an unnamed method")
 
 
@@ -163,10 +167,19 @@ def compressed(module: Module, settings: Settings) -> Matrix:
 
 
 def fp8(module: Module, settings: Settings) -> Matrix | Stack:
-    """One scale for a matrix, or one for each block. The prefix is the whole name of a matrix, or of a stack."""
-    levels, scales = module.get("", _FP8), module.get("_scale_inv", _FLOATS)
+    """One scale for a matrix, for each output or for each block. The prefix is the name of a matrix, or of a stack.
+
+    Despite its name, `_scale_inv` multiplies the levels, as `_scale` does.
+    """
+    if module.has("_scale_inv") and module.has("_scale"):
+        raise ValueError("it has two kinds of scales")
+    levels, scales = module.get("", _FP8), module.get("_scale" if module.has("_scale") else "_scale_inv", _FLOATS)
     if scales.numel() == 1:
         scales = scales.reshape(1, 1).expand(*levels.shape[:-2], 1, 1)
+    elif module.has("_scale") and scales.shape == levels.shape[:-1]:
+        scales = scales[..., None]
+    elif scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
+        scales = scales[:, 0, :, 0]
     if levels.ndim not in (2, 3) or scales.ndim != levels.ndim or scales.shape[:-2] != levels.shape[:-2]:
         raise ValueError(f"its scales are {tuple(scales.shape)}")
     outputs, inputs = levels.shape[-2:]

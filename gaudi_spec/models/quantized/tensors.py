@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,16 +14,33 @@ from gaudi_spec.models.quantized.matrix import Stored
 from gaudi_spec.models.quantized.schemes import Module, Settings
 
 Reader = Callable[[Module, Settings], Stored]
-# For a method: the suffix that marks a matrix, what its name has in that place, and its reader.
-_SCHEMES: dict[str | None, list[tuple[str, str, Reader]]] = {
-    "gptq": [("qweight", "weight", schemes.gptq)],
-    "awq": [("qweight", "weight", schemes.awq)],
+
+
+class _Scheme(NamedTuple):
+    marks: tuple[str, ...]  # the endings that tell a matrix of this scheme
+    ending: str  # what the matrix's own name has in the place of those suffixes
+    suffixes: tuple[str, ...]  # of all the tensors that the reader takes in
+    reader: Reader
+
+
+_PACKED = ("qweight", "qzeros", "scales")
+_COMPRESSED = ("packed", "scale", "shape", "zero_point", "g_idx", "global_scale")
+_SCHEMES: dict[str | None, list[_Scheme]] = {
+    "gptq": [_Scheme(("qweight",), "weight", (*_PACKED, "g_idx"), schemes.gptq)],
+    "awq": [_Scheme(("qweight",), "weight", _PACKED, schemes.awq)],
     "compressed-tensors": [
-        ("weight_packed", "weight", schemes.compressed),
-        ("weight_scale", "weight", schemes.compressed),
+        _Scheme(
+            ("weight_packed", "weight_scale"),
+            "weight",
+            tuple(f"weight_{one}" for one in _COMPRESSED),
+            schemes.compressed,
+        )
     ],
 }
-_UNANNOUNCED: list[tuple[str, str, Reader]] = [("_scale_inv", "", schemes.fp8), ("_blocks", "", schemes.mxfp4)]
+_UNANNOUNCED = [
+    _Scheme(("_scale_inv", "weight_scale"), "", ("_scale_inv", "_scale"), schemes.fp8),
+    _Scheme(("_blocks",), "", ("_blocks", "_scales"), schemes.mxfp4),
+]
 
 
 class QuantizedTensors(Mapping[str, Stored]):
@@ -30,15 +48,23 @@ class QuantizedTensors(Mapping[str, Stored]):
 
     def __init__(self, tensors: Mapping[str, Tensor], settings: Settings | None = None) -> None:
         self._tensors, self._settings = tensors, settings or {}
-        self._matrices = {
-            name.removesuffix(mark) + ending: (name.removesuffix(mark), reader)
-            for mark, ending, reader in _SCHEMES.get(self._settings.get("quant_method"), _UNANNOUNCED)
-            for name in tensors
-            if name.endswith(mark)
-        }
-        self._names = dict.fromkeys([*tensors, *self._matrices])
+        self._matrices: dict[str, tuple[str, Reader]] = {}
+        taken = set()
+        for scheme in _SCHEMES.get(self._settings.get("quant_method"), _UNANNOUNCED):
+            for name in (name for name in tensors if name.endswith(scheme.marks)):
+                prefix = name.removesuffix(next(filter(name.endswith, scheme.suffixes)))
+                self._matrices[prefix + scheme.ending] = prefix, scheme.reader
+                taken |= {prefix + suffix for suffix in scheme.suffixes}
+        self._names = dict.fromkeys([*(name for name in tensors if name not in taken), *self._matrices])
         self._read = lru_cache(maxsize=8)(self._read_matrix)  # a plan asks for a stack once for each expert
         self.quantized = bool(self._matrices)
+
+    @property
+    def readable(self) -> bool:
+        try:
+            return all(map(self._read_matrix, self._matrices))
+        except UnsupportedError:
+            return False
 
     def __getitem__(self, name: str) -> Stored:
         return self._read(name) if name in self._matrices else self._tensors[name]

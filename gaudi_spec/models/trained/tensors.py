@@ -30,7 +30,7 @@ _RENAMED = (
 )
 _FOR_TRAINING = re.compile(r"t2d|verifier_.*|.*\.inv_freq")
 _TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
-_SCALES = "_scale_inv"
+_SCALES = re.compile(r"_scale_inv$|(?<=weight)_scale$")
 _ORDERING = "masked_embedding.token_ordering"
 
 
@@ -57,8 +57,8 @@ class DrafterTensors(RenamedTensors):
 
     def expanded(self, name: str) -> torch.Tensor:
         """As ordinary floats. The MTP layer of an FP8 target is quantized with the rest."""
-        levels, scales = self[name], self.get(name + _SCALES)
-        if scales is None and levels.is_floating_point() and levels.element_size() > 1:
+        levels, scaled = self[name], any(name + suffix in self for suffix in ("_scale_inv", "_scale"))
+        if not scaled and levels.is_floating_point() and levels.element_size() > 1:
             return levels
         try:
             return fp8(Module(self, name), {}).floats()
@@ -75,9 +75,7 @@ class DrafterTensors(RenamedTensors):
 
     def warn_of_unused(self, used: Iterable[str]) -> None:
         """They are the mark of a variant that is not known here, which would draft badly and show no other sign."""
-        if unused := sorted(
-            {name.removesuffix(_SCALES) for name in self} - {*used, *self.host_heads(), "d2t", _ORDERING}
-        ):
+        if unused := sorted({_SCALES.sub("", name) for name in self} - {*used, *self.host_heads(), "d2t", _ORDERING}):
             _log.warning("%s has tensors that are not used, such as %s, so it may draft badly.", self.name, unused[0])
 
     def token_ids(self) -> torch.Tensor | None:

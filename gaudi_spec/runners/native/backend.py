@@ -85,6 +85,7 @@ def _build(
     if calibrated:
         tensors = Widened(weights, model)
     plan = record(model, tensors, quantize)
+    tensors.require_all_read(config, name)
     served = with_rescored_head(plan, tensors) if assistant else plan
     layout = Layout(served)
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.models import leftovers
 from gaudi_spec.models.quantized.matrix import Grid, Matrix, Stack, Stored, join
 from gaudi_spec.models.tensors import unexpanded
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
@@ -86,6 +87,13 @@ class Tensors:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors, self.quantized = unexpanded(tensors)
+        self._found: set[str] = set()
+
+    def require_all_read(self, config: Any, model: str) -> None:
+        """Once the plan is recorded. Another runner may know what is left."""
+        left = self._tensors.keys() - self._found
+        if unread := leftovers.unexplained(left, config, self._tensors):
+            raise UnsupportedError(f"The native runner has no place for the tensor {unread[0]} of {model}.")
 
     def format_of(self, part: Part, asked: Format | None) -> Format:
         """What a matrix is packed in. One of four bits keeps its levels, whatever the plan asks for."""
@@ -137,7 +145,10 @@ class Tensors:
     def _find(self, name: str) -> Stored | None:
         spellings = (name, *(name.replace(ours, saved) for ours, saved in _SAVED_NAMES.items() if ours in name))
         names = (prefix + spelling for spelling in spellings for prefix in _PREFIXES)
-        return next((self._tensors[name] for name in names if name in self._tensors), None)
+        if found := next((name for name in names if name in self._tensors), None):
+            self._found.add(found)
+            return self._tensors[found]
+        return None
 
     def _read(self, part: Part, dtype: torch.dtype) -> torch.Tensor:
         """A stored matrix is decoded to `dtype`, and a tensor keeps its own."""

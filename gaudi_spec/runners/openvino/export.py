@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -89,6 +90,8 @@ def export(checkpoint: Checkpoint, options: LoadOptions, quantize: str, output: 
 def _source(checkpoint: Checkpoint, options: LoadOptions, scratch: Path) -> Iterator[Path]:
     """A folder from which transformers, and so the exporter, reads the model that the other runners execute."""
     if checkpoint.exported_for or is_plain(checkpoint):
+        if not (checkpoint.exported_for or checkpoint.quantized):
+            read_model(checkpoint, replace(options, bf16=True))  # the exporter would not say that a tensor is left over
         yield checkpoint.path.resolve()
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:

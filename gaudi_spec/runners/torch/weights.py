@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -15,10 +15,11 @@ import transformers
 
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.host.memory import physical_cores, require_memory
-from gaudi_spec.models import wrappers
-from gaudi_spec.models.checkpoint import Checkpoint, is_plain, open_weights
+from gaudi_spec.models import leftovers, wrappers
+from gaudi_spec.models.checkpoint import Checkpoint, is_plain, open_floats
 from gaudi_spec.models.config import quantization_method
 from gaudi_spec.models.merge import merge
+from gaudi_spec.models.tensors import ExpandedTensors
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import Ranks
 
@@ -85,7 +86,8 @@ class _MissingTensorsError(InputError):
 
 def _from_wrapper(model_class: Any, checkpoint: Checkpoint, options: LoadOptions, keywords: dict[str, Any]) -> Any:
     """Its language model, or all of it where an adapter, a quantizer or the tensors go by the wrapper's own names."""
-    if not ((checkpoint.adapter and checkpoint.adapter.names_wrapper) or quantization_method(checkpoint.wrapper)):
+    has_quantizer = quantization_method(checkpoint.wrapper) and not isinstance(open_floats(checkpoint), ExpandedTensors)
+    if not ((checkpoint.adapter and checkpoint.adapter.names_wrapper) or has_quantizer):
         with suppress(_MissingTensorsError):
             return _from_pretrained(model_class, checkpoint, options, keywords)
     whole = replace(checkpoint, config=checkpoint.wrapper, wrapper=None)
@@ -93,17 +95,21 @@ def _from_wrapper(model_class: Any, checkpoint: Checkpoint, options: LoadOptions
 
 
 def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOptions, keywords: dict[str, Any]) -> Any:
+    dtype = keywords[DTYPE_KEYWORD]
+    tensors = open_floats(checkpoint, dtype)
     if not ({"device_map", "quantization_config"} & keywords.keys()):
-        remedy = "use --bf16 or a smaller model" if keywords[DTYPE_KEYWORD] == torch.float32 else "use a smaller model"
-        require_memory(_loaded_bytes(checkpoint, keywords[DTYPE_KEYWORD]), f"the weights of {checkpoint.name}", remedy)
+        remedy = "use --bf16 or a smaller model" if dtype == torch.float32 else "use a smaller model"
+        require_memory(_loaded_bytes(checkpoint, tensors, dtype), f"the weights of {checkpoint.name}", remedy)
     try:
         if is_plain(checkpoint):
             if checkpoint.weight_files:  # a snapshot may hold both kinds, and only one of them whole
                 keywords = {"use_safetensors": checkpoint.weight_files[0].suffix == ".safetensors", **keywords}
             model, report = model_class.from_pretrained(checkpoint.path, output_loading_info=True, **keywords)
         else:
-            tensors = dict(open_weights(checkpoint, keywords[DTYPE_KEYWORD]))
-            model, report = _from_tensors(model_class, _fresh_config(checkpoint, options), tensors, keywords)
+            config = _fresh_config(checkpoint, options)
+            for part in (config, config.get_text_config()) if isinstance(tensors, ExpandedTensors) else ():
+                vars(part).pop("quantization_config", None)
+            model, report = _from_tensors(model_class, config, dict(tensors), keywords)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise GaudiSpecError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
     except (ArithmeticError, AssertionError, LookupError, TypeError) as error:  # from values that it does not validate
@@ -115,11 +121,8 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOpti
             f"{checkpoint.name} lacks {len(missing)} of the tensors that its config calls for, such as {missing[:1]}. "
             "Copy the model again, with its own config.json."
         )
-    if ignored := sorted(name for name in report["unexpected_keys"] if name.endswith("_scale_inv")):
-        raise GaudiSpecError(
-            f"transformers leaves out FP8 scales of {checkpoint.name}, such as {ignored[0]}, and would give nonsense. "
-            "Use --runner native on a CPU, or the model's unquantized release."
-        )
+    if unread := leftovers.unexplained(report["unexpected_keys"], checkpoint.config, tensors):
+        raise InputError(leftovers.complaint(checkpoint.name, unread))
     return model
 
 
@@ -143,12 +146,11 @@ def _fresh_config(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     return wrappers.text_config(config) if checkpoint.wrapper else config
 
 
-def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    if checkpoint.gguf:
-        return sum(math.prod(tensor.shape) for tensor in checkpoint.gguf.tensors.values()) * dtype.itemsize
+def _loaded_bytes(checkpoint: Checkpoint, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> int:
+    if isinstance(weights, ExpandedTensors):
+        return sum(math.prod(tensor.shape) for tensor in weights.stored.values()) * dtype.itemsize
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
     if hasattr(checkpoint.config, "quantization_config"):
         return stored
-    weights = open_weights(checkpoint)
     sample = next((weights[name] for name in weights if name.endswith(".weight")), None)
     return stored if sample is None else stored * dtype.itemsize // sample.element_size()

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import gaudi_spec
-from gaudi_spec.errors import GaudiSpecError, UnsupportedError
+from gaudi_spec.errors import UnsupportedError
 from tests.runners.native.rig import (
     build,
     load,
@@ -77,7 +77,7 @@ def test_fp8_experts_are_what_transformers_expands_them_to(tmp_path):
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])
-def test_stacked_fp8_experts_get_their_scales_or_are_refused(tmp_path, inputs_first):
+def test_stacked_fp8_experts_get_their_scales(tmp_path, inputs_first):
     model = wrapper("qwen3_vl_moe")
     views = {name: w.mT if inputs_first and "experts" in name else w for name, w in model.state_dict().items()}
     save_file({name: view.contiguous() for name, view in views.items()}, save(model, tmp_path) / "model.safetensors")
@@ -86,8 +86,8 @@ def test_stacked_fp8_experts_get_their_scales_or_are_refused(tmp_path, inputs_fi
         if (scales := tensors.get(f"{name}_scale_inv")) is not None:
             view.copy_(tensors[name].float() * torch.kron(scales.float(), torch.ones(8, 8)))
     assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS)) < 1e-5
-    with pytest.raises(GaudiSpecError, match="leaves out FP8 scales"):
-        gaudi_spec.load(tmp_path, runner="torch", device="cpu")
+    answer = gaudi_spec.load(tmp_path, runner="torch", device="cpu").generate(IDS, max_new_tokens=4, ignore_eos=True)
+    assert answer.token_ids == greedy_reference(model, IDS, 4)
 
 
 @pytest.mark.parametrize("scales", [None, torch.ones(3, 4), torch.ones(64), torch.ones(4, 4, dtype=torch.uint8)])

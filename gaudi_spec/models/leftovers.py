@@ -1,0 +1,55 @@
+"""Tensors that a loader found no place for. Unless one is known to leave the text alone, the model is refused."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+_HARMLESS = re.compile(
+    "|".join(
+        (
+            # Tables and masks that old releases saved, and that follow from the config.
+            r"(^|\.)(inv_freq|(cos|sin)_cached|position_ids|causal_mask|masked_bias|embed_positions\._float_tensor)$",
+            r"\.(attn|attention)\.bias$",
+            # For quantized activations and caches. Ours are not quantized by the checkpoint's settings.
+            r"[._](input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$",
+            # Other towers, and heads for drafting or for training.
+            r"^(model\.)?(mtp|visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|v_head)\.",
+        )
+    )
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
+_OWN_KEYS_AND_VALUES = re.compile(r"self_attn\.[kv]_(proj|norm)\.")
+
+
+def unexplained(names: Iterable[str], config: Any, tensors: Mapping[str, object]) -> list[str]:
+    """Those of the unread `names` that may change the text."""
+    text = config.get_text_config()
+    return sorted(name for name in names if not (_is_harmless(name, text) or _is_zero_bias(name, tensors)))
+
+
+def complaint(model: str, names: list[str]) -> str:
+    return (
+        f"{model} has {len(names)} tensors that its config has no place for, such as {names[0]}, and would answer "
+        "wrongly without them. Give it the config.json that it was saved with, or upgrade transformers."
+    )
+
+
+def _is_harmless(name: str, text: Any) -> bool:
+    if _HARMLESS.search(name):
+        return True
+    if not (match := _LAYER.search(name)):
+        return False
+    layer, layers = int(match[1]), text.num_hidden_layers
+    if layer >= layers:  # DeepSeek and GLM number their MTP layers on from the last
+        return layer < layers + (getattr(text, "num_nextn_predict_layers", 0) or 0)
+    shares = layer >= layers - (getattr(text, "num_kv_shared_layers", 0) or 0)  # Gemma's read an earlier layer's
+    return shares and bool(_OWN_KEYS_AND_VALUES.match(match[2]))
+
+
+def _is_zero_bias(name: str, tensors: Mapping[str, object]) -> bool:
+    """AutoGPTQ gives every layer one."""
+    return name.endswith(".bias") and isinstance(bias := tensors.get(name), torch.Tensor) and not bias.any()

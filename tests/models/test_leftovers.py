@@ -1,0 +1,88 @@
+"""Every tensor of a checkpoint is read, known to be harmless, or refused by name."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import gaudi_spec
+from gaudi_spec.errors import GaudiSpecError
+from tests.runners.native.rig import load_expanded, read, reference, relative_error
+from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
+
+pytestmark = pytest.mark.both_envs
+IDS = [5, 6, 7, 40, 41]
+QUERIES = "model.layers.1.self_attn.q_proj"
+
+
+def rewrite(folder, tensors, **config):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+
+
+def tokens(folder, runner):
+    engine = gaudi_spec.load(folder, runner=runner, device="cpu", threads=1)
+    return engine.generate(IDS, max_new_tokens=6, ignore_eos=True).token_ids
+
+
+LAYOUTS = {  # the shape of a matrix's scales, and the config's settings
+    "a matrix, unannounced": (lambda rows, columns: (), None),
+    "a matrix, AutoFP8": (lambda rows, columns: (1,), {"quant_method": "fp8", "activation_scheme": "static"}),
+    "a matrix, ModelOpt": (lambda rows, columns: (), {"quant_method": "modelopt", "quant_algo": "FP8"}),
+    "an output, ModelOpt": (lambda rows, columns: (rows,), {"quant_method": "modelopt"}),
+    "an output, FBGEMM": (lambda rows, columns: (rows, 1), {"quant_method": "fbgemm_fp8"}),
+    "a block": (lambda rows, columns: (rows // 16, columns // 16), {"quant_method": "fp8"}),
+    "a block, ModelOpt": (lambda rows, columns: (rows // 16, 1, columns // 16, 1), {"quant_method": "modelopt"}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fp8_gets_its_weight_scale_on_every_runner(tmp_path, layout):
+    shape, settings = LAYOUTS[layout]
+    model, stored, dice = tiny_model(), {}, torch.Generator().manual_seed(0)
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            levels, scales = (
+                (weight * 64).to(torch.float8_e4m3fn),
+                (torch.rand(shape(*weight.shape), generator=dice) + 0.5) / 64,
+            )
+            stored |= {name: levels, f"{name}_scale": scales, name.replace("weight", "input_scale"): torch.tensor(0.1)}
+            grid = scales.reshape(len(scales) if scales.ndim else 1, -1)
+            block = torch.ones(len(weight) // len(grid), weight.shape[1] // grid.shape[1])
+            weight.copy_(levels.float() * torch.kron(grid, block))
+    tiny_checkpoint(tmp_path)
+    rewrite(tmp_path, stored, **({"quantization_config": settings} if settings else {}))
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS)) < 1e-5
+    assert tokens(tmp_path, "torch") == tokens(tmp_path, "stock") == greedy_reference(model, IDS, 6)
+
+
+@pytest.mark.parametrize("runner", ["auto", "native", "torch", "stock"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"{QUERIES}.bias",
+        f"{QUERIES}.weight_scale",
+        f"{QUERIES}.pre_quant_scale",
+        f"{QUERIES}.lora_A.weight",
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.2.input_layernorm.weight",
+    ],
+)
+def test_a_tensor_that_would_be_dropped_is_refused_by_name(tmp_path, name, runner):
+    tiny_checkpoint(tmp_path)
+    rewrite(tmp_path, {name: torch.ones(64)})
+    with pytest.raises(GaudiSpecError, match=name.removeprefix("model.").removesuffix("_scale")):
+        tokens(tmp_path, runner)
+
+
+@pytest.mark.parametrize("runner", ["native", "torch"])
+def test_tensors_that_leave_the_text_alone_are_passed_over(tmp_path, runner):
+    harmless = ["mtp.fc.weight", "v_head.summary.weight", "model.layers.2.eh_proj.weight", "model.visual.proj.weight"]
+    harmless += [
+        f"model.layers.0.self_attn.{name}" for name in ("rotary_emb.inv_freq", "k_scale", "k_proj.input_scale")
+    ]
+    tiny_checkpoint(tmp_path)
+    tensors = {name: torch.ones(4) for name in harmless} | {f"{QUERIES}.bias": torch.zeros(64)}
+    rewrite(tmp_path, tensors, num_nextn_predict_layers=1)
+    assert tokens(tmp_path, runner) == greedy_reference(tiny_model(), IDS, 6)
