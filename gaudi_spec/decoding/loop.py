@@ -120,7 +120,7 @@ class Loop:
     def _room(self, row: Row) -> int:
         """How many drafts could be of use: the target adds a token of its own."""
         traits = self._target.traits
-        room = min(row.remaining - 1, MAX_DRAFTS, traits.chunk - row.uncached)
+        room = min(row.remaining - 1, MAX_DRAFTS * traits.drafts, traits.chunk - row.uncached)
         if traits.rope_switch is not None and not row.long:
             room = min(room, traits.rope_switch - len(row.ids))
         return room

@@ -66,6 +66,7 @@ class Traits:
     ragged: bool = False  # windows of any widths share one pass, without padding
     accelerator: bool = False  # the cache is in the device's memory, and a chunk costs about as much as two tokens
     width_invariant: bool = False  # a token's logits are the same bits in any window
+    drafts: bool = True  # it can take drafts back; otherwise every round is plain
     runner_ups: bool = False  # it honours `Window.runner_ups`
     copies_prefix: bool = True  # `copy_prefix` works between different rows
     checkpoints: bool = False  # only some prefixes are `reusable`, so it wants `Window.checkpoint`
