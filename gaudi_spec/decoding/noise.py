@@ -19,6 +19,7 @@ from gaudi_spec.decoding.request import Request
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 _PLACE = struct.Struct("<3q").pack
 _BELOW_ONE = 1 - 2**-24
+_SMALL = 2**-11  # below this, two terms of its series give log1p to the precision of float32
 
 
 class Use(IntEnum):
@@ -66,7 +67,9 @@ def exponentials(token_ids: Array, first: Array, second: Array) -> Array:
     if isinstance(bits, np.ndarray):
         return -np.log1p(-np.minimum((bits.astype(np.float32) + 0.5) * 2**-31, _BELOW_ONE))
     uniform = ((bits.float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE)
-    return -torch.log1p(-uniform)  # type: ignore[return-value]
+    # A card may compute log1p(x) as log(1 + x). The least draws would then be 0, and their tokens win at any odds.
+    series = uniform * (1 + uniform / 2)
+    return torch.where(uniform < _SMALL, series, -torch.log1p(-uniform))  # type: ignore[return-value]
 
 
 def _mix(word: Array) -> Array:

@@ -20,13 +20,12 @@ from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.quantization import finish_measuring
 from gaudi_spec.gaudi.runner import HpuRunner
-from gaudi_spec.models.checkpoint import Checkpoint, load_tokenizer
+from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.runner import TorchRunner
-from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.trained.runner import TorchDrafter
 from gaudi_spec.runners.torch.trained.step import DrafterStep
@@ -45,13 +44,11 @@ class GaudiBackend(TorchBackend):
         read = partial(place, checkpoint, options, assistant=assistant, group=self.group)
         paths = _Paths(checkpoint.name, read(optimized=optimized), options, assistant, self.group)
         if measuring(options.gaudi) and not assistant:
-            # The check's random tokens would be measured too, so there is none, and no graph or page either.
+            # The check's tokens would be measured too, so there is none, and no graph or page either.
             runner = paths.build(HpuLauncher)
             runner.module.reads_pages = False
             runner.on_close = partial(finish_measuring, paths.model)
             return runner
-        if options.gaudi.uses_neural_compressor and not assistant:
-            paths.tokenizer = load_tokenizer(checkpoint, options)
         # A shard's layers are tied to their class's way of reducing, so a sharded model is read again.
         return paths.first_passing(partial(read, optimized=False) if self.group else None)
 
@@ -83,7 +80,6 @@ class _Paths:
 
     def __init__(self, name: str, model: Any, options: LoadOptions, assistant: bool, group: Group | None) -> None:
         self.model = model
-        self.tokenizer: Any = None  # for a self-check on real text
         self._name, self._options, self._assistant, self._group = name, options, assistant, group
 
     def first_passing(self, read_again: Callable[[], Any] | None) -> TorchRunner:
@@ -104,7 +100,7 @@ class _Paths:
             raise UnsupportedError(f"optimum-habana's class for {self._name} cannot verify a window of drafts.")
         yield from dict.fromkeys([fastest, HpuLauncher])
 
-    def build(self, launcher: type[HpuLauncher]) -> TorchRunner:
+    def build(self, launcher: type[HpuLauncher]) -> HpuRunner:
         gaudi = self._options.gaudi
         step = OptimizedStep(self.model, gaudi) if is_optimized(self.model) else Step(self.model)
         fix_expert_shapes(step)
@@ -121,13 +117,12 @@ class _Paths:
             launcher, ""
         )
         log.info("Checking %s in %s.", self._name, path)
-        runner: TorchRunner | None = None
+        runner: HpuRunner | None = None
 
         def check() -> str | None:
             nonlocal runner
             runner = self.build(launcher)
-            runner.verdict = self_check(runner, self.tokenizer)
-            return None if runner.verdict.passed else f"{runner.verdict}."
+            return runner.check()
 
         if not (problem := find_problem(check, self._group)):
             return runner

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.gaudi_options import GaudiOptions
@@ -77,7 +78,13 @@ class GraphRunner(HpuRunner):
             self._launcher.reset()
         self._launcher = self._ungraphed
         gc.collect()  # a graph that is destroyed later would end another model's capture
-        self.reserve(self.rows, self.capacity)  # a wrong graph may have left NaN in the cache
+        rows, capacity = self.rows, self.capacity
+        if self.verdict and (problem := find_problem(self.check, self._group)):  # it passed in graphs only
+            raise GaudiSpecError(
+                f"The {self._role} fails the self-check without graphs too: {problem} "
+                "Start again without --use_hpu_graphs, and please report this."
+            )
+        self.reserve(rows, capacity)  # a wrong graph may have left NaN in the cache
 
 
 class GraphDrafter(GraphRunner, TorchDrafter):

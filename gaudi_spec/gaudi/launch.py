@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +16,7 @@ from habana_frameworks.torch import hpu
 from habana_frameworks.torch.hpu.metrics import metric_global
 from torch import Tensor, nn
 
-from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.queue import Result
@@ -92,7 +94,11 @@ class GraphLauncher(HpuLauncher):
         return self.run(self.step, shape, *tensors)
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return self._graphs.forward(function, *arguments)
+        try:
+            return self._graphs.forward(function, *arguments)
+        except BaseException as error:
+            _abandon_capture(error)
+            raise
 
     def compilations(self) -> int:
         return super().compilations() + self._captures
@@ -107,6 +113,28 @@ class GraphLauncher(HpuLauncher):
         # optimum-habana 1.21 marks every layer, and in qwen's attention it cannot be told not to.
         with mock.patch.object(htcore, "mark_step") if self._one_recipe else nullcontext():
             return function(*arguments)
+
+
+def _abandon_capture(error: BaseException) -> None:
+    """Bridge 1.19 leaves a capture that raised open, and skips every launch outside a graph from then on.
+
+    Destroying the graph closes the capture. Only the end of another capture ends its dry run.
+    """
+    traceback.clear_frames(error.__traceback__)  # they hold the graph
+    gc.collect()
+    try:
+        empty = hpu.HPUGraph()
+        empty.capture_begin()
+        empty.capture_end()
+        empty.reset()
+        computes = (torch.tensor([2.0]).to("hpu") + 1).item() == 3
+    except RuntimeError:
+        computes = False
+    if not computes and isinstance(error, Exception):
+        raise GaudiSpecError(
+            f"An HPU graph failed, and the card no longer computes: {first_line(error)} "
+            "Start again without --use_hpu_graphs, and please report this."
+        ) from error
 
 
 class _Holder(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
-from gaudi_spec.runners.torch.self_check import check_pages
+from gaudi_spec.runners.torch.self_check import check_pages, self_check
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.taped_step import TapedStep
 from gaudi_spec.runners.torch.weights import Group
@@ -24,6 +24,11 @@ class HpuRunner(TorchRunner):
         super().__init__(model, step, launcher, assistant=assistant)
         self._group = group
         self._role = "assistant" if assistant else "target"
+
+    def check(self) -> str | None:
+        """Run the self-check, which leaves no cache, and give its complaint."""
+        self.verdict = self_check(self)
+        return None if self.verdict.passed else f"{self.verdict}."
 
     def warm_up(self) -> None:
         shape = None if self._warm else next((shape for shape in self._shapes.to_warm_up() if shape.paged), None)

@@ -66,16 +66,17 @@ def watch_whole_models():
 
 def fail_the_next_checks():
     """The first self-check, and then the graphs of warm-up."""
-    from gaudi_spec.gaudi import backend, graph_runner
+    from gaudi_spec.gaudi import graph_runner
+    from gaudi_spec.gaudi import runner as runner_module
 
     graph_runner.distances = lambda got, expected: got.new_ones(1)
-    check = backend.self_check
+    check = runner_module.self_check
 
     def once(*arguments):
-        backend.self_check = check
+        runner_module.self_check = check
         return check(*arguments)._replace(error=9.0)
 
-    backend.self_check = once
+    runner_module.self_check = once
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import random
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,18 +20,12 @@ from gaudi_spec.runners.torch.twin import twin
 
 # The distance between two positions' logits, as a share of their spread. On SmolLM2, rounding to bfloat16
 # gives under 0.03, and a slot that is off by one 0.2 to 0.66.
-TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.12, "float8": 0.35}
-# On SmolLM2-135M and `_TEXTS`, float8 that rounds independently in each pass gives 0.1, and that slot 0.36.
-_FLOAT8_ON_TEXT = 0.2
+TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.12, "float8": 0.2}
 _PROMPTS = (19, 17)  # uneven, and wider than a verified window
 _RECURRENT_PROMPTS = (47, 41)  # so that most of each has been folded into the state
 _WIDTH = 4
-_TEXTS = (
-    "The river rises in the hills north of the town, and flows south for ninety miles before it reaches the sea. In "
-    "spring, when the snow melts, it often floods the low fields, so the farmers build their houses on higher ground.",
-    "To make bread, mix flour, water, salt and yeast, and knead the dough until it is smooth. Leave it in a warm place "
-    "for two hours, then shape it into a loaf and bake it in a hot oven until the crust is brown.",
-)
+_Pass = Callable[[list[list[int]]], Tensor]  # from texts to logits on the host, [rows, length, vocabulary]
+_LIKELY = 8  # the model's own text takes each token from so many of its best
 
 
 class Verdict(NamedTuple):
@@ -55,11 +50,11 @@ class Verdict(NamedTuple):
 
 
 @torch.no_grad()
-def self_check(runner: TorchRunner, tokenizer: Any = None) -> Verdict:
+def self_check(runner: TorchRunner) -> Verdict:
     """Read two prompts, verify windows after rollbacks, then take a single token. Leaves the runner no cache.
 
     Each shape runs on different tokens, so a graph that replays stale inputs fails. The tokens are the same on
-    every rank. With a tokenizer they are real text, which FP8 needs: its scales were measured on such.
+    every rank. For FP8 they are the model's own text, since its scales were measured on text and not on noise.
     """
     draw = random.Random(0)
 
@@ -69,8 +64,10 @@ def self_check(runner: TorchRunner, tokenizer: Any = None) -> Verdict:
     recurrent = runner.traits.checkpoints
     prompts = _RECURRENT_PROMPTS if recurrent else _PROMPTS
     needed = max(prompts) + _WIDTH + 1
-    texts = [[*tokenizer.encode(text), *noise(needed)][:needed] if tokenizer else noise(needed) for text in _TEXTS]
-    expected = _uncached(runner, texts)
+    texts, uncached = [noise(needed) for _ in prompts], _uncached(runner)
+    if runner.precision == "float8":
+        _write_own_text(texts, uncached, draw)
+    expected = uncached(texts)
     errors = []
 
     def read(windows: list[Window], got: Tensor | None = None) -> Tensor:
@@ -104,8 +101,7 @@ def self_check(runner: TorchRunner, tokenizer: Any = None) -> Verdict:
         expected[1] = expected[0]
         read([singles[0], singles[0]._replace(row=1)])
     runner.release()
-    tolerance = _FLOAT8_ON_TEXT if tokenizer and runner.precision == "float8" else TOLERANCES[runner.precision]
-    return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), tolerance)
+    return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
 
 
 @torch.no_grad()
@@ -129,18 +125,29 @@ def behind_placeholders(queue: Queue, windows: list[Window]) -> tuple[list[Windo
     return hidden, queue.send(drafted)
 
 
-def _uncached(runner: TorchRunner, texts: list[list[int]]) -> Tensor:
-    """Logits on the host, [rows, length, vocabulary]."""
+def _write_own_text(texts: list[list[int]], uncached: _Pass, draw: random.Random) -> None:
+    """Go on from each first token. Every pass reads the whole length, so that a card compiles one shape."""
+    for at in range(1, len(texts[0])):
+        best, ids = uncached(texts)[:, at - 1].topk(_LIKELY)
+        for text, tokens, odds in zip(texts, ids.tolist(), best.softmax(-1).nan_to_num(1).tolist(), strict=True):
+            (text[at],) = draw.choices(tokens, odds)
+
+
+def _uncached(runner: TorchRunner) -> _Pass:
     model, step = twin(runner.model).eval(), runner.module
     model.config.get_text_config()._attn_implementation = step.model.config.get_text_config()._attn_implementation
-    inputs = {"input_ids": torch.tensor(texts).to(runner.device)}
-    if runner.device.type != "cpu":  # transformers builds its own mask with `vmap` and a `cumsum` of bools
-        length = len(texts[0])
-        positions = torch.arange(length).repeat(len(texts), 1).to(runner.device)
-        inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, positions[0])}
+    if on_card := runner.device.type != "cpu":
         fix_expert_shapes(model)  # an HPU has no grouped product, its default for experts
         adapt_attention(model)  # nor complex numbers
-    return model(**inputs, use_cache=False).logits.float().cpu()
+
+    def forward(texts: list[list[int]]) -> Tensor:
+        inputs = {"input_ids": torch.tensor(texts).to(runner.device)}
+        if on_card:  # transformers builds its own mask with `vmap` and a `cumsum` of bools
+            positions = torch.arange(len(texts[0])).repeat(len(texts), 1).to(runner.device)
+            inputs |= {"position_ids": positions, "attention_mask": step.attention_mask(positions, positions[0])}
+        return model(**inputs, use_cache=False).logits.float().cpu()
+
+    return forward
 
 
 def distances(got: Tensor, expected: Tensor) -> Tensor:

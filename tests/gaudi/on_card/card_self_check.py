@@ -6,13 +6,15 @@ import weakref
 import pytest
 import torch
 import transformers
-from habana_frameworks import card
+from habana_frameworks import card, meter
 from habana_frameworks.graph import Graph
+from habana_frameworks.torch import hpu
 
 import gaudi_spec
 from gaudi_spec.decoding import noise
 from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi import optimized_step
 from gaudi_spec.gaudi.backend import GaudiBackend
 from gaudi_spec.gaudi.classes import adapt_transformers
@@ -22,6 +24,7 @@ from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.torch.cache import Cursor
 from gaudi_spec.runners.torch.pages import Pages
 from gaudi_spec.runners.torch.shapes import CardShapes
+from gaudi_spec.runners.torch.taped_step import TapedStep
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.tiny import greedy_reference
 
@@ -106,6 +109,41 @@ def test_a_graph_that_goes_wrong_only_in_warm_up_is_given_up(checkpoint, monkeyp
     assert decodes_rightly(engine, reference)
     assert caplog.text.count("SELF-CHECK FAILED for the target's HPU graphs") == 1
     assert engine.target.description == "float32, no graphs, optimum-habana's class"
+
+
+def fail_in_capture(monkeypatch, width):
+    forward = TapedStep.forward
+
+    def faulty(step, shape, *tensors):
+        if meter.capturing and shape.width == width:
+            raise card.DeviceError("The planted fault.")
+        return forward(step, shape, *tensors)
+
+    monkeypatch.setattr(TapedStep, "forward", faulty)
+
+
+@pytest.mark.parametrize("width", [64, 128], ids=["at start-up", "in warm-up"])
+def test_after_a_capture_that_raised_the_card_computes_again(checkpoint, monkeypatch, width):
+    fail_in_capture(monkeypatch, width)
+    folder, reference = checkpoint("llama")
+    engine = load(folder)
+    assert decodes_rightly(engine, reference)
+    assert "no graphs" in engine.target.description
+    assert 0 < engine.target.verdict.error < 1e-3  # a check that computes nothing finds no difference at all
+
+
+@pytest.mark.parametrize("fault", ["stays in its dry run", "is wrong without graphs"])
+def test_a_card_that_does_not_recover_from_a_capture_is_refused(checkpoint, monkeypatch, request, fault):
+    engine = load(checkpoint("llama")[0])
+    fail_in_capture(monkeypatch, 1)
+    if fault == "stays in its dry run":
+        monkeypatch.setattr(meter.state, "dry_run", False)  # so that it is restored
+        monkeypatch.setattr(hpu.HPUGraph, "capture_end", hpu.HPUGraph.reset)
+        monkeypatch.setattr(hpu.HPUGraph, "capture_begin", lambda *_: setattr(meter.state, "dry_run", True))
+    else:
+        request.getfixturevalue("one_slot_late")
+    with pytest.raises(GaudiSpecError, match="Start again without --use_hpu_graphs"):
+        engine.reserve(1, 64)
 
 
 def test_the_graphs_of_a_check_that_raised_are_gone_before_the_next_capture(checkpoint, monkeypatch):

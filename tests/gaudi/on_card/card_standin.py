@@ -1,16 +1,19 @@
 """The stand-in's own likeness to the bridge."""
 
+import gc
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from habana_frameworks import card, meter
 from habana_frameworks.clock import clock
 from habana_frameworks.torch import core, hpu
 
+from gaudi_spec.decoding.noise import exponentials
 from tests.gaudi.rig import card_environment
 
 
@@ -61,6 +64,26 @@ def graphed(function, **options):
 def test_the_stand_in_refuses_what_a_graph_cannot_hold(forbidden):
     with pytest.raises((card.DeviceError, IndexError)):
         graphed(forbidden)(torch.ones(4).to("hpu"))
+
+
+def test_after_a_dry_run_that_raised_nothing_is_computed_until_another_capture_ends():
+    ones = torch.ones(1).to("hpu")
+    with pytest.raises(ZeroDivisionError) as raised:
+        graphed(lambda x: 1 / 0, disable_tensor_cache=True)(ones)
+    with pytest.raises(card.DeviceError, match="during capture"):
+        ones.item()
+    del raised  # and the graph with it
+    gc.collect()
+    assert (ones + 1).item() == 0
+    graphed(lambda x: x + 1)(ones)
+    assert (ones + 1).item() == 2
+
+
+def test_the_least_draws_of_the_noise_keep_their_precision_though_log1p_does_not():
+    ids, key = np.arange(200_000, dtype=np.int32), np.array([[1], [2]], np.int32)
+    assert torch.tensor([-1e-8]).to("hpu").log1p().item() == 0
+    draws = exponentials(torch.tensor(ids).to("hpu"), *torch.tensor(key).to("hpu")).cpu().numpy()
+    np.testing.assert_allclose(draws, exponentials(ids, *key), rtol=1e-4)
 
 
 def test_the_stand_in_replays_without_python_and_overwrites_its_output():

@@ -6,7 +6,6 @@ from habana_frameworks import card
 
 import gaudi_spec
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.runners.torch.self_check import Verdict
 from tests.gaudi.on_card.card_round import steady_rounds
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.gaudi.rig import ROOT
@@ -90,7 +89,7 @@ def test_the_same_modules_compile(pair, kind, no_warm_up, monkeypatch):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
     monkeypatch.setattr(habana_frameworks, "lazy", False)
     names = pair(kind)
-    monkeypatch.setattr("gaudi_spec.gaudi.backend.self_check", lambda *_: Verdict(0, 0, 1))  # tracing it is slow
+    monkeypatch.setattr("gaudi_spec.gaudi.runner.HpuRunner.check", lambda _: None)  # tracing it is slow
     with load(*names, torch_compile=True) as engine:
         assert "torch.compile" in engine.assistant.description
         (got, drafts), (expected, theirs) = (drafts_of(one, PROMPTS[1:2]) for one in (engine, on_host(*names)))

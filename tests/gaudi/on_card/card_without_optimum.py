@@ -14,10 +14,10 @@ from habana_frameworks.torch.hpu import metrics
 import gaudi_spec
 from gaudi_spec.cli import main
 from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
-from gaudi_spec.gaudi import backend, placing
+from gaudi_spec.gaudi import placing
 from gaudi_spec.gaudi.launch import CompiledLauncher
+from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.torch import self_check
 from tests.gaudi.on_card.models import PROMPTS, check_pages_against, load, save_family
 from tests.gaudi.rig import ROOT
 from tests.support.tiny import greedy_reference, tiny_tokenizer
@@ -53,7 +53,7 @@ def test_on_upstreams_torch_hpu_graphs_become_torch_compile(upstream_torch, no_w
 
 
 def test_a_compiled_step_reads_only_its_rows_span_or_pages(upstream_torch, no_warm_up, tmp_path, monkeypatch):
-    monkeypatch.setattr(backend, "self_check", lambda *_: self_check.Verdict(0, 0, 1))  # each shape is slow to trace
+    monkeypatch.setattr(HpuRunner, "check", lambda _: None)  # each shape is slow to trace
     folder, reference = save_family(tmp_path, "llama", 0, num_hidden_layers=1, max_position_embeddings=4096)
     runner = load(folder).target
     assert "torch.compile" in runner.description

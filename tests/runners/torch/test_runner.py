@@ -191,6 +191,16 @@ def test_windows_one_slot_off_fail_the_self_check_even_at_float8s_tolerance(monk
     assert not verdict._replace(error=0).passed
 
 
+def test_float8_is_checked_on_the_models_own_text(monkeypatch):
+    model, read = tiny_model(), []
+    runner = fixed_runner(model)
+    runner.precision, step = "float8", runner.step
+    monkeypatch.setattr(runner, "step", lambda windows: read.append(windows[0].tokens) or step(windows))
+    assert self_check(runner).tolerance == 0.2
+    likely = model(torch.tensor(read[:1])).logits[0].topk(8).indices.tolist()
+    assert all(token in best for token, best in zip(read[0][1:], likely, strict=False))
+
+
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", [GPT2, SMOL_135M])
 def test_real_models_give_transformers_greedy_tokens(name):

@@ -4,6 +4,8 @@
 - a read-back that does not block arrives only once the host has waited for it;
 - the host leaves the source of such an upload alone until it has waited;
 - no sine or cosine of an angle past 150,000, where a card's are inexact;
+- log1p is no more precise than log(1 + x);
+- a capture that raises stays open until its graph is destroyed, and a dry run until another capture ends;
 - no read-back and no shape that depends on values inside a graph;
 - no float8 in scatter, gather or where, and no index written twice;
 - int64 is computed in 32 bits, and so is float64.
@@ -81,7 +83,7 @@ def _bytes(tensor):
 
 
 def _read_back(tensor, blocking=True):
-    if meter.capturing:
+    if meter.capturing or meter.state.open_capture:
         raise DeviceError("a value was read back during capture")
     meter.read_back(tensor.nbytes, blocking)
     if blocking:
@@ -118,8 +120,21 @@ def run(name, function, args, kwargs):
     if float8 and name == "index_copy_":  # which the CPU has for bytes only
         args[0].view(torch.uint8).index_copy_(*args[1:3], args[3].view(torch.uint8))
         return args[0]
+    if name == "log1p":
+        args = ((1 + args[0]) - 1,)
     result = function(*args, **kwargs)
     return _narrow(result) if any(part in name for part in _GROWING) else result
+
+
+def _skip(name, function, args, kwargs):
+    """In a dry run nothing outside a graph is launched, so results have their shapes and no values."""
+    if name.endswith("_") and not name.endswith("__"):
+        return args[0]
+    result, sources = function(*args, **kwargs), {one.untyped_storage().data_ptr() for one in tensors_in(args)}
+    for tensor in tensors_in(result):
+        if tensor.untyped_storage().data_ptr() not in sources:
+            tensor.zero_()
+    return result
 
 
 class Card(TorchFunctionMode):
@@ -153,7 +168,10 @@ class Card(TorchFunctionMode):
             raise DeviceError(f"{name} got tensors on both hpu and cpu")
         if _is_card(device):
             kwargs = kwargs | {"device": CPU}
-        result = function(*args, **kwargs) if meter.capturing else run(name, function, args, kwargs)
+        if meter.capturing:
+            result = function(*args, **kwargs)
+        else:
+            result = (_skip if meter.state.dry_run else run)(name, function, args, kwargs)
         if outputs := tensors_in(result):
             if name in ("tensor", "as_tensor") and not any(here):
                 meter.upload(result.nbytes, blocking=True)

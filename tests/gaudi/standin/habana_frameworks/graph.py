@@ -11,6 +11,26 @@ from habana_frameworks.clock import clock
 _DYNAMIC = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}
 
 
+class HPUGraph:
+    """The two flags of a capture, as the bridge's HPUGraph.cpp keeps them."""
+
+    _open = False
+
+    def capture_begin(self, dry_run=False):
+        if meter.state.open_capture:
+            raise DeviceError("a capture is under way already")
+        self._open, meter.state.open_capture, meter.state.dry_run = True, True, dry_run
+
+    def capture_end(self):
+        self._open = meter.state.open_capture = meter.state.dry_run = False
+
+    def reset(self):
+        if self._open:
+            self._open = meter.state.open_capture = False
+
+    __del__ = reset
+
+
 class Recording(TorchDispatchMode):
     """The aten operations of one call, and the recipes that they make."""
 

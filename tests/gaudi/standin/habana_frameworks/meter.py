@@ -29,6 +29,7 @@ class Recipe:
 
 class _State:
     recipe = Recipe()
+    open_capture = dry_run = False  # as `HPUGraph` leaves them
     prepaid = False  # the operations belong to a module that was charged for as a whole
 
 

@@ -4,11 +4,11 @@ import functools
 import habana_frameworks
 from habana_frameworks import card
 from habana_frameworks.clock import clock
-from habana_frameworks.graph import Graph, graph_key
+from habana_frameworks.graph import Graph, HPUGraph, graph_key
 
 from . import metrics, random
 
-__all__ = ["metrics", "random"]
+__all__ = ["HPUGraph", "metrics", "random"]
 memory = {"InUse": 2**30, "MaxInUse": 2**31, "Limit": 96 * 2**30}
 const_sections = []
 
@@ -26,7 +26,10 @@ def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dr
         with clock:
             if key in graphs:
                 return graphs[key].replay((args, kwargs))
+            capture = HPUGraph()
+            capture.capture_begin(dry_run or disable_tensor_cache)
             graphs[key] = Graph(original, (args, kwargs), disable_tensor_cache)
+            capture.capture_end()  # in no `finally`, like the bridge's
             return graphs[key].outputs
 
     module.forward, module.clear_cache, module.clear_inputs = forward, graphs.clear, lambda: None
