@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the run_*.sh scripts. Sets `program` to run_generation.py with their defaults, which later flags override.
+# Sourced by the launch scripts. Sets `program` to run_generation.py with their defaults, which later flags override.
 
 fail() {
     echo "${0##*/}: $1" >&2
@@ -12,12 +12,14 @@ need_deepspeed() {
 
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 storage=${GAUDI_SPEC_STORAGE:-$HOME/gaudi-spec-data}
+mkdir -p "$storage" || fail "Set GAUDI_SPEC_STORAGE to a folder that you can write to."
 
-if [[ -z ${PT_HPU_RECIPE_CACHE_CONFIG+set} ]]; then
-    recipes=$storage/recipes/node${NODE_RANK:-0}
-    [[ $recipes != *,* ]] || fail "The recipe cache cannot have a comma in its path. Set GAUDI_SPEC_STORAGE to another."
-    mkdir -p "$recipes" || fail "Set GAUDI_SPEC_STORAGE to a folder that you can write to."
-    export PT_HPU_RECIPE_CACHE_CONFIG="$recipes,false,8192" # the folder, whether to empty it first, its size in MB
+# Recipes stay on this machine's own disk, since the storage folder may be shared over NFS.
+if [[ -z ${GAUDI_SPEC_RECIPES+set} ]]; then
+    export GAUDI_SPEC_RECIPES=${TMPDIR:-/var/tmp}/gaudi-spec-recipes-$UID
+    (umask 077 && mkdir -p "$GAUDI_SPEC_RECIPES") || true
+    [[ -O $GAUDI_SPEC_RECIPES && ! -L $GAUDI_SPEC_RECIPES ]] ||
+        fail "Cannot make $GAUDI_SPEC_RECIPES your own. Set GAUDI_SPEC_RECIPES to a folder on a local disk."
 fi
 
 # shellcheck disable=SC2034 # the caller runs it

@@ -15,6 +15,7 @@ from gaudi_spec.decoding.settings import SAMPLING, Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.detect import prepare_environment
+from gaudi_spec.gaudi.recipes import keep_recipes
 from gaudi_spec.host import launch
 from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
@@ -61,6 +62,7 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
+    keep_recipes(options, model, assistant)
 
     warn_of_threads(options)
     target = _open_target(model, options)

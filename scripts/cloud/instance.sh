@@ -5,10 +5,8 @@
 # GAUDI_SPEC_TORCH=upstream takes the image with upstream's torch, and GAUDI_IMAGE names any other.
 set -euo pipefail
 
-fail() {
-    echo "${0##*/}: $1" >&2
-    exit 2
-}
+# shellcheck source=scripts/launch_common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../launch_common.sh"
 
 # The image's Gaudi software must be the driver's, down to the patch release. Each release comes with its own torch.
 matching_image() {
@@ -34,24 +32,21 @@ matching_image() {
     echo "vault.habana.ai/gaudi-docker/$release/ubuntu24.04/habanalabs/$kind-$torch:latest"
 }
 
-project=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-storage=${GAUDI_SPEC_STORAGE:-$HOME/gaudi-spec-data}
-
 command -v docker >/dev/null || fail "docker is not installed. Install it, with Intel's habana container runtime."
 runtimes=$(docker info --format '{{json .Runtimes}}') || fail "Cannot use docker. Start it, or join the docker group."
 [[ $runtimes == *habana* ]] || fail "docker has no habana runtime. Register it in /etc/docker/daemon.json."
 image=${GAUDI_IMAGE:-$(matching_image)}
-mkdir -p "$storage" || fail "Set GAUDI_SPEC_STORAGE to a folder that you can write to."
 
 GAUDI_SPEC_STORAGE=$(cd "$storage" && pwd)
 export GAUDI_SPEC_STORAGE HABANA_VISIBLE_DEVICES=${HABANA_VISIBLE_DEVICES:-all} # Slurm names the cards that it gave
 
-# hccl needs the host's network and shared memory. Both folders keep their paths, so arguments can name files in them.
+# hccl needs the host's network and shared memory. The folders keep their paths, so arguments can name files in them.
 options=(
     --rm --init --interactive --runtime=habana --cap-add=sys_nice --net=host --ipc=host
     --volume "$project:$project" --volume "$GAUDI_SPEC_STORAGE:$GAUDI_SPEC_STORAGE"
     --env OMPI_MCA_btl_vader_single_copy_mechanism=none
 )
+[[ $GAUDI_SPEC_RECIPES ]] && options+=(--volume "$GAUDI_SPEC_RECIPES:$GAUDI_SPEC_RECIPES")
 [[ -t 0 && -t 1 ]] && options+=(--tty)
 # By name only, so that the token is on no command line.
 for name in $(compgen -e); do

@@ -16,6 +16,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.gaudi import detect, signals, software, statistics
 from gaudi_spec.gaudi.flags import stock_decodes_plainly, stock_is_baseline, unneeded_flags
+from gaudi_spec.gaudi.recipes import keep_recipes
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host.profiler import FOLDER, Profiler
 from gaudi_spec.options import LoadOptions
@@ -39,6 +40,26 @@ def machine(monkeypatch):
 
 def options(torch_compile=False, **gaudi):
     return LoadOptions(torch_compile=torch_compile, gaudi=GaudiOptions(**gaudi))
+
+
+def test_each_configuration_has_a_recipe_cache_of_its_own_and_the_users_wins(machine, tmp_path):
+    def cache(model="a", variables=(), **changes):
+        with mock.patch.dict(os.environ, {"GAUDI_SPEC_RECIPES": str(tmp_path), **dict(variables)}):
+            keep_recipes(LoadOptions(**{"device": "hpu", **changes}), model, None)
+            return os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG")
+
+    first, fp8 = cache(), GaudiOptions(quant_config=str(tmp_path / "fp8.json"))
+    assert os.path.isdir(first.split(",")[0]) and first == cache(token="secret", threads=1)
+    others = [cache("b"), cache(bf16=True), cache(variables={"PT_HPU_LAZY_MODE": "0"})]
+    for text in ("{}", "{ }"):
+        (tmp_path / "fp8.json").write_text(text)
+        others.append(cache(gaudi=fp8))
+    machine["habana-torch-plugin"] = "1.24.1.1"
+    assert len({first, *others, cache()}) == 7
+    assert cache(variables={"PT_HPU_RECIPE_CACHE_CONFIG": "mine"}) == "mine"
+    assert cache(device="cpu") is cache(variables={"GAUDI_SPEC_RECIPES": ""}) is None
+    with pytest.raises(GaudiSpecError, match="comma"):
+        cache(variables={"GAUDI_SPEC_RECIPES": "a,b"})
 
 
 @pytest.mark.skipif(detect.card_count() > 0, reason="this machine has a Gaudi")

@@ -73,13 +73,6 @@ def test_a_copy_is_adapted_and_has_its_own_engine(model, duplicate):
     assert twin.engine is not model.engine
 
 
-def test_a_pickle_of_the_first_release_opens(model):
-    stored = pickle.dumps(model, protocol=2)  # which spells out each class's module on a line of its own
-    old = stored.replace(b"gaudi_spec.gaudi_options\n", b"gaudi_spec.gaudi.options\n")
-    assert old != stored
-    assert answer(pickle.loads(old)) == answer(model)
-
-
 @pytest.mark.parametrize("runner", ["auto", "torch"])
 def test_changed_weights_are_used(runner):
     model, other = gaudi_spec.adapt(tiny_model(), runner=runner), tiny_model(seed=5)

@@ -59,6 +59,7 @@ class Machine:
         environment = {
             "PATH": f"{self.folder / 'bin'}:{os.defpath}",
             "HOME": str(self.folder),
+            "TMPDIR": str(self.folder / "local disk"),
             "CALLS": str(self.folder / "calls"),
             "GAUDI_SPEC_STORAGE": str(self.storage),
             "HF_TOKEN": TOKEN,
@@ -78,8 +79,8 @@ class Machine:
         assert words[-len(arguments) :] == arguments
         assert str(self.project / "run_generation.py") in words
         assert words[words.index("--output_dir") + 1].startswith(f"{self.storage}/results/")
-        recipes, emptied, _ = environment["PT_HPU_RECIPE_CACHE_CONFIG"].split(",")
-        assert Path(recipes).is_dir() and Path(recipes).is_relative_to(self.storage) and emptied == "false"
+        recipes = Path(environment["GAUDI_SPEC_RECIPES"])
+        assert (recipes.parent.name, recipes.stat().st_mode & 0o777) == ("local disk", 0o700)
         assert environment["HF_TOKEN"] == TOKEN
         assert TOKEN not in str([words for _, words, _ in self.calls()]) + result.stdout + result.stderr
         return " ".join(words), environment
@@ -130,8 +131,8 @@ def test_several_nodes(machine):
 
 
 def test_the_users_recipe_cache_wins(machine):
-    machine.run("scripts/run_one_card.sh", PT_HPU_RECIPE_CACHE_CONFIG="mine,true,1")
-    assert machine.calls()[-1][2]["PT_HPU_RECIPE_CACHE_CONFIG"] == "mine,true,1"
+    machine.run("scripts/run_one_card.sh", GAUDI_SPEC_RECIPES="mine")
+    assert machine.calls()[-1][2]["GAUDI_SPEC_RECIPES"] == "mine"
 
 
 def test_instance_sets_up_the_container_and_runs_the_command(machine):
@@ -210,7 +211,7 @@ def test_kubernetes_job_runs_on_the_cards_that_it_asks_for(machine):
         ("run_nodes.sh", {}, "Set HOSTFILE"),
         ("run_nodes.sh", {"HOSTFILE": ROOT / "LICENSE", "NODE_RANK": 0}, "lists no machine"),
         ("run_nodes.sh", {"HOSTFILE": ROOT / "ds_configs/hostfile.example", "NODE_RANK": 2}, "from 0 to 1"),
-        ("run_one_card.sh", {"GAUDI_SPEC_STORAGE": "a,b"}, "comma"),
+        ("run_one_card.sh", {"TMPDIR": "bin/docker"}, "a folder on a local disk"),
         ("run_one_card.sh", {"GAUDI_SPEC_STORAGE": "bin/docker"}, "a folder that you can write to"),
         ("cloud/instance.sh", {"RUNTIMES": "{}"}, "no habana runtime"),
         ("cloud/instance.sh", {"DRIVER": ""}, "no driver version"),
