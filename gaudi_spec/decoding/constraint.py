@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gaudi_spec.decoding.prefix_cache import common_prefix
+from gaudi_spec.prefixes.matching import common_prefix
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gaudi_spec.decoding.reply import Delta, ReplyFormat, ToolCall
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.prefixes.matching import Scope
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -54,8 +55,13 @@ class Request:
 
 
 def owner_of(api_key: str | None, cache_salt: str | None = None) -> str:
-    """The same for the same key and salt, in any process. It gives away neither."""
-    return hashlib.sha256(json.dumps(["gaudi-spec owner", api_key or "", cache_salt or ""]).encode()).hexdigest()
+    """The same for the same key and salt, in any process. It holds neither, and what precedes its dash is the key's."""
+    parts = (["gaudi-spec key", api_key or ""], ["gaudi-spec salt", api_key or "", cache_salt or ""])
+    return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for part in parts)
+
+
+def scope_of(request: Request, long: bool = False) -> Scope:
+    return Scope(request.owner, tuple(request.settings.eos_token_ids or ()), long)
 
 
 def number_samples(requests: Iterable[Request]) -> list[Request]:

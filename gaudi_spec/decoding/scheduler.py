@@ -1,14 +1,18 @@
 """Plans each step: who is admitted, where its prefix comes from, and how much is prefilled beside the decoding rows."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
-from gaudi_spec.decoding.placement import Placement, message_boundaries
-from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_end, common_prefix
-from gaudi_spec.decoding.request import Request
+from gaudi_spec.decoding.request import Request, scope_of
 from gaudi_spec.decoding.row import Row
+from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
+from gaudi_spec.prefixes.placement import Placement, likely_partings
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+
+_MOST_PREFILLING = 64  # on a CPU, whose step has room for no more. Further prompts cost nothing while they are queued
 
 
 class Plan(NamedTuple):
@@ -40,7 +44,9 @@ class Scheduler:
         for row in self.rows:
             if switch is not None and not row.long and len(row.ids) > switch:
                 row.cached, row.prefilling, row.long = 0, True, True  # its keys were rotated by the other factors
-        self._start_rows()
+                self._prefixes.claim(row.index, scope_of(row.request, long=True), len(row.request.prompt_ids))
+        if self._unstarted:
+            self._start_rows()
 
         decoding = [row for row in self.rows if not row.prefilling]
         prefilling = [row for row in self.rows if row.prefilling and row not in self._unstarted]
@@ -55,54 +61,60 @@ class Scheduler:
 
     def release(self, row: Row) -> None:
         """Free the row. What it has read stays in the prefix cache."""
-        if row in self._unstarted:
-            del self._unstarted[row]
-        else:
+        if row not in self._unstarted:
             self._record(row)
-            self._placement.note(row)
-        self.rows.remove(row)  # last, so that a release that Ctrl-C has interrupted is made again
+            self._placement.note(row.index, scope_of(row.request), row.request.prompt_ids, row.cached)
+        self.rows.remove(row)  # late, so that a release that Ctrl-C has interrupted is made again
+        self._unstarted.pop(row, None)
 
     def _admit(self) -> None:
-        requests = [self.queue.popleft() for _ in range(min(len(self.queue), self.width - len(self.rows)))]
-        indexes = self._placement.place(requests, taken={row.index for row in self.rows})
-        for request, index in zip(requests, indexes, strict=True):
+        count = min(len(self.queue), self.width - len(self.rows))
+        if not self._target.traits.accelerator:
+            count = min(count, _MOST_PREFILLING - sum(row.prefilling for row in self.rows))
+        requests = [self.queue.popleft() for _ in range(count)]
+        switch = self._target.traits.rope_switch or math.inf
+        prompts = [(scope_of(one, len(one.prompt_ids) > switch), list(one.prompt_ids)) for one in requests]
+        indexes = self._placement.place(prompts, taken=[row.index for row in self.rows])
+        for request, index, (scope, prompt) in zip(requests, indexes, prompts, strict=True):
             row = self._make_row(request, index)
-            row.checkpoints += message_boundaries(request)
-            self.rows.append(row)
+            row.long = scope.long
+            row.checkpoints += likely_partings(scope, prompt)
+            self._prefixes.claim(index, scope, len(prompt))
             self._unstarted[row] = None
+            self.rows.append(row)
 
     def _start_rows(self) -> None:
         """Give each new row its prefix, unless another row is about to read more of it."""
-        due = [row for row, awaited in self._unstarted.items() if not (awaited and self._is_prefilling(*awaited))]
-        for row in self.rows if due else ():
-            if row not in self._unstarted:
-                self._record(row)
+        waiting = (
+            [(row, self._unstarted[row]) for row in self.rows if row in self._unstarted]
+        )
+        due = [row for row, awaited in waiting if not (awaited and self._is_prefilling(*awaited))]
+        started = {row.index: row for row in self.rows if row not in self._unstarted} if due else {}
+        for row in started.values():
+            self._record(row)
         for row in due:
-            if row.unscored:  # it needs the logits of every position
-                self._prefixes.record(row.index, [])
-                del self._unstarted[row]
-            elif awaited := self._leader(row):
-                self._unstarted[row] = leader, length = awaited
-                leader.checkpoints.append(length)
-            else:
-                row.cached = row.completion.cached_tokens = self._prefixes.restore(row.index, row.ids, row.long)
-                del self._unstarted[row]
+            if not row.unscored:  # else it needs the logits of every position
+                matches = self._prefixes.matches(scope_of(row.request, row.long), row.ids, row.index)
+                if awaited := self._leader(row, {started[at]: n for at, n in matches.items() if at in started}):
+                    self._unstarted[row] = leader, length = awaited
+                    leader.checkpoints.append(length)
+                    continue
+                row.cached = row.completion.cached_tokens = self._prefixes.restore(row.index, row.ids)
+                if row.cached + WORTH_A_STEP <= (parting := max(matches.values(), default=0)) < len(row.ids):
+                    row.checkpoints.append(parting)  # where two texts part, a third will
+            self._record(row)
+            started[row.index] = row
+            del self._unstarted[row]
 
-    def _leader(self, row: Row) -> tuple[Row, int] | None:
+    def _leader(self, row: Row, matches: dict[Row, int]) -> tuple[Row, int] | None:
         """A row whose prefill is worth waiting for, and the length of the prefix that it will give."""
-        traits = self._target.traits
-        others = [other for other in self.rows if other.prefilling and other not in self._unstarted]
-        if not (others and traits.copies_prefix):
+        traits, most = self._target.traits, len(row.ids) - 1
+        coming = [(other, min(shared, most)) for other, shared in matches.items() if other.prefilling]
+        leader, length = max((pair for pair in coming if pair[1] > pair[0].cached), key=itemgetter(1), default=(row, 0))
+        if not (length and traits.copies_prefix):
             return None
-        _, at_hand = self._prefixes.find(row.index, row.ids, row.long)
-        least = at_hand + (1 if traits.ragged else WORTH_A_STEP)
-        coming = {
-            other: shared
-            for other in others
-            if other.long == row.long
-            and (shared := min(common_prefix(other.ids, row.ids), len(row.ids) - 1)) >= max(least, other.cached + 1)
-        }
-        return max(coming.items(), key=lambda pair: pair[1], default=None)
+        _, at_hand = self._prefixes.find(row.index, row.ids)
+        return (leader, length) if length >= at_hand + (1 if traits.ragged else WORTH_A_STEP) else None
 
     def _is_prefilling(self, leader: Row, length: int) -> bool:
         return leader.cached < length and leader in self.rows
@@ -137,4 +149,4 @@ class Scheduler:
         return min(max(chunk // 2, 4 * decoding), chunk) if decoding else chunk
 
     def _record(self, row: Row) -> None:
-        self._prefixes.record(row.index, row.ids[: row.cached], row.long)
+        self._prefixes.record(row.index, row.ids, row.cached)

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from gaudi_spec.decoding.draft import Draft, Vote
 from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
-from gaudi_spec.decoding.prefix_cache import WORTH_A_STEP, PrefixCache, chunk_end, common_prefix
+from gaudi_spec.decoding.request import scope_of
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.host_sampler import HostChain
 from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
@@ -15,6 +15,8 @@ from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.excerpt import Excerpt, Gap
 from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.drafters.tally import Tally
+from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
+from gaudi_spec.prefixes.matching import Scope, common_prefix
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
 _LEAST_EXCERPT = 48  # tokens
@@ -73,16 +75,17 @@ class AssistantModel(Drafter):
 
     def begin(self, row: Row) -> None:
         self._states[row] = _State(Excerpt(self._bridge(row.ids), self._limit))
+        self._prefixes.claim(row.index, self._scope(row))
 
     def end(self, row: Row) -> None:
         text = self._states.pop(row).text
         if text.gap.size:
-            self._last_excerpts[row.index] = text
+            self._last_excerpts[row.index] = row, text
         self.tally.end(row)
 
     def forget(self) -> None:
         self._prefixes = PrefixCache(self.runner)
-        self._last_excerpts: dict[int, Excerpt] = {}  # by row, of the request that had it last
+        self._last_excerpts: dict[int, tuple[Row, Excerpt]] = {}  # by row, of the request that had it last
 
     def room(self, row: Row) -> int:
         text = self._states[row].text
@@ -90,7 +93,7 @@ class AssistantModel(Drafter):
             return 0
         # Under the rejection rule, the text for a seed would come to depend on the earlier requests.
         if (before := self._last_excerpts.pop(row.index, None)) and not row.uses_rejection:
-            self._continue(row, before)
+            self._continue(row, *before)
         if text.too_long:
             self._cut(row, text.full_gap(), brief=False)
         # The last slot takes the writes of a row that has run out of room while others draft on.
@@ -111,8 +114,8 @@ class AssistantModel(Drafter):
         if state.kept is not None:
             return len(state.text.ids) - self._rewind(row)
         if state.shared is None:
-            ids, others = state.text.ids, self._states.values() if self.runner.traits.copies_prefix else ()
-            coming = [common_prefix(other.text.ids, ids) for other in others if other.shared is not None]
+            ids, others = state.text.ids, self._states if self.runner.traits.copies_prefix else {}
+            coming = [self._shared(row, one) for one, its in others.items() if its.shared is not None]
             state.shared = max([self._prefixes.find(row.index, ids)[1], *coming])
         return max(len(state.text.ids) - state.shared, 1)
 
@@ -149,10 +152,11 @@ class AssistantModel(Drafter):
         """What looks wrong with it, whether or not it pays."""
         return None
 
-    def _continue(self, row: Row, before: Excerpt) -> None:
+    def _continue(self, row: Row, other: Row, before: Excerpt) -> None:
         """A conversation's next turn keeps its gap, so that the row's cache still serves."""
         text = self._states[row].text
-        if min(common_prefix(before.whole.ids, text.whole.ids), text.whole.settled) > before.gap.end:
+        shared = self._scope(row).shared(text.whole.ids, self._scope(other), before.whole.ids)
+        if min(shared, text.whole.settled) > before.gap.end:
             self._cut(row, before.gap, before.brief)
 
     def _cut(self, row: Row, gap: Gap, brief: bool) -> None:
@@ -210,7 +214,14 @@ class AssistantModel(Drafter):
     def _can_copy(self, row: Row, others: Sequence[Row]) -> bool:
         ids = self._states[row].text.ids
         least = self._prefixes.find(row.index, ids)[1] + WORTH_A_STEP
-        return any(common_prefix(self._states[other].text.ids, ids) >= least for other in others)
+        return any(self._shared(row, other) >= least for other in others)
+
+    def _scope(self, row: Row) -> Scope:
+        return Scope(row.request.owner) if self._translates else scope_of(row.request)
+
+    def _shared(self, row: Row, other: Row) -> int:
+        """As far as `row` may know: this decides what is read, and so shows in the time."""
+        return self._scope(row).shared(self._states[row].text.ids, self._scope(other), self._states[other].text.ids)
 
     def _lacks_more_than(self, row: Row, tokens: int) -> bool:
         """Unlike `backlog`, it does not count on what other rows have yet to read."""

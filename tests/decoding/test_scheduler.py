@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_spec import Settings
-from gaudi_spec.decoding.prefix_cache import common_prefix
+from gaudi_spec.prefixes.matching import common_prefix
 from tests.support.sessions import arrivals, come_and_go
 from tests.support.toy import ToyRunner, table, toy_engine, toy_pair
 
@@ -175,7 +175,7 @@ def test_a_recurrent_assistant_of_an_attention_target_reads_a_system_prompt_once
 
 def test_ctrl_c_at_any_line_leaves_every_row_usable_and_no_false_prefix():
     def interrupt_once(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("/scheduler.py", "/placement.py", "/prefix_cache.py")):
+        if not frame.f_code.co_filename.endswith(("/scheduler.py", "/placement.py", "/prefixes/cache.py")):
             return None
         line = frame.f_code, frame.f_lineno
         if event == "line" and (visit := next(visits.setdefault(line, count()))) < 2 and (line, visit) not in tried:

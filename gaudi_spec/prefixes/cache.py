@@ -1,0 +1,118 @@
+"""Which text each row of a runner's cache holds, so that a prefix is copied and not read again."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from gaudi_spec.prefixes.matching import Marks, Scope
+from gaudi_spec.runners.base import Runner
+
+WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
+_CANDIDATES = 16  # the rows that a text is compared with, so that its admission costs the same beside any number
+
+
+@dataclass
+class _Claim:
+    """A request's hold on a row."""
+
+    scope: Scope = field(default_factory=Scope)
+    prompt: int = 0  # its length
+
+
+@dataclass
+class _Held:
+    claim: _Claim = field(default_factory=_Claim)  # under which it was read
+    text: list[int] = field(default_factory=list)
+    read: int | None = None  # how much of the text is in the cache, if not all
+
+    @property
+    def length(self) -> int:
+        return len(self.text) if self.read is None else self.read
+
+
+class PrefixCache:
+    """The index of marks only names rows to try. What they share is decided by their tokens."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._claims: defaultdict[int, _Claim] = defaultdict(_Claim)
+        self._held: defaultdict[int, _Held] = defaultdict(_Held)
+        self._marks: dict[int, Marks] = {}
+        self._holders: dict[bytes, dict[int, None]] = {}  # the rows that have each mark, the latest last
+        self._changed: dict[int, None] = {}  # rows whose marks may be out of date
+
+    def claim(self, row: int, scope: Scope, prompt: int = 0) -> None:
+        """A request with a prompt of this length takes the row, which keeps its text until that is replaced."""
+        self._claims[row] = _Claim(scope, prompt)
+
+    def tokens(self, row: int) -> list[int]:
+        """The list itself, which its owner may extend as the runner reads on."""
+        self._changed[row] = None
+        return self._held[row].text
+
+    def record(self, row: int, text: list[int], read: int | None = None) -> None:
+        """The row holds the text, or only the first `read` tokens of it."""
+        self._changed[row] = None
+        self._held[row] = _Held(self._claims[row], text, read)
+
+    def matches(self, scope: Scope, text: list[int], row: int | None = None) -> dict[int, int]:
+        """The rows whose texts, read or not, go furthest with this one, and how far. `row` is tried first."""
+        self._index()
+        keys = reversed(Marks(scope, text).keys.values())
+        candidates = dict.fromkeys([] if row is None else [row])
+        for source in chain.from_iterable(islice(reversed(self._holders.get(key, {})), _CANDIDATES) for key in keys):
+            if len(candidates) > _CANDIDATES:
+                break
+            candidates[source] = None
+        found = {}
+        for source in candidates:
+            held = self._held[source]
+            mine = source == row and held.claim is self._claims[row]
+            ours, theirs = (Scope(), Scope()) if mine else (scope, held.claim.scope)
+            if shared := ours.shared(text, theirs, held.text, held.claim.prompt):
+                found[source] = shared
+        return found
+
+    def find(self, row: int, text: list[int]) -> tuple[int, int]:
+        """The row that has the longest prefix of `text` to give to `row`, and its length.
+
+        The text's last token is left out, since it must be read for its logits.
+        """
+        best, longest = row, 0
+        for source, shared in self.matches(self._claims[row].scope, text, row).items():
+            shared = min(shared, self._held[source].length, len(text) - 1)
+            if shared > longest and (source == row or self._runner.traits.copies_prefix):
+                length = self._runner.reusable(source, shared)
+                best, longest = (source, length) if length > longest else (best, longest)
+        return best, longest
+
+    def restore(self, row: int, text: list[int]) -> int:
+        """Make `row` hold the longest prefix of `text` that it may have, and return its length."""
+        source, length = self.find(row, text)
+        self.record(row, [])  # in case the copy is interrupted
+        if length:
+            self._runner.copy_prefix(source, row, length)
+        self.record(row, text[:length])
+        return length
+
+    def _index(self) -> None:
+        for row in self._changed:
+            held, marks = self._held[row], self._marks.get(row)
+            if marks and marks.scope == held.claim.scope:
+                went, came = marks.follow(held.text)
+            else:
+                self._marks[row] = Marks(held.claim.scope, held.text)
+                went, came = [*marks.keys.values()] if marks else [], [*self._marks[row].keys.values()]
+            for key in went:
+                self._holders.setdefault(key, {}).pop(row, None)
+                if not self._holders[key]:
+                    del self._holders[key]
+            for key in came:
+                self._holders.setdefault(key, {})[row] = None
+        self._changed.clear()
+
+
+def chunk_end(start: int, end: int, checkpoints: Sequence[int]) -> int:
+    """Where a chunk from `start` ends: at `end`, or at the first checkpoint before it."""
+    return min([end, *(checkpoint for checkpoint in checkpoints if checkpoint > start)])
