@@ -51,6 +51,8 @@ def served(flags: list[str]) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
             for message in server.stderr or ():
                 print(message, end="", file=sys.stderr)
                 if url := re.search(r"http://\S+/v1", message):
+                    # The log has a line for each request, and the server would wait at a full pipe.
+                    threading.Thread(target=list, args=[server.stderr], daemon=True).start()
                     yield openai.OpenAI(base_url=url[0], api_key="none", max_retries=0), psutil.Process(server.pid)
                     return
             sys.exit("The server did not start.")

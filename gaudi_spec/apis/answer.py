@@ -180,6 +180,10 @@ class StreamWriter(Writer):
     def closing(self) -> list[Json]:
         """The chunks that follow the last event."""
 
+    def keep_alive(self) -> list[Json]:
+        """Chunks that add nothing, for a stream that has been silent. With none, a comment is sent."""
+        return []
+
     def failure(self, error: ApiError) -> Json:
         """The last chunk of a stream that an error ends."""
         return error.for_openai()

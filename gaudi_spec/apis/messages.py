@@ -171,6 +171,9 @@ class MessagesWriter(StreamWriter):
         if event.finish and self._choice.parts:
             yield {"type": "content_block_stop", "index": self._choice.parts[-1].index}
 
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
 

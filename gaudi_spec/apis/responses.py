@@ -133,6 +133,7 @@ class ResponsesWriter(StreamWriter):
         (self._choice,) = answer.choices
         self._id = new_id("")
         self._numbers = count()
+        self._created = False
         self._head = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -171,8 +172,7 @@ class ResponsesWriter(StreamWriter):
 
     def chunks(self, event: Event) -> Iterator[Json]:
         if event.first:
-            for name in ("created", "in_progress"):
-                yield self._event(name, response=self._head | {"status": "in_progress", "output": []})
+            yield from self.keep_alive()
         for part, text, opens, tokens in event.deltas:
             if opens:
                 if part.index:
@@ -181,6 +181,12 @@ class ResponsesWriter(StreamWriter):
             yield self._text_event(part, "delta", tokens, delta=text)
         if event.finish and self._choice.parts:
             yield from self._close(self._choice.parts[-1])
+
+    def keep_alive(self) -> list[Json]:
+        """Events, since Codex does not count a comment as a sign of life."""
+        names = ["in_progress"] if self._created else ["created", "in_progress"]
+        self._created = True
+        return [self._event(name, response=self._head | {"status": "in_progress", "output": []}) for name in names]
 
     def closing(self) -> list[Json]:
         response = self.whole([])

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from gaudi_spec.host.terminal import harmless
-from gaudi_spec.web.server.options import KEY_VARIABLE
+from gaudi_spec.web.server.options import keys_in_environment
 
 _SHORTEST_SECRET = 6  # hiding every "x" would garble the log and give the secret away
 
@@ -33,7 +33,8 @@ class _Handler(logging.Handler):
 def logging_to_stderr(level: str, secrets: Iterable[str | None] = ()) -> Iterator[None]:
     """Show the package's log for the length of a command."""
     logger = logging.getLogger("gaudi_spec")
-    handler = _Handler([*secrets, *map(os.environ.get, ("HF_TOKEN", KEY_VARIABLE))])
+    keys = [key for some in keys_in_environment().values() for key in some]
+    handler = _Handler([*secrets, os.environ.get("HF_TOKEN"), *keys])
     old_level, old_propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(level.upper())

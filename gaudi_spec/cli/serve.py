@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import re
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.jobs.notes import not_needed
 from gaudi_spec.web.listener import is_loopback, listen, url_of
-from gaudi_spec.web.server.options import KEY_VARIABLE, ServerOptions
+from gaudi_spec.web.server.options import KEY_VARIABLE, KEYS_VARIABLE, ServerOptions, keys_in_environment
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,10 @@ _DRAIN_UNDER_LAUNCHER = 15  # rank 0 is ended 20 seconds after a SIGTERM, in cas
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model_name_or_path MODEL [--assistant_model MODEL] [flags]"
-    parser.epilog = f"With {KEY_VARIABLE} in the environment, clients must send its value as their API key."
+    parser.epilog = (
+        f"With {KEY_VARIABLE} in the environment, clients must send its value as their API key. "
+        f"{KEYS_VARIABLE} takes several, between commas, and their clients share no prefixes."
+    )
     group = parser.add_argument_group("server")
     hosting.add_address_arguments(group, port=8000)
     group.add_argument("--served_model_name", metavar="NAME", help="what clients call the model (default: MODEL)")
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     if args.num_assistant_tokens and args.assistant_model is None and not options.drafting.prompt_lookup:
         logger.info("%s", not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens"))
     with listen(args.host, args.port) as listener:
-        if not options.api_key and not is_loopback(listener.getsockname()[0]):
+        if not options.api_keys and not is_loopback(listener.getsockname()[0]):
             logger.warning("Anyone who can reach %s can use the model. Set %s to stop that.", args.host, KEY_VARIABLE)
         with hosting.loaded(args) as (engine, _):
             from gaudi_spec.web.server.app import build_server
@@ -84,16 +86,16 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         not sharded or drain <= _DRAIN_UNDER_LAUNCHER,
         f"On several ranks --drain_seconds is at most {_DRAIN_UNDER_LAUNCHER}, as they are ended soon after. Lower it.",
     )
-    key = os.environ.get(KEY_VARIABLE)
-    if key is not None:
-        key = key.strip()  # a secret read from a file ends in a newline
+    keys: list[str] = []
+    for variable, some in keys_in_environment().items():
         require(
-            key and key.isascii() and key.isprintable(),
-            f"{KEY_VARIABLE} is empty or has characters that a header cannot carry. Use plain ASCII, or unset it.",
+            all(key and key.isascii() and key.isprintable() for key in some),
+            f"{variable} is empty or has characters that a header cannot carry. Use plain ASCII, or unset it.",
         )
+        keys += some
     origins = tuple(args.allow_origin or ())
     require(
-        key or "*" not in origins,
+        keys or "*" not in origins,
         f"--allow_origin '*' would let any web page use the model. Name the origins, or set {KEY_VARIABLE}.",
     )
     return ServerOptions(
@@ -104,7 +106,7 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         max_body_bytes=args.max_body_bytes,
         drain_seconds=drain,
         drafting=replace(flags.decoding_settings(args), prompt_lookup=args.prompt_lookup is not False),
-        api_key=key,
+        api_keys=tuple(keys),
         allowed_origins=origins,
     )
 

@@ -85,9 +85,7 @@ class Scheduler:
 
     def _start_rows(self) -> None:
         """Give each new row its prefix, unless another row is about to read more of it."""
-        waiting = (
-            [(row, self._unstarted[row]) for row in self.rows if row in self._unstarted]
-        )
+        waiting = [(row, self._unstarted[row]) for row in self.rows if row in self._unstarted]
         due = [row for row, awaited in waiting if not (awaited and self._is_prefilling(*awaited))]
         started = {row.index: row for row in self.rows if row not in self._unstarted} if due else {}
         for row in started.values():

@@ -32,7 +32,7 @@ class Scope(NamedTuple):
         if (self.owner, self.long) != (other.owner, other.long):
             return 0
         length = common_prefix(ids, other_ids)
-        return length if length == len(ids) == other_prompt else self.floor(ids, length)
+        return max(self.floor(ids, length), other_prompt if other_prompt <= length else 0)
 
 
 class Marks:

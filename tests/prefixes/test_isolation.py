@@ -62,7 +62,7 @@ def test_whole_blocks_messages_answers_and_prompts_are_reused():
     engine.reserve(1, 256)
     for later, expected in [
         (prompt, len(prompt) - 1),
-        ([*prompt, 5], len(prompt) - len(OPENING)),
+        ([*prompt, 5], len(prompt)),
         (prompt[:-1], len(prompt) - len(OPENING)),
         ([*LEAD_IN, 5], BLOCK),
         ([*SYSTEM, 1, 2, 9], len(SYSTEM)),

@@ -119,12 +119,13 @@ def receive(connection):
 
 
 @contextmanager
-def serving(engine, **options):
+def serving(engine, api_key=None, **options):
     from gaudi_spec.web.server.app import build_server
     from gaudi_spec.web.server.options import ServerOptions
 
+    options.setdefault("api_keys", (api_key,) if api_key else ())
     with Running(lambda listener: build_server(engine, ServerOptions("tiny", **options), listener)) as running:
-        api = Api(running.url, options.get("api_key") or "none")
+        api = Api(running.url, api_key or "none")
         api.running = running
         with api.client:
             yield api

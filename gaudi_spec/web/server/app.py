@@ -31,7 +31,8 @@ from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.dispatcher import Dispatcher
 from gaudi_spec.web.server.errors import error_response
 from gaudi_spec.web.server.exchange import Exchange
-from gaudi_spec.web.server.gate import Gate, read_body
+from gaudi_spec.web.server.gate import Gate, api_key_of, read_body
+from gaudi_spec.web.server.log import ID_HEADERS, RequestLog
 from gaudi_spec.web.server.options import ServerOptions
 from gaudi_spec.web.server.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.service import Service
@@ -64,9 +65,11 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
     app.get("/metrics")(endpoints.metrics)
     for kind in (InputError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    gate: ASGIApp = Gate(app, options.api_key, is_loopback(listener.getsockname()[0]), dispatcher.metrics)
+    gate: ASGIApp = Gate(app, options.api_keys, is_loopback(listener.getsockname()[0]))
+    gate = RequestLog(gate, {getattr(route, "path", "") for route in app.routes}, dispatcher.metrics)
     if options.allowed_origins:  # outside the gate, as a browser asks first without the key
-        gate = CORSMiddleware(gate, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
+        exposed = ("Retry-After", *ID_HEADERS)
+        gate = CORSMiddleware(gate, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=exposed)
     return Service(gate, dispatcher, listener, options.drain_seconds, dispatcher.most_sequences, endpoints.draining)
 
 
@@ -90,17 +93,17 @@ class _Endpoints:
         def ask(body: Generation) -> Asked:
             return Asked(api, body, body.query(self._options.drafting.given))
 
-        def prepare(asked: Asked) -> StreamWriter:
+        def prepare(asked: Asked, api_key: str | None) -> StreamWriter:
             query = asked.query
             self._dispatcher.check_room(query.samples * len(query.prompts))  # before the work of tokenizing
-            writer = asked.writer(self._options.model_name, query.requests(self._prompts), self._spell)
+            writer = asked.writer(self._options.model_name, query.requests(self._prompts, api_key), self._spell)
             assert isinstance(writer, StreamWriter)
             return writer
 
         async def generate(request: Request) -> Response:
             asked = await self._handle(request, APIS[api].body, ask)
             threads = self._compilers if asked.query.compiles else None
-            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked)
+            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked, api_key_of(request))
             return Exchange(self._dispatcher, prepared)
 
         return generate

@@ -35,6 +35,7 @@ class Order:
     streamed: bool  # deliver after each round; otherwise once, which spares the HTTP thread
     cancelled: bool = False
     arrived: float = field(default_factory=time.perf_counter)
+    first_token: float | None = None  # when it came
     unfinished: dict[Request, Completion | None] = field(default_factory=dict)
     undelivered: list[Token] = field(default_factory=list)
 
@@ -132,6 +133,7 @@ class Dispatcher:
             order.undelivered.append(token)
             if order.unfinished[token.request] is None:
                 order.unfinished[token.request] = token.completion
+                order.first_token = order.first_token or now
                 self.metrics.first_token.observe(now - order.arrived)
             if token.finish_reason:
                 self._engine.statistics.add(token.completion)

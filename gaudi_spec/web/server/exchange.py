@@ -16,8 +16,10 @@ from gaudi_spec.apis.schema import Json
 from gaudi_spec.decoding.request import Token
 from gaudi_spec.web.server.dispatcher import Dispatcher, Order
 from gaudi_spec.web.server.errors import client_left
+from gaudi_spec.web.server.log import entry_of
 
 MAX_UNREAD_BYTES = 4 << 20  # of one stream, beyond what the system's buffers hold
+KEEP_ALIVE_SECONDS = 10  # clients and proxies give up on a stream that is silent while a long prompt is read
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds the tokens back
 
 
@@ -32,9 +34,12 @@ class Exchange(Response):
         self._arrivals: asyncio.Queue[list[Token] | ApiError] = asyncio.Queue()
         self._outbox: asyncio.Queue[str | None] = asyncio.Queue()  # None ends the stream
         self._unread = 0  # bytes in the outbox
+        self._heard = False  # whether anything was posted since the last keep-alive was due
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._entry = entry_of(scope)
         self._dispatcher.submit(self._order)
+        self._entry.answer = self._answer
         watching = asyncio.create_task(self._watch(receive))
         try:
             if self._order.streamed:
@@ -44,6 +49,7 @@ class Exchange(Response):
                 tokens = await self._next_tokens()
                 await (await asyncio.to_thread(self._whole, tokens))(scope, receive, send)
         finally:
+            self._entry.first_token = self._order.first_token
             watching.cancel()
             self._dispatcher.cancel(self._order)
 
@@ -68,6 +74,7 @@ class Exchange(Response):
 
     async def _fill_outbox(self) -> None:
         """Keeps up with decoding whether or not the client reads, so that it knows how far behind the client is."""
+        beating = asyncio.create_task(self._keep_alive())
         try:
             while not self._answer.finished:
                 tokens = await self._next_tokens()
@@ -79,12 +86,22 @@ class Exchange(Response):
                 await asyncio.sleep(0)  # lets it be sent, even if more tokens are waiting
             self._post(self._encode(self._writer.closing()) + ("" if self._writer.named else "data: [DONE]\n\n"))
         except ApiError as error:
+            self._entry.ended_by = error.status
             self._post(self._encode([self._writer.failure(error)]))
         finally:
+            beating.cancel()
             self._dispatcher.cancel(self._order)
             self._outbox.put_nowait(None)
 
+    async def _keep_alive(self) -> None:
+        while True:
+            self._heard = False
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if not self._heard:
+                self._post(self._encode(self._writer.keep_alive()) or ": keep-alive\n\n")
+
     def _post(self, text: str) -> None:
+        self._heard |= bool(text)
         self._unread += len(text)
         self._outbox.put_nowait(text)
 

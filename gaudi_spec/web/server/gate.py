@@ -4,48 +4,49 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.errors import client_left, error_response, shutting_down
-from gaudi_spec.web.server.metrics import Metrics
+from gaudi_spec.web.server.log import entry_of
 from gaudi_spec.web.server.options import KEY_VARIABLE
 
 
 class Gate:
-    """Checks the key, and counts responses."""
+    """Checks the key."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, local: bool, metrics: Metrics) -> None:
-        self._app, self._api_key, self._local, self._metrics = app, api_key, local, metrics
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], local: bool) -> None:
+        self._app, self._api_keys, self._local = app, api_keys, local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
-            return await self._app(scope, receive, send)
-
-        async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
-                self._metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        refusal = self._refusal(Request(scope))
-        return await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, counting)
+        refusal = self._refusal(Request(scope)) if scope["type"] == "http" and scope["path"] != "/health" else None
+        await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, request: Request) -> ApiError | None:
-        if self._api_key:
+        if self._api_keys:
             scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-            keys = (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-            if not any(hmac.compare_digest(key.strip().encode(), self._api_key.encode()) for key in keys):
-                message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
-                return ApiError(401, message, code="invalid_api_key")
-        elif self._local and not _names_loopback(request.headers.get("host", "localhost")):
+            for sent in (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+                for number, key in enumerate(self._api_keys, 1):
+                    if hmac.compare_digest(sent.strip().encode(), key.encode()):
+                        request.scope["api_key"], entry_of(request.scope).key = key, number
+                        return None
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
+            return ApiError(401, message, code="invalid_api_key")
+        if self._local and not _names_loopback(request.headers.get("host", "localhost")):
             # Or any web page could use the server, by pointing its own name at 127.0.0.1.
             message = f"Without an API key this server answers only as localhost. To use a proxy, set {KEY_VARIABLE}."
             return ApiError(403, message, code="foreign_host")
         return None
+
+
+def api_key_of(request: Request) -> str | None:
+    """The key that let it in. None if the server has no keys, whatever the client has sent."""
+    return request.scope.get("api_key")
 
 
 async def read_body(request: Request, limit: int, draining: asyncio.Event) -> bytes:

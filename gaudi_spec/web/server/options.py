@@ -1,10 +1,19 @@
 """How the server is set up. This module imports nothing heavy."""
 
+import os
 from dataclasses import dataclass, field, replace
 
 from gaudi_spec.decoding.settings import Settings
 
 KEY_VARIABLE = "GAUDI_SPEC_API_KEY"
+KEYS_VARIABLE = "GAUDI_SPEC_API_KEYS"  # several, between commas or spaces
+
+
+def keys_in_environment() -> dict[str, list[str]]:
+    """Under each variable that is set. A secret that was read from a file ends in a newline."""
+    one, several = os.environ.get(KEY_VARIABLE), os.environ.get(KEYS_VARIABLE)
+    keys = {} if one is None else {KEY_VARIABLE: [one.strip()]}
+    return keys if several is None else keys | {KEYS_VARIABLE: several.replace(",", " ").split() or [""]}
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,7 @@ class ServerOptions:
     max_body_bytes: int = 1 << 20
     drain_seconds: float = 30
     drafting: Settings = field(default_factory=Settings)  # requests set the other fields
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)  # each with prefixes of its own
     allowed_origins: tuple[str, ...] = ()  # of web pages that may call the server
 
     def __post_init__(self) -> None:
