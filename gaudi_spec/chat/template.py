@@ -6,6 +6,7 @@ import inspect
 import logging
 import re
 from collections.abc import Collection
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -38,8 +39,9 @@ _CALLED = [
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, now: datetime | None = None) -> None:
         self._tokenizer = tokenizer
+        self._clock = {"strftime_now": now.strftime} if now else {}
         self._warned: set[str] = set()
         source = tokenizer.chat_template or ""
         self._source: str = "\n".join(source.values()) if isinstance(source, dict) else source
@@ -114,7 +116,9 @@ class ChatTemplate:
         if "named SmolLM" in self._source and "tools" not in self._source:
             messages, tools = smollm.as_plain_messages(messages, tools), []
         messages = list(map(_in_parts, messages)) if self._needs_parts else messages
-        return self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **keywords)
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools or None, tokenize=False, **keywords | self._clock
+        )
 
     def _sample(self, messages: list[Any], tools: list[Any] | None = None, *, opened: bool = True) -> str:
         try:

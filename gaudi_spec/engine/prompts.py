@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,7 @@ class PromptEncoder:
     vocab_size: int | None = None
     parse_special_tokens: bool = False  # whether one that is typed inside a message is read as that token
     sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # generation_config.json's
+    now: datetime | None = None  # what a chat template takes for the present; None: the clock's
     _templates: dict[str, ChatTemplate] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def encode(
@@ -134,7 +136,7 @@ class PromptEncoder:
         """Made again if the caller has given the tokenizer another."""
         source = str(self.tokenizer.chat_template)
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(self.tokenizer)
+            self._templates[source] = ChatTemplate(self.tokenizer, self.now)
         return self._templates[source]
 
     def _encode_chat(self, messages: list[Any], options: ChatOptions) -> list[int]:
