@@ -22,6 +22,7 @@ from gaudi_spec.errors import InputError, first_line, require
 
 _log = logging.getLogger(__name__)
 _MOST_WARNINGS = 32  # or a server's clients could fill its log
+DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USUAL_ROLES = ("user", "assistant", "tool")
 
 # A sample chat, whose words show what the template keeps and what it writes around them.
@@ -41,7 +42,7 @@ _CALLED = [
 class ChatTemplate:
     def __init__(self, tokenizer: Any, now: datetime | None = None) -> None:
         self._tokenizer = tokenizer
-        self._clock = {"strftime_now": now.strftime} if now else {}
+        self._now = now
         self._warned: set[str] = set()
         source = tokenizer.chat_template or ""
         self._source: str = "\n".join(source.values()) if isinstance(source, dict) else source
@@ -116,9 +117,10 @@ class ChatTemplate:
         if "named SmolLM" in self._source and "tools" not in self._source:
             messages, tools = smollm.as_plain_messages(messages, tools), []
         messages = list(map(_in_parts, messages)) if self._needs_parts else messages
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools or None, tokenize=False, **keywords | self._clock
-        )
+        if (now := self._now) and "strftime_now" in self._source:  # transformers hands a template no function of ours
+            source = self._tokenizer.get_chat_template(None, tools or None)
+            keywords["chat_template"] = DATE_CALL.sub(lambda call: repr(now.strftime(call[2])), source)
+        return self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **keywords)
 
     def _sample(self, messages: list[Any], tools: list[Any] | None = None, *, opened: bool = True) -> str:
         try:
