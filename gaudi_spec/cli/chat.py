@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_CONTEXT = 4096
+_ALL_THAT_IS_LEFT = 1 << 30
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model MODEL [flags]"
-    parser.epilog = f"By default the context is {_CONTEXT:,} tokens, and an answer may take all that is left of it."
+    parser.epilog = "By default the context is as long as the model and the memory allow, and an answer may fill it."
     add = parser.add_argument_group("chat").add_argument
     add("--system_prompt", metavar="TEXT", help="a system message to put first")
     add("--reasoning_effort", choices=EFFORTS, help="for a model that reasons; none turns that off where it can be")
@@ -44,7 +44,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     require(launch.world_size() == 1, "A chat needs the terminal to itself. On several ranks, use `gaudi-spec serve`.")
     upstream.note_unnecessary(args)
-    args.max_new_tokens = (args.max_context or _CONTEXT) if args.max_new_tokens is None else args.max_new_tokens
+    args.max_new_tokens = _ALL_THAT_IS_LEFT if args.max_new_tokens is None else args.max_new_tokens
     settings, options = flags.decoding_settings(args), flags.load_options(args)
     drafts = settings.num_assistant_tokens != 0 and options.runner != "stock"
     assistant = args.assistant_model if drafts or args.assistant_model != "auto" else None
@@ -54,15 +54,18 @@ def run(args: argparse.Namespace) -> int:
         f"{args.model_name_or_path} has no chat template. Choose an instruction-tuned model, "
         "or continue a text with `gaudi-spec generate`.",
     )
-    context = args.max_context or min(prepared.prompts.max_context, _CONTEXT)
     chat = ChatOptions(reasoning_effort=args.reasoning_effort)
-    conversation = Conversation(replace(prepared.prompts, max_context=context), settings, chat, args.system_prompt)
+    Conversation(prepared.prompts, settings, chat, args.system_prompt)  # its faults show before the weights are loaded
     unneeded = notes.unneeded_options(options, assistant, prepared.options.device, prepared.runner)
     for message in (*unneeded, *notes.unneeded_sampling(settings)):
         logger.info("%s", message)
 
     engine, precision = _load(prepared, args.quantize)
     with engine:
+        from gaudi_spec.engine.sizing import size_cache
+
+        context = size_cache(engine, 1, args.max_context).context
+        conversation = Conversation(replace(prepared.prompts, max_context=context), settings, chat, args.system_prompt)
         engine.reserve(1, context)  # at once, since a cache that grows is emptied
         helper = prepared.assistant.name if prepared.assistant and getattr(engine, "assistant", None) else ""
         lookup = "" if settings.prompt_lookup is False else "lookup"

@@ -12,9 +12,10 @@ from gaudi_spec.cli.parser import Parser, whole_number
 from gaudi_spec.errors import require
 from gaudi_spec.host import launch
 from gaudi_spec.host.extras import require_extra
+from gaudi_spec.host.files import user_path
 from gaudi_spec.jobs.notes import not_needed
 from gaudi_spec.web.listener import is_loopback, listen, url_of
-from gaudi_spec.web.server.options import KEY_VARIABLE, KEYS_VARIABLE, ServerOptions, keys_in_environment
+from gaudi_spec.web.server.options import KEY_VARIABLE, KEYS_VARIABLE, NO_STORE, ServerOptions, keys_in_environment
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,13 @@ def add_arguments(parser: Parser) -> None:
     group = parser.add_argument_group("server")
     hosting.add_address_arguments(group, port=8000)
     group.add_argument("--served_model_name", metavar="NAME", help="what clients call the model (default: MODEL)")
+    group.add_argument(
+        "--batch_size",
+        type=whole_number(1, 1024),
+        metavar="N",
+        help="sequences decoded at once (default: 4, or down to 2 if that makes room for a long context)",
+    )
     for name, bounds, default, summary in (
-        ("--batch_size", (1, 1024), ServerOptions.rows, "sequences decoded at once"),
         ("--max_queue", (0, 1 << 16), ServerOptions.max_queue, "sequences that may wait for a row; more get 429"),
         ("--max_body_bytes", (1,), ServerOptions.max_body_bytes, "a larger request gets 413"),
     ):
@@ -52,6 +58,10 @@ def add_arguments(parser: Parser) -> None:
         metavar="ORIGIN",
         help="let web pages from there call the server (CORS), such as http://localhost:3000; * is any, with a key",
     )
+    add = parser.add_argument_group("prefixes that are not read again").add_argument
+    add("--prefix_cache_gb", type=_gb, metavar="GB", help="in memory (default: half of what the rows leave; 0 is none)")
+    add("--prefix_cache_dir", metavar="FOLDER", help="keep them on disk too, so that they outlive a restart")
+    add("--prefix_cache_dir_gb", type=_gb, metavar="GB", help=f"on disk (default: {ServerOptions.prefix_cache_dir_gb})")
     flags.add_model_arguments(parser)
     flags.add_drafting_arguments(parser, lookup="on", past="off, as timing could show one user another's text")
     hosting.add_gaudi_arguments(parser)
@@ -64,15 +74,22 @@ def run(args: argparse.Namespace) -> int:
         return hosting.follow(args)
     if args.num_assistant_tokens and args.assistant_model is None and not options.drafting.prompt_lookup:
         logger.info("%s", not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens"))
+    if options.prefix_cache_dir:
+        from gaudi_spec.prefixes.folder import private_folder
+
+        private_folder(options.prefix_cache_dir)  # a bad one shows before the weights are loaded
     with listen(args.host, args.port) as listener:
         if not options.api_keys and not is_loopback(listener.getsockname()[0]):
             logger.warning("Anyone who can reach %s can use the model. Set %s to stop that.", args.host, KEY_VARIABLE)
         with hosting.loaded(args) as (engine, _):
+            from gaudi_spec.engine.sizing import size_cache
             from gaudi_spec.web.server.app import build_server
 
-            server = build_server(engine, options, listener)
-            rows = "1 row" if options.rows == 1 else f"{options.rows} rows"
-            shape = f"{rows} of {min(options.max_context, engine.prompts.max_context):,} tokens"
+            rows, context, _ = size_cache(engine, options.rows, options.max_context)
+            server = build_server(engine, replace(options, rows=rows, max_context=context), listener)
+            shape = f"{rows} row{'s' * (rows > 1)} of {context:,} tokens"
+            if context < engine.prompts.max_context:
+                shape += f" (--max_context goes up to {engine.prompts.max_context:,}, if there is memory for it)"
             server.run(f"Serving {options.model_name} at {url_of(listener)}/v1, with {shape}.")
     return 0
 
@@ -98,17 +115,32 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
         keys or "*" not in origins,
         f"--allow_origin '*' would let any web page use the model. Name the origins, or set {KEY_VARIABLE}.",
     )
+    folder, folder_gb = args.prefix_cache_dir, args.prefix_cache_dir_gb
+    require(folder is None or folder.strip(), "--prefix_cache_dir is empty. Name a folder.")
+    require(folder or folder_gb is None, "--prefix_cache_dir_gb needs --prefix_cache_dir. Name a folder, or drop it.")
+    require(folder_gb != 0, "--prefix_cache_dir_gb 0 would keep nothing. Raise it, or drop --prefix_cache_dir.")
+    if folder or args.prefix_cache_gb:
+        require(not sharded and args.runner in ("auto", "native", "torch") and not args.openvino_device, NO_STORE)
     return ServerOptions(
         model_name=args.served_model_name or args.model_name_or_path,
         rows=args.batch_size,
-        max_context=args.max_context or ServerOptions.max_context,
+        max_context=args.max_context,
         max_queue=args.max_queue,
         max_body_bytes=args.max_body_bytes,
+        prefix_cache_gb=args.prefix_cache_gb,
+        prefix_cache_dir=folder and user_path(folder),
+        prefix_cache_dir_gb=folder_gb or ServerOptions.prefix_cache_dir_gb,
         drain_seconds=drain,
         drafting=replace(flags.decoding_settings(args), prompt_lookup=args.prompt_lookup is not False),
         api_keys=tuple(keys),
         allowed_origins=origins,
     )
+
+
+def _gb(text: str) -> float:
+    if not re.fullmatch(r"\d{1,7}(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"must be a number of gigabytes, such as 8 or 0.5, not {text!r}")
+    return float(text)
 
 
 def _origin(text: str) -> str:

@@ -19,20 +19,23 @@ from gaudi_spec.decoding.sampling.host_sampler import with_logprobs
 from gaudi_spec.decoding.sampling.sampler import sampler_for
 from gaudi_spec.decoding.scheduler import Scheduler
 from gaudi_spec.errors import require
+from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
 
 class Loop:
     """Decodes up to `target.rows` requests at once. Requests come and go between calls to `advance`."""
 
-    def __init__(self, target: Runner, pacer: Pacer, tokenizer: Any, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, target: Runner, pacer: Pacer, tokenizer: Any, clock: Callable[[], float], store: PrefixStore | None = None
+    ) -> None:
         self.closed = False  # no further request will come, so the run lasts as long as its slowest row
         self._target = target
         self._pacer = pacer
         self._tokenizer = tokenizer
         self._clock = clock
         self._sampler = sampler_for(target)
-        self._scheduler = Scheduler(target, self._begin)
+        self._scheduler = Scheduler(target, self._begin, store)
 
     @property
     def pending(self) -> int:

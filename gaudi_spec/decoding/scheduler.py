@@ -10,6 +10,7 @@ from gaudi_spec.decoding.request import Request, scope_of
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
 from gaudi_spec.prefixes.placement import Placement, likely_partings
+from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
 _MOST_PREFILLING = 64  # on a CPU, whose step has room for no more. Further prompts cost nothing while they are queued
@@ -24,20 +25,27 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, target: Runner, make_row: Callable[[Request, int], Row]) -> None:
+    def __init__(
+        self, target: Runner, make_row: Callable[[Request, int], Row], store: PrefixStore | None = None
+    ) -> None:
         self.width = target.rows  # how many rows may be in use
         self.queue: deque[Request] = deque()
         self.rows: list[Row] = []  # in order of admission
         self._target = target
         self._make_row = make_row
-        self._prefixes = PrefixCache(target)
+        self._prefixes = PrefixCache(target, store)
         self._placement = Placement(target, self._prefixes)
         # Rows that have no prefix yet, each with the row that prefills it for them, if any, and up to which slot.
         self._unstarted: dict[Row, tuple[Row, int] | None] = {}
         self._prefilled_last = False
+        # A CPU stores a prompt chunk by chunk, so that no step waits for a long copy.
+        self._stores_chunks = store is not None and not target.traits.accelerator
+        self._unstored: list[Row] = []
 
     def plan(self, decode_first: bool = False) -> Plan:
         """With `decode_first`, prompts wait for this step if any row is decoding."""
+        while self._unstored:
+            self._store(self._unstored.pop())
         if self.queue and len(self.rows) < self.width:
             self._admit()
         switch = self._target.traits.rope_switch
@@ -57,12 +65,13 @@ class Scheduler:
         plan = Plan([] if take_turns and prefilling else decoding, {}, {})
         for row, chunk in self._chunks(prefilling, len(decoding)) if prefilling else ():
             (plan.scoring if row.unscored else plan.prefill)[row] = chunk
+        self._unstored = list(plan.prefill) if self._stores_chunks else []
         return plan
 
     def release(self, row: Row) -> None:
         """Free the row. What it has read stays in the prefix cache."""
         if row not in self._unstarted:
-            self._record(row)
+            self._store(row)
             self._placement.note(row.index, scope_of(row.request), row.request.prompt_ids, row.cached)
         self.rows.remove(row)  # late, so that a release that Ctrl-C has interrupted is made again
         self._unstarted.pop(row, None)
@@ -98,7 +107,8 @@ class Scheduler:
                     leader.checkpoints.append(length)
                     continue
                 row.cached = row.completion.cached_tokens = self._prefixes.restore(row.index, row.ids)
-                if row.cached + WORTH_A_STEP <= (parting := max(matches.values(), default=0)) < len(row.ids):
+                parting = max([self._prefixes.stored(row.index, row.ids), *matches.values()])
+                if row.cached + WORTH_A_STEP <= parting < len(row.ids):
                     row.checkpoints.append(parting)  # where two texts part, a third will
             self._record(row)
             started[row.index] = row
@@ -145,6 +155,10 @@ class Scheduler:
         if self._target.traits.accelerator:
             return chunk if decoding else chunk * prefilling
         return min(max(chunk // 2, 4 * decoding), chunk) if decoding else chunk
+
+    def _store(self, row: Row) -> None:
+        self._record(row)
+        self._prefixes.save(row.index, row.checkpoints)
 
     def _record(self, row: Row) -> None:
         self._prefixes.record(row.index, row.ids, row.cached)

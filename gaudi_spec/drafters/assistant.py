@@ -17,6 +17,7 @@ from gaudi_spec.drafters.guesser import Guesser
 from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
 from gaudi_spec.prefixes.matching import Scope, common_prefix
+from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 
 _LEAST_EXCERPT = 48  # tokens
@@ -37,6 +38,7 @@ class _State:
 class AssistantModel(Drafter):
     calibration = CONFIDENCE
     runner: Runner
+    store: PrefixStore | None = None  # from the next `forget` on
 
     def __init__(
         self,
@@ -79,12 +81,13 @@ class AssistantModel(Drafter):
 
     def end(self, row: Row) -> None:
         text = self._states.pop(row).text
+        self._prefixes.save(row.index, text.places(row.checkpoints))
         if text.gap.size:
             self._last_excerpts[row.index] = row, text
         self.tally.end(row)
 
     def forget(self) -> None:
-        self._prefixes = PrefixCache(self.runner)
+        self._prefixes = PrefixCache(self.runner, self.store)
         self._last_excerpts: dict[int, tuple[Row, Excerpt]] = {}  # by row, of the request that had it last
 
     def room(self, row: Row) -> int:

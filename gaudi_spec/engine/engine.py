@@ -32,6 +32,7 @@ from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.memory import require_memory
 from gaudi_spec.models.trained.spec import DFlash
+from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.trained import TrainedRunner
 
@@ -74,6 +75,7 @@ class Engine(BaseEngine):
         self._lock = _locks.setdefault(target, threading.Lock())
         self._mark = object()  # stands for this engine, without keeping it alive
         self._closed = False
+        self._store: PrefixStore | None = None
         self.reset()
 
     @property
@@ -136,6 +138,19 @@ class Engine(BaseEngine):
         with self.session(rows, capacity):
             pass
 
+    def cache_bytes(self, rows: int, capacity: int) -> int:
+        """What `reserve` takes, once the rows are full."""
+        drafter = self._drafter
+        drafting = drafter.runner.cache_bytes(rows, drafter.capacity(capacity)) if drafter else 0
+        return self.target.cache_bytes(rows, capacity) + drafting
+
+    def keep_prefixes(self, store: PrefixStore) -> None:
+        """From now on prefixes outlive their rows, and `reset` too."""
+        self._store = store
+        if self._drafter:
+            self._drafter.store = store
+        self._forget_caches()
+
     def reset(self) -> None:
         """Start clean: no cached prefix, past answers, record of drafts or statistics. What steps cost is kept."""
         self.statistics = Statistics()
@@ -193,7 +208,7 @@ class Engine(BaseEngine):
                 runner.last_user = self._mark
 
     def _forget_caches(self) -> None:
-        self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock)
+        self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock, self._store)
         for drafter in self._drafters:
             if drafter.runner:
                 drafter.forget()

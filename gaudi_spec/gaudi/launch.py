@@ -68,10 +68,12 @@ class HpuLauncher(Launcher):
     def reset(self) -> None:
         hpu.synchronize()
 
-    def require_memory(self, nbytes: int) -> None:
+    def free_memory(self) -> int:
         memory = hpu.memory_stats()
-        free = memory["Limit"] - memory["InUse"]
-        if nbytes > free:
+        return memory["Limit"] - memory["InUse"]
+
+    def require_memory(self, nbytes: int) -> None:
+        if nbytes > (free := self.free_memory()):
             raise GaudiSpecError(
                 f"Too little memory on the Gaudi for the cache: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB "
                 "free. Lower --batch_size or --max_context, or use FP8 or more cards."

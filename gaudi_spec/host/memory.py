@@ -2,9 +2,10 @@
 
 import gc
 import math
+import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,12 @@ def require_memory(nbytes: int, what: str, remedy: str = "use --quantize int8 or
             f"Too little memory for {what}: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB available. "
             f"Free some memory, or {remedy}."
         )
+
+
+def avoid_huge_pages(memory: mmap.mmap) -> None:
+    """Each head of each row of a cache would take one for its first token."""
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
 
 
 def physical_cores() -> int:

@@ -97,6 +97,9 @@ class ShardedRunner(Runner):
     def reusable(self, row: int, length: int) -> int:
         return self.shard.reusable(row, length)
 
+    def free_device_memory(self) -> int | None:
+        return self.shard.free_device_memory()
+
     def size(self, widths: Sequence[int]) -> int:
         return self.shard.size(widths)
 

@@ -9,7 +9,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BLOCK = 64  # tokens
+from gaudi_spec.runners.row_memory import BLOCK
+
 _BY_ITEM = 8
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gaudi_spec.runners.queue import Queue
+    from gaudi_spec.runners.row_memory import RowMemory
 
 MAX_DRAFTS = 15  # so a verified window is at most 16 wide
 
@@ -70,6 +71,7 @@ class Traits:
     runner_ups: bool = False  # it honours `Window.runner_ups`
     copies_prefix: bool = True  # `copy_prefix` works between different rows
     checkpoints: bool = False  # only some prefixes are `reusable`, so it wants `Window.checkpoint`
+    reads_capacity: bool = False  # every step pays for all the slots of a row, however few are used
     rope_switch: int | None = None  # a text longer than this is encoded with other RoPE factors (LongRoPE)
 
 
@@ -89,6 +91,7 @@ class Runner(ABC):
     traits: Traits = Traits()
     compilations: int = 0  # grows whenever a step compiles or captures, so that its time is not trusted
     last_user: object = None  # engines may share a runner, and must not trust a cache that another has written
+    sparse: bool = False  # set where most of the cache will stay empty, so that a CPU takes it in small pages
     rows: int = 0
     capacity: int = 0
 
@@ -136,6 +139,14 @@ class Runner(ABC):
         if length > self.capacity or not (source == row or self.traits.copies_prefix):
             raise ValueError(f"this runner cannot copy {length} slots to another row")
         self._copy_prefix(source, row, length)
+
+    def row_memory(self) -> RowMemory | None:
+        """For a store of prefixes, if this runner can hand over what its rows hold."""
+        return None
+
+    def free_device_memory(self) -> int | None:
+        """In bytes, if the cache is on a device that tells."""
+        return None
 
     def size(self, widths: Sequence[int]) -> int:
         """The positions that a step with windows this wide computes, padding included."""

@@ -35,6 +35,12 @@ class _Row:
     def reaches(self, slot: int) -> bool:
         return self.earliest <= slot <= self.end
 
+    def copy_with(self, length: int) -> _Checkpoint:
+        """The one from which reading can go on at this reusable slot."""
+        if self.reaches(length):
+            return _Checkpoint(LIVE, self.earliest)
+        return next(one for at, one in self.checkpoints.items() if one.earliest <= length <= at)
+
     def cut(self, length: int) -> None:
         self.end = length
         if self.checkpoints:
@@ -76,16 +82,22 @@ class CheckpointedRows(ABC):
 
     def copy_prefix(self, source: int, index: int, length: int) -> None:
         """The row gets a checkpoint at the prefix's end too, unless it has only rewound."""
-        origin, row = self._rows[source], self._rows[index]
-        copy, earliest = LIVE, origin.earliest
-        if not origin.reaches(length):
-            copy, earliest = next(c for at, c in origin.checkpoints.items() if c.earliest <= length <= at)
+        row, (copy, earliest) = self._rows[index], self._rows[source].copy_with(length)
         row.cut(length if source == index else 0)
         if (copy, source) != (LIVE, index):
             row.earliest = length + 1  # nothing is in reach until the copy is whole
             self._copy(Place(copy, source), Place(LIVE, index), length)
             row.earliest, row.end = earliest, length
             self._save(index)
+
+    def holder(self, index: int, length: int) -> Place:
+        """Where the state of a reusable prefix is."""
+        return Place(self._rows[index].copy_with(length).copy, index)
+
+    def resume(self, index: int, length: int, earliest: int) -> None:
+        """The row's live copy has been given a prefix from elsewhere."""
+        self._rows[index] = _Row(earliest, length)
+        self._save(index)
 
     def _save(self, index: int) -> None:
         """Keeps the first checkpoint, which is the system prompt's, and the latest ones."""

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gaudi_spec import cli
 from gaudi_spec.cli import serve
 from gaudi_spec.cli.logs import logging_to_stderr
 from gaudi_spec.cli.parser import Parser
 from gaudi_spec.web.server import exchange
-from tests.web.rig import VALID, Api, serving, until
+from tests.web.rig import VALID, Api, command, serving, until
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 12
 PROMPTS = {
@@ -111,3 +112,35 @@ def test_a_stream_is_kept_alive_while_its_prompt_is_read_and_every_client_still_
         assert all(reader.result() for reader in readers)
     signs = {texts[1].partition("\n")[0] for texts in posted.values()}
     assert signs == {": keep-alive", "event: ping", "event: response.in_progress"}
+
+
+def test_a_system_prompt_outlives_other_requests_and_a_kill(tiny_target, tmp_path):
+    def reused(api):
+        answer = api.text(list(range(10, 210)), max_tokens=8)
+        return answer.usage.prompt_tokens_details.cached_tokens, answer.choices[0].text
+
+    log, folder = tmp_path / "log", tmp_path / "new" / "folder"
+    line = ["serve", "--model", tiny_target, "--served_model_name", "tiny", "--prefix_cache_dir", folder]
+    with command(log, *line) as (_, url):
+        _, text = reused(api := Api(url))
+        for other in range(5):
+            api.text([other + 5] * 21, max_tokens=1)
+        assert reused(api) == (192, text)
+        until(lambda: len(list(folder.rglob("*.prefix"))) == 3)
+    with command(log, *line) as (_, url):
+        assert reused(Api(url)) == (192, text)
+        until(lambda: "status=200 prompt=200 cached=192 new=" in log.read_text())
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--prefix_cache_gb", "nan"], "number of gigabytes"),
+        (["--prefix_cache_dir_gb", "1"], "needs --prefix_cache_dir"),
+        (["--prefix_cache_dir", __file__], "Give another --prefix_cache_dir"),
+        (["--prefix_cache_gb", "1", "--runner", "stock"], "Drop --prefix_cache_gb"),
+    ],
+)
+def test_a_store_that_cannot_be_had_is_refused_before_the_model_is_looked_for(capsys, flags, advice):
+    assert cli.main(["serve", "--model", "absent", *flags]) != 0
+    assert advice in capsys.readouterr().err

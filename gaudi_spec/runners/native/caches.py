@@ -10,6 +10,7 @@ import numpy as np
 from gaudi_spec.runners.base import MAX_DRAFTS, Window
 from gaudi_spec.runners.checkpoints import CHECKPOINTS
 from gaudi_spec.runners.native.abi import MAX_TOKENS, PAGE, PANEL, RECORDS, Format, round_up
+from gaudi_spec.runners.row_memory import BLOCK
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Cache(ABC):
     def copy(self, source: np.ndarray, row: np.ndarray, length: int, capacity: int) -> None:
         """Give a row's bytes at least what another's hold of the first `length` slots."""
         row[:] = source
+
+    def block(self, row: np.ndarray, start: int) -> np.ndarray:
+        """A view of a row's bytes for `BLOCK` slots, if it forgets none."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ class KeysAndValues(Cache):
     def copy(self, source: np.ndarray, row: np.ndarray, length: int, capacity: int) -> None:
         used = min(_pages(length), self.ring(capacity)) * self._page_bytes
         row.reshape(self.kv_heads, -1)[:, :used] = source.reshape(self.kv_heads, -1)[:, :used]
+
+    def block(self, row: np.ndarray, start: int) -> np.ndarray:
+        return row.reshape(self.kv_heads, -1, self._page_bytes)[:, _pages(start) : _pages(start + BLOCK)]
 
     @property
     def _page_bytes(self) -> int:
@@ -114,6 +122,9 @@ class Features(Cache):
 
     def copy(self, source: np.ndarray, row: np.ndarray, length: int, capacity: int) -> None:
         row[: self.row_bytes(length)] = source[: self.row_bytes(length)]
+
+    def block(self, row: np.ndarray, start: int) -> np.ndarray:
+        return row[self.row_bytes(start) : self.row_bytes(start + BLOCK)]
 
 
 def _pages(slots: int) -> int:

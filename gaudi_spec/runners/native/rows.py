@@ -15,11 +15,11 @@ def rows_bytes(caches: Collection[Cache], rows: int, capacity: int) -> int:
 
 
 class Rows(CheckpointedRows):
-    def __init__(self, caches: Collection[Cache], rows: int, capacity: int) -> None:
+    def __init__(self, caches: Collection[Cache], rows: int, capacity: int, sparse: bool = False) -> None:
         super().__init__(rows)
         self.capacity = capacity
         self._forgetful = [cache for cache in caches if cache.forgets(capacity)]
-        rest = allocate(rows_bytes(caches, rows, capacity))
+        rest = allocate(rows_bytes(caches, rows, capacity), sparse)
         self.memory = {}  # [copies, rows, bytes]
         for cache in caches:
             size = rows_bytes([cache], rows, capacity)

@@ -9,13 +9,14 @@ import torch
 from gaudi_spec.errors import require
 from gaudi_spec.host.memory import require_memory
 from gaudi_spec.runners.base import Runner, Traits, Window
-from gaudi_spec.runners.native.abi import MAX_TOKENS, Kind
+from gaudi_spec.runners.native.abi import MAX_TOKENS, SCAN_BLOCK, Kind
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.library import Library, pool_lock
 from gaudi_spec.runners.native.packing import Layout, Packed
 from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.recorder import Operation
 from gaudi_spec.runners.native.rope import Rope
+from gaudi_spec.runners.native.row_memory import NativeRowMemory
 from gaudi_spec.runners.native.rows import Rows, rows_bytes
 from gaudi_spec.runners.native.tensors import Weight
 
@@ -92,6 +93,16 @@ class NativeRunner(Runner):
         with pool_lock:
             super().copy_prefix(source, row, length)
 
+    def row_memory(self) -> NativeRowMemory:
+        return NativeRowMemory(self._rows, self._identity)
+
+    def _identity(self) -> object:
+        weights = self._packed.data
+        with pool_lock, self._packed.reading():
+            checksum = self._library.scan(weights, self._threads)
+            rest = weights[weights.nbytes // SCAN_BLOCK * SCAN_BLOCK :].tobytes()
+        return self._library.name, self._plan, checksum, rest
+
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._rows.copy_prefix(source, row, length)
 
@@ -106,7 +117,7 @@ class NativeRunner(Runner):
         self._release()
         size = self.cache_bytes(rows, capacity)
         require_memory(size, f"a cache of {rows} by {capacity} tokens", "lower --batch_size or --max_context")
-        self._rows = Rows(self._caches, rows, capacity)
+        self._rows = Rows(self._caches, rows, capacity, self.sparse)
         self._program = self._bind(self._plan, self._addresses(), [self._rows])
 
     def _addresses(self) -> dict[Weight, int]:

@@ -6,14 +6,18 @@ so it is silently wrong after a rollback.
 
 from __future__ import annotations
 
+import mmap
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
+from gaudi_spec.host.memory import avoid_huge_pages
 from gaudi_spec.runners.torch.pages import Pages
 from gaudi_spec.runners.torch.recurrent import Recurrence
+
+_LEAST_MAPPED = 1 << 20  # bytes
 
 
 class Cursor:
@@ -91,7 +95,12 @@ class Buffer:
     def _zero(self, like: Tensor) -> None:
         # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
         count = self.cursor.row_count * self.heads * self.cursor.slot_count
-        self.lines = torch.zeros((count, like.shape[-1]), dtype=like.dtype, device=like.device)
+        nbytes = count * like.shape[-1] * like.element_size()
+        if like.device.type == "cpu" and nbytes >= _LEAST_MAPPED:  # it then takes no memory until it is written
+            avoid_huge_pages(memory := mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
+            self.lines = torch.frombuffer(memory, dtype=like.dtype).view(count, like.shape[-1])
+        else:
+            self.lines = torch.zeros((count, like.shape[-1]), dtype=like.dtype, device=like.device)
 
 
 class SlotCache(Cache):

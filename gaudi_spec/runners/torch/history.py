@@ -51,14 +51,14 @@ class RecurrentHistory(CheckpointedRows, History):
 
     @torch.no_grad()
     def _copy(self, source: Place, to: Place, length: int) -> None:
-        origin, target = self._index(source), self._index(to)
+        origin, target = self.index(source), self.index(to)
         self._flush()
         for state in self._recurrence.states:
             values = (state.live if source.copy == LIVE else state.saved).index_select(0, origin)
             (state.live if to.copy == LIVE else state.saved).index_copy_(0, target, values)
         self._flush()
 
-    def _index(self, place: Place) -> Tensor:
+    def index(self, place: Place) -> Tensor:
         """A tensor, so that an HPU compiles each kind of copy once."""
         index = place.row if place.copy == LIVE else place.row * CHECKPOINTS + place.copy - 1
         return torch.tensor([index]).to(self._recurrence.device)

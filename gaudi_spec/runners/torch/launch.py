@@ -40,6 +40,10 @@ class Launcher(Queue):
     def reset(self) -> None:
         """Drop whatever refers to the current cache."""
 
+    def free_memory(self) -> int | None:
+        """The device's, in bytes."""
+        return None
+
     def require_memory(self, nbytes: int) -> None:
         """Refuse a cache that the device has no room for. The engine watches the host's memory."""
 

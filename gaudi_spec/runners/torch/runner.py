@@ -17,7 +17,8 @@ from gaudi_spec.runners.base import Pass, Runner, Traits, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.history import History, RecurrentHistory
 from gaudi_spec.runners.torch.launch import Launcher
-from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, SPARE, Shape, Shapes, round_up, slots_for
+from gaudi_spec.runners.torch.row_memory import TorchRowMemory
+from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, SPARE, FixedShapes, Shape, Shapes, round_up, slots_for
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.taped_step import TapedStep, pack
 
@@ -59,7 +60,9 @@ class TorchRunner(Runner):
 
         self._launcher = launcher(taped)
         self._launcher.flush()
-        self.traits = replace(self.traits, accelerator=self._launcher.accelerator)
+        self.traits = replace(
+            self.traits, accelerator=self._launcher.accelerator, reads_capacity=self._launcher.shapes is FixedShapes
+        )
         self.description = f"{self.precision}, {self._launcher.description}"
 
     @property
@@ -75,6 +78,12 @@ class TorchRunner(Runner):
 
     def reusable(self, row: int, length: int) -> int:
         return self._history.reusable(row, length)
+
+    def row_memory(self) -> TorchRowMemory:
+        return TorchRowMemory(self.model, self.module.cache, self._history, self._launcher.flush)
+
+    def free_device_memory(self) -> int | None:
+        return self._launcher.free_memory()
 
     def size(self, widths: Sequence[int]) -> int:
         count, width = len(widths), max(widths)

@@ -26,6 +26,7 @@ from gaudi_spec.apis.reading import APIS, Asked
 from gaudi_spec.apis.schema import Body, BodyParser, Json
 from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.engine.sizing import size_cache
 from gaudi_spec.errors import InputError
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.dispatcher import Dispatcher
@@ -34,6 +35,7 @@ from gaudi_spec.web.server.exchange import Exchange
 from gaudi_spec.web.server.gate import Gate, api_key_of, read_body
 from gaudi_spec.web.server.log import ID_HEADERS, RequestLog
 from gaudi_spec.web.server.options import ServerOptions
+from gaudi_spec.web.server.store import open_store
 from gaudi_spec.web.server.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.service import Service
 
@@ -47,9 +49,10 @@ _Endpoint = Callable[[Request], Awaitable[Response]]
 
 def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.socket) -> Service:
     """Reserves the cache and warms up, so the service answers at once when it is run."""
-    prompts = replace(engine.prompts, max_context=min(engine.prompts.max_context, options.max_context))
+    size = size_cache(engine, options.rows, options.max_context)
+    prompts = replace(engine.prompts, max_context=size.context)
     prompts.encode("a")  # a tokenizer drops its saved truncation at the first call, which threads must not race for
-    dispatcher = Dispatcher(engine, options.rows, prompts.max_context, options.max_queue)
+    dispatcher = Dispatcher(engine, size.rows, size.context, options.max_queue, open_store(engine, options, size))
     endpoints = _Endpoints(prompts, dispatcher, options)
 
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from other hosts

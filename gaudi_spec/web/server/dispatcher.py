@@ -19,6 +19,7 @@ from gaudi_spec.web.server.metrics import Metrics
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.base import BaseEngine, Session
+    from gaudi_spec.prefixes.store import PrefixStore
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +44,14 @@ class Order:
 class Dispatcher:
     """`run` is the one thread that touches the engine. Any thread may call the other methods."""
 
-    def __init__(self, engine: BaseEngine, rows: int, capacity: int, max_queue: int) -> None:
+    def __init__(
+        self, engine: BaseEngine, rows: int, capacity: int, max_queue: int, store: PrefixStore | None = None
+    ) -> None:
+        """It closes the engine's `store` when it stops."""
         self.metrics = Metrics()
         self.most_sequences = rows + max_queue
         self._engine, self._rows, self._capacity = engine, rows, capacity
+        self._store = store
         self._inbox: SimpleQueue[Order | None] = SimpleQueue()  # new and cancelled orders; None only wakes `run`
         self._orders: dict[Request, Order] = {}  # of the sequences in the loop
         self._lock = threading.Lock()
@@ -101,6 +106,8 @@ class Dispatcher:
                 self._stopping = True
             for order in {*self._orders.values(), *self._mail(wait=False)}:
                 self._fail(order, shutting_down())
+            if self._store:
+                self._store.close()
 
     def _decode(self, loop: Session) -> None:
         while not self._stopping:
