@@ -10,7 +10,7 @@ from gaudi_spec.errors import require, require_fields
 from gaudi_spec.gaudi_options import GaudiOptions
 
 DEVICES = ("auto", "cpu", "hpu")
-RUNNERS = ("auto", "native", "torch", "openvino", "stock")
+RUNNERS = ("auto", "native", "torch", "general", "openvino", "stock")
 PRECISIONS = ("none", "int8", "int4")
 MAX_THREADS = 1024
 

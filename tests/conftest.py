@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--card", action="store_true", help="run tests/gaudi/on_card alone, on the stand-in for a Gaudi")
+    parser.addoption("--all_families", action="store_true", help="for tests/runners/general/test_sweep.py")
     parser.addoption("--same_answer_tokens", type=int, default=0, help="for tests/runners/native/test_sessions.py")
 
 

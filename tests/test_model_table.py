@@ -15,6 +15,7 @@ from gaudi_spec.runners.native.families import FAMILIES
 from gaudi_spec.runners.torch.backend import TorchBackend
 from gaudi_spec.runners.torch.support import TESTED_FAMILIES
 from tests.support.families import TORCH_FAMILIES
+from tests.support.zoo import WITHOUT_DRAFTS
 
 PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
 LINES = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.splitlines()]
@@ -49,7 +50,7 @@ def test_a_row_is_true(family):
         "Native": "yes" if native else "no",
         "Quantize": ", ".join(precision for precision in native + torch if precision != "none") or "no",
         "Torch": ("yes" if family in TESTED_FAMILIES else "if it passes a check at start-up") if torch else "no",
-        "Drafts": "yes" if native or torch else "no",
+        "Drafts": "no" if family in WITHOUT_DRAFTS else "yes",
         "Cards": ("yes" if family in sharding.TESTED_FAMILIES else "untested") if shardable else "no",
     }
     assert {column: TABLE[family][column] for column in found} == found

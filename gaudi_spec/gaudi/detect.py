@@ -75,7 +75,7 @@ def hpu_problem() -> str | None:
 
 def resolve_device(options: LoadOptions) -> str:
     """Either "cpu" or "hpu". A Gaudi that is there but cannot be used is an error, not a silent move to the CPU."""
-    on_gaudi = options.device == "auto" and options.runner in ("auto", "torch", "stock") and card_count() > 0
+    on_gaudi = options.device == "auto" and options.runner in ("auto", "torch", "general", "stock") and card_count() > 0
     device = "hpu" if options.device == "hpu" or on_gaudi else "cpu"
     if device == "hpu" and (problem := hpu_problem()):
         raise GaudiSpecError(problem)

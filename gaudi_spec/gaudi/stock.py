@@ -62,7 +62,6 @@ def _library(model: Any, options: LoadOptions) -> HpuLibrary:
 class HpuLibrary(Library):
     """transformers' `generate`. Its shapes change at every step, so it is neither captured nor compiled."""
 
-    on_card = True
     profiled = False  # as a baseline, it leaves the profile to the other side
     is_baseline = True
     _has_sampled = False

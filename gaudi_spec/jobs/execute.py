@@ -6,7 +6,6 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.engine.base import BaseEngine
@@ -66,10 +65,9 @@ def follow(job: Job) -> None:
 
 
 def _prepare(job: Job) -> Prepared:
-    options = replace(job.options, runner="stock") if job.search.flag else job.options
     assistant = job.assistant_model if job.drafts else None
     needs_loop = job.drafts or not (job.suits_stock and stock_decodes_plainly(job.settings))
-    prepared = prepare(job.model_name_or_path, assistant, options, drafts=needs_loop)
+    prepared = prepare(job.model_name_or_path, assistant, job.options, drafts=needs_loop, search=bool(job.search.flag))
     return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
 
 

@@ -17,7 +17,7 @@ def not_needed(reason: str, *names: str) -> str:
 def unneeded_options(options: LoadOptions, assistant_model: str | None, device: str, runner: str) -> Iterator[str]:
     yield from unneeded_flags(options, device, runner)
     torch_only = [name for name in ("bf16", "torch_compile", "attn_implementation") if getattr(options, name)]
-    if runner not in ("torch", "stock") and torch_only:
+    if runner not in ("torch", "general", "stock") and torch_only:
         yield not_needed(f"the {runner} runner has its own kernels and precisions", *torch_only)
     if options.assistant_quantize and assistant_model is None:
         yield not_needed("there is no --assistant_model", "assistant_quantize")

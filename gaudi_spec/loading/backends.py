@@ -20,6 +20,14 @@ def find_backend(runner: str, device: str, *, sharded: bool = False) -> Backend:
         from gaudi_spec.runners.native.backend import NativeBackend
 
         return NativeBackend()
+    if runner == "general" and device == "hpu":
+        from gaudi_spec.gaudi.general import GaudiGeneralBackend
+
+        return GaudiGeneralBackend()
+    if runner in ("general", "stock"):
+        from gaudi_spec.runners.general.backend import GeneralBackend
+
+        return GeneralBackend(plain=runner == "stock")
     if runner == "openvino":
         from gaudi_spec.runners.openvino.backend import OpenVinoBackend
 

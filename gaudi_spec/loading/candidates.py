@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gaudi_spec.errors import require
@@ -24,11 +24,13 @@ class Candidate:
     runner: str  # as in --runner
     reason: str  # for the log, if none before it has refused
     sharded: bool = False
+    library: bool = False  # the library's own `generate` decodes, and not our loop
     way_out: str = ""  # for the user, if it is the last and refuses too
 
 
-def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool) -> list[Candidate]:
-    """`drafts` is False if the job will never draft."""
+def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool, search: bool) -> list[Candidate]:
+    """`drafts` is False if the job will never draft. A `search`, such as by beams, is beyond our loop."""
+    options = replace(options, runner="stock") if search else options
     ranks = launch.world_size()
     if checkpoint.exported_for:
         conflicts = {
@@ -50,9 +52,10 @@ def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool) ->
         return [Candidate("torch", "as it can be sharded", sharded=True, way_out=way_out)]
     if reason := _why_stock(options, drafts):
         require(options.quantize == "none", f"--quantize does not apply to the stock runner, chosen {reason}. Drop it.")
-        return [Candidate("stock", reason)]
+        in_our_loop = [] if search or options.device == "hpu" else [Candidate("stock", reason)]
+        return [*in_our_loop, Candidate("stock", reason, library=True)]
     falls_back = options.runner == "auto" and options.quantize == "none"
-    return _drafting(options) + ([Candidate("stock", "as no other runner takes it")] if falls_back else [])
+    return _drafting(options) + [Candidate("stock", "as no other runner takes it", library=True)] * falls_back
 
 
 def for_assistant(options: LoadOptions, exported_for: str | None = None) -> list[Candidate]:
@@ -61,8 +64,9 @@ def for_assistant(options: LoadOptions, exported_for: str | None = None) -> list
         return _for_export(exported_for)
     if options.runner == "openvino" and (options.openvino_device or "CPU").upper() == "CPU":
         return [Candidate(name, _FASTEST) for name in ("native", "openvino", "torch")]
+    usual = ("torch",) if options.device == "hpu" else _on_device(options)  # a card would compile each general step
     asked = [] if options.runner == "auto" else [Candidate(options.runner, _ASKED)]
-    return asked + [Candidate(name, _FASTEST) for name in _on_device(options) if name != options.runner]
+    return asked + [Candidate(name, _FASTEST) for name in usual if name != options.runner]
 
 
 def for_model(options: LoadOptions, *, assistant: bool, sharded: bool, modified: bool) -> list[Candidate]:
@@ -72,10 +76,10 @@ def for_model(options: LoadOptions, *, assistant: bool, sharded: bool, modified:
             options.runner in ("auto", "torch"), f"The {options.runner} runner cannot be sharded. Use runner='torch'."
         )
         return [Candidate("torch", "as DeepSpeed has sharded it", sharded=True)]
-    if modified:  # only the torch runner executes the model's own modules
+    if modified and options.runner != "general":  # only these two execute the model's own modules
         role = "assistant" if assistant else "target"
         require(options.runner == "auto", f"The {role}'s modules have been changed, so it needs runner='torch'.")
-        return [Candidate("torch", "as its modules have been changed")]
+        return [Candidate(name, "as its modules have been changed") for name in ("torch", "general")]
     return for_assistant(options) if assistant else _drafting(options)
 
 
@@ -86,7 +90,7 @@ def _drafting(options: LoadOptions) -> list[Candidate]:
 
 
 def _on_device(options: LoadOptions) -> tuple[str, ...]:
-    return ("torch",) if options.device == "hpu" else ("native", "torch")
+    return ("torch", "general") if options.device == "hpu" else ("native", "torch", "general")
 
 
 def _for_export(runner: str) -> list[Candidate]:

@@ -48,7 +48,7 @@ class Choice:
         while choice.candidates:
             candidate, *rest = choice.candidates
             try:
-                if candidate.runner != "stock":  # which takes whatever transformers does
+                if not candidate.library:  # which takes whatever transformers does
                     choice._backend.check(self.config, self.options, choice._quantize)
                 return attempt(choice)
             except UnsupportedError as error:
@@ -68,7 +68,7 @@ class Choice:
 
     def load(self, checkpoint: Checkpoint) -> Runner:
         """On the chosen runner."""
-        if checkpoint.adapter and self.runner != "torch":  # the others read the files, which lack the adapter
+        if checkpoint.adapter and self.runner in ("native", "openvino"):  # these read the files, which lack the adapter
             from gaudi_spec.runners.torch.weights import read_model
 
             return self.wrap(read_model(checkpoint, self.options), checkpoint.name)

@@ -58,7 +58,9 @@ def _name(model: object) -> str:
 
 
 @importing()
-def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True) -> Prepared:
+def prepare(
+    model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True, search: bool = False
+) -> Prepared:
     """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
@@ -69,7 +71,7 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, *, drafts: 
     if not target.exported_for:
         options = replace(options, peft_model=target.adapter.name if target.adapter else None)
     prompts = _prompt_encoder(target, options)
-    listed = candidates.for_target(target, options, drafts=drafts)
+    listed = candidates.for_target(target, options, drafts=drafts, search=search)
     choice = Choice(listed, target.config, options).checked()
     helper = None if assistant is None else assistant_for(choice, assistant, target)
     if launch.world_size() > 1:
@@ -89,6 +91,7 @@ class Prepared:
     options: LoadOptions
     assistant: AnyAssistant | None
     lookup: bool = False  # drafts were asked for, so lookup is on even if no assistant came of it
+    without_drafts: str | None = None  # the way out, for a job that needs drafts and gets none
 
     @property
     def runner(self) -> str:
@@ -100,7 +103,7 @@ class Prepared:
         require(self.runner != "stock", f"Only the stock runner is left, {self.choice.reason}. {way_out}")
         others = [one for one in self.choice.candidates if one.runner != "stock"]
         others[-1] = replace(others[-1], way_out=others[-1].way_out or way_out)
-        return replace(self, choice=replace(self.choice, candidates=others))
+        return replace(self, choice=replace(self.choice, candidates=others), without_drafts=way_out)
 
     def load(self) -> BaseEngine:
         from gaudi_spec.models.checkpoint import fetch_weights
@@ -118,9 +121,13 @@ class Prepared:
     def _engine(self, chosen: Choice, target: Checkpoint, helper: AnyAssistant | None) -> BaseEngine:
         from gaudi_spec.engine.engine import Engine
 
-        if chosen.runner != "stock":
+        if not chosen.candidates[0].library:
             runner = chosen.load(target)
-            drafter = helper.load(runner) if helper else None
+            if why := getattr(runner, "why_no_drafts", None):
+                require(self.without_drafts is None, f"{target.name} gets no drafts: {why} {self.without_drafts}")
+                level = logging.WARNING if helper else logging.INFO
+                _log.log(level, "%s is decoded without drafts: %s", target.name, why)
+            drafter = helper.load(runner) if helper and runner.traits.drafts else None
             return Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
         from gaudi_spec.loading import stock
 

@@ -61,7 +61,7 @@ def rope_switch(text: Any) -> int:
 
 def _stated_context(text: Any) -> int:
     names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    return next((getattr(text, name) for name in names if getattr(text, name, None)), _UNSTATED_CONTEXT)
+    return next((getattr(text, name) for name in names if (getattr(text, name, 0) or 0) > 0), _UNSTATED_CONTEXT)
 
 
 def _declared(config: Any, name: str) -> Any:

@@ -17,14 +17,19 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import GaudiSpecError, InputError, first_line
 from gaudi_spec.host.profiler import Profiler
+from gaudi_spec.models.config import rope_type
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.torch.support import RECURRENT_FAMILIES, TESTED_FAMILIES
 from gaudi_spec.runners.torch.twin import twin
+
+# The ones left out have layers that read the padding, or count it among their positions.
+_IGNORE_PADDING = {"bloom", "mpt", *TESTED_FAMILIES} - {"granitemoehybrid", "llama4_text", "ministral3"}
+_IGNORE_PADDING -= RECURRENT_FAMILIES
 
 
 class Library:
     """transformers' `generate`. optimum-habana's is a subclass."""
 
-    on_card = False  # there its classes take arguments of their own, and a read-back for each token would stall it
     finish: Callable[[], None] | None = None
     profiled = True
 
@@ -34,6 +39,7 @@ class Library:
         self.model.generation_config = transformers.GenerationConfig()
         self.keywords: dict[str, Any] = {}
         self.options = options
+        self.takes_batches = _ignores_padding(model.config.get_text_config())
 
     @property
     def searches(self) -> bool:
@@ -63,13 +69,17 @@ class Batch:
         self._library = library
         self._settings = settings = requests[0].settings
         for name in _beyond_library(requests):
-            raise InputError(f"The stock runner has no {name} in a search or on a Gaudi. Leave it out.")
+            raise InputError(f"The stock runner has no {name} in a search, on a Gaudi or for this model. Leave it out.")
         self._now = time.perf_counter()  # as the rows see it, since tokens may be committed after they were made
         self._first_at: float | None = None
         vocab_size = library.model.config.get_text_config().vocab_size
         self._rows = [Row(one, at, prompts.tokenizer, vocab_size, lambda: self._now) for at, one in enumerate(requests)]
         longest = max(len(one.prompt_ids) for one in requests)
-        self._width = library.prompt_width(longest, prompts.max_context - settings.max_new_tokens)
+        self._width = (
+            library.prompt_width(longest, prompts.max_context - settings.max_new_tokens)
+            if library.takes_batches
+            else longest
+        )
         ends_early = not settings.ignore_eos or settings.stop or any(one.should_stop for one in requests)
         self._stepwise = not library.searches and bool(ends_early)
         self._steps = 0
@@ -95,7 +105,7 @@ class Batch:
             texts = list(dict.fromkeys(texts))
         else:
             samples = 1
-        ids, mask = padded(texts, width)
+        ids, mask = _padded(texts, width)
         keywords = _keywords(self._settings, library.keywords) | {"num_return_sequences": samples}
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([self._after_step])
         seed = int.from_bytes(self._rows[0].noise.key(0), "little") % 2**31
@@ -142,7 +152,12 @@ class Batch:
             self._committed.append(row.commit(choice, "target"))
 
 
-def padded(texts: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Tensor]:
+def _ignores_padding(text: Any) -> bool:
+    """Only where that is known. No probe could tell: MiniMax M3 shows its padding only past thousands of tokens."""
+    return text.model_type in _IGNORE_PADDING and rope_type(text) != "longrope"
+
+
+def _padded(texts: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Tensor]:
     """Ids and their mask. A row is padded on the left with its own first token, which a penalty has seen anyway."""
     ids = torch.tensor([[text[0]] * (width - len(text)) + list(text) for text in texts])
     return ids, torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts])

@@ -1,14 +1,14 @@
 """The library's own unpatched `generate`, behind the engine's interface: optimum-habana's on an HPU.
 
-It never drafts. It is the baseline on a Gaudi, the way to beam search, and the home of models that no runner takes.
+It never drafts. It is the baseline on a Gaudi, the way to beam search, and the last resort.
 """
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
 from itertools import chain, groupby, islice
 
 from gaudi_spec.decoding.request import Request, Token
@@ -18,9 +18,9 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.stock.batch import Batch, Library
-from gaudi_spec.stock.padding import takes_batches
 from gaudi_spec.stock.session import Steps, StockSession
-from gaudi_spec.stock.stepped import SteppedBatch
+
+_log = logging.getLogger(__name__)
 
 
 class StockEngine(BaseEngine):
@@ -45,9 +45,11 @@ class StockEngine(BaseEngine):
 
     def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
         batch_size = check_batch_size(batch_size)
+        if batch_size > 1 and not self._library.takes_batches:
+            _log.info("The library may change this family's answers in a batch, so prompts are decoded one at a time.")
         with self._exclusive():
             self._whole_runs.append(False)
-            for batch in _batches(requests, batch_size if batch_size > 1 and self._takes_batches else 1):
+            for batch in _batches(requests, batch_size if self._library.takes_batches else 1):
                 with closing(self._steps(batch)) as steps:
                     for token in chain.from_iterable(steps):
                         if token.finish_reason:
@@ -57,7 +59,7 @@ class StockEngine(BaseEngine):
 
     @contextmanager
     def session(self, rows: int, capacity: int) -> Iterator[StockSession]:
-        session = StockSession(1 if self._library.on_card else rows, lambda request: self._steps([request]))
+        session = StockSession(lambda request: self._steps([request]))
         with self._exclusive():
             try:
                 yield session
@@ -80,15 +82,8 @@ class StockEngine(BaseEngine):
         if finish and runs and all(runs):
             finish()
 
-    @cached_property
-    def _takes_batches(self) -> bool:
-        """On a card, optimum-habana's classes take arguments of their own, and the check would compile graphs."""
-        return self._library.on_card or takes_batches(self.model)
-
     def _steps(self, requests: Sequence[Request]) -> Steps:
-        library = self._library
-        kind = Batch if library.on_card or library.keywords else SteppedBatch
-        return kind(library, requests, self.prompts).steps()
+        return Batch(self._library, requests, self.prompts).steps()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:

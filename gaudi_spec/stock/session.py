@@ -11,10 +11,10 @@ Steps = Generator[list[Token], None, None]
 
 
 class StockSession:
-    """Up to `rows` requests take a step each in turn. They share no pass, so none can change another's answer."""
+    """Requests are decoded one after another."""
 
-    def __init__(self, rows: int, start: Callable[[Request], Steps]) -> None:
-        self._rows, self._start = rows, start
+    def __init__(self, start: Callable[[Request], Steps]) -> None:
+        self._start = start
         self._requests: dict[Request, Steps | None] = {}  # in order of arrival; None while one waits
 
     @property
@@ -31,7 +31,7 @@ class StockSession:
 
     def advance(self) -> list[Token]:
         tokens = []
-        for request in list(self._requests)[: self._rows]:
+        for request in list(self._requests)[:1]:
             step = self._step(request)
             tokens += step
             if any(token.finish_reason for token in step):

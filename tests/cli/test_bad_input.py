@@ -121,8 +121,8 @@ def test_a_secret_in_an_error_is_hidden(generate):
     assert "[hidden]" in error and "hf_secret" not in error
 
 
-def test_a_model_that_cannot_draft_is_not_compared_with_itself(generate, tmp_path, no_loading):
-    folder = tiny_checkpoint(tmp_path / "mamba", "mamba")
+def test_a_model_that_cannot_draft_is_not_compared_with_itself(generate, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "rwkv", "rwkv")
     assert "Drop --compare" in generate("--model", folder, "--prompt_lookup", "--compare").error
 
 

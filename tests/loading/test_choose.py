@@ -7,6 +7,7 @@ import pytest
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.runners.general.backend import GeneralBackend
 from gaudi_spec.runners.native.backend import NativeBackend
 from gaudi_spec.runners.torch.backend import TorchBackend
 
@@ -19,9 +20,9 @@ def refusing(monkeypatch):
     return lambda *backends: [monkeypatch.setattr(backend, "load", refuse) for backend in backends]
 
 
-@pytest.mark.parametrize(("backends", "runner"), [([NativeBackend], "torch"), ([NativeBackend, TorchBackend], "stock")])
-def test_the_next_candidate_takes_over_and_the_log_has_every_reason(tiny_target, refusing, caplog, backends, runner):
-    refusing(*backends)
+@pytest.mark.parametrize(("count", "runner"), [(1, "torch"), (2, "general"), (3, "stock")])
+def test_the_next_candidate_takes_over_and_the_log_has_every_reason(tiny_target, refusing, caplog, count, runner):
+    refusing(*(backends := [NativeBackend, TorchBackend, GeneralBackend][:count]))
     with caplog.at_level(logging.INFO):
         assert prepare(tiny_target, None, LoadOptions(device="cpu")).load().runner_name == runner
     assert all(f"{backend.__name__} has looked" in caplog.text for backend in backends)
@@ -36,6 +37,6 @@ def test_a_runner_that_was_asked_for_binds_the_target_but_not_the_assistant(tiny
 
 
 def test_a_job_that_needs_drafts_does_not_fall_back_on_the_stock_engine(tiny_target, refusing):
-    refusing(NativeBackend, TorchBackend)
+    refusing(NativeBackend, TorchBackend, GeneralBackend)
     with pytest.raises(UnsupportedError, match="Drop --compare"):
         prepare(tiny_target, None, LoadOptions(device="cpu")).drafting("Drop --compare.").load()

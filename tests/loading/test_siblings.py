@@ -4,8 +4,7 @@ import shutil
 import pytest
 
 import gaudi_spec
-from gaudi_spec.loading import siblings
-from tests.support.tiny import tiny_checkpoint
+from gaudi_spec.loading import candidates, siblings
 
 REPETITIVE = {"prompt": "a b c d " * 8, "max_new_tokens": 60, "num_assistant_tokens": 3, "logit_bias": {5: 100}}
 
@@ -47,6 +46,7 @@ def test_a_folder_named_auto_wins(tiny_target, tiny_assistant, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("assistant", ["auto", "self"])
-def test_a_model_that_gets_no_drafts_warns_only_of_an_assistant_that_was_named(tmp_path, caplog, assistant):
-    gaudi_spec.load(tiny_checkpoint(tmp_path, "mamba"), assistant, device="cpu")
+def test_a_runner_without_drafts_warns_only_of_an_assistant_that_was_named(tiny_target, caplog, assistant, monkeypatch):
+    monkeypatch.setattr(candidates, "_on_device", lambda _: ())
+    gaudi_spec.load(tiny_target, assistant, device="cpu")
     assert ("The assistant is not used" in caplog.text) == (assistant != "auto")

@@ -163,15 +163,23 @@ def test_assistant_with_another_tokenizer(model, tokenizer):
     assert model.engine.assistant is not None
 
 
-def test_model_whose_state_cannot_be_rolled_back_goes_to_the_parent(assistant, caplog):
+def test_a_recurrent_model_gets_drafts_on_the_general_runner(assistant):
     config = transformers.MambaConfig(vocab_size=320, hidden_size=16, num_hidden_layers=1)
     model = transformers.MambaForCausalLM(config).eval()
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)
     assert torch.equal(gaudi_spec.adapt(model, assistant).generate(torch.tensor([PROMPT]), max_new_tokens=3), expected)
+    assert model.engine.runner_name == "general" and model.engine.assistant
+
+
+@pytest.fixture
+def no_general_runner(monkeypatch):
+    monkeypatch.setattr(
+        "gaudi_spec.runners.general.backend.GeneralBackend.check", mock.Mock(side_effect=UnsupportedError("no"))
+    )
 
 
 @pytest.mark.parametrize("target", ["bloom", "llama"])
-def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog):
+def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog, no_general_runner):
     model, helper, passes = tiny_model(target), tiny_model("bloom"), []
     helper.register_forward_hook(lambda *_: passes.append(1))
     output = gaudi_spec.adapt(model, helper).generate(torch.tensor([PROMPT]), max_new_tokens=10)
@@ -179,7 +187,7 @@ def test_the_parent_drafts_where_the_loop_cannot_take_a_model(target, caplog):
     assert passes and "without drafts" not in caplog.text
 
 
-def test_a_call_that_the_parent_cannot_draft_for_is_decoded_and_streamed_once(caplog):
+def test_a_call_that_the_parent_cannot_draft_for_is_decoded_and_streamed_once(caplog, no_general_runner):
     model, ids, streams = tiny_model("bloom"), torch.tensor([PROMPT, PROMPT[::-1]]), [mock.Mock(), mock.Mock()]
     expected = model.generate(ids, max_new_tokens=3, streamer=streams[0])
     output = gaudi_spec.adapt(model, tiny_model("bloom")).generate(ids, max_new_tokens=3, streamer=streams[1])

@@ -1,7 +1,5 @@
 """transformers' own generate behind the engine's interface."""
 
-import logging
-import threading
 from dataclasses import replace
 
 import pytest
@@ -10,6 +8,8 @@ import torch
 import gaudi_spec
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.options import LoadOptions
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
 
 pytestmark = pytest.mark.both_envs
@@ -17,9 +17,13 @@ PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [40, 41], [99, 3, 17, 200]]
 PLAIN = Settings(max_new_tokens=12, ignore_eos=True)
 
 
+def searching(folder):
+    return prepare(folder, None, LoadOptions(device="cpu"), search=True).load()
+
+
 @pytest.fixture
 def stock(tiny_target):
-    return gaudi_spec.load(tiny_target, runner="stock", device="cpu")
+    return searching(tiny_target)
 
 
 @pytest.fixture(scope="module")
@@ -33,21 +37,20 @@ def test_a_padded_batch_gives_each_prompts_own_tokens(stock):
     assert (stock.statistics.tokens, stock.statistics.tokens_per_round) == (36, 1)
 
 
-@pytest.mark.parametrize("family", ["mamba", "bloom", "rwkv", "recurrent_gemma"])
-def test_a_model_that_reads_its_padding_is_decoded_a_row_at_a_time(tmp_path, family):
-    sizes = {"num_hidden_layers": 3, "lru_width": 64} if family == "recurrent_gemma" else {}
-    engine, job = gaudi_spec.load(tiny_checkpoint(tmp_path, family, **sizes), device="cpu"), replace(PLAIN, logprobs=0)
-    tokens = list(engine.run([engine.prompts.request(ids, job) for ids in PROMPTS[:2]], batch_size=2))
-    for answer in (token.completion for token in tokens if token.finish_reason):
-        alone = engine.generate(list(answer.prompt_ids), job)
-        assert answer.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
-    assert tokens[0].request is not tokens[1].request or family != "bloom"  # which keeps its batches
+@pytest.mark.parametrize("family", ["rwkv", "mamba", "bloom", "mpt"])
+def test_only_a_family_that_is_known_to_ignore_padding_is_padded(tmp_path, family, monkeypatch):
+    engine, sizes, prompts = searching(tiny_checkpoint(tmp_path, family)), [], [PROMPTS[1], [7, 8], PROMPTS[0]]
+    generate = engine.model.generate
+    monkeypatch.setattr(engine.model, "generate", lambda ids, **kw: sizes.append(len(ids)) or generate(ids, **kw))
+    answers = engine.generate(prompts, PLAIN, batch_size=3)
+    assert [answer.token_ids for answer in answers] == [
+        greedy_reference(tiny_model(family), ids, 12) for ids in prompts
+    ]
+    assert sizes == ([3] if family in ("bloom", "mpt") else [1, 1, 1])
 
 
 @pytest.mark.parametrize("kind", ["eos", "stop", "penalty", "minimum", "ignored minimum", "bad words"])
-@pytest.mark.parametrize("keywords", [{}, {"num_beams": 1}], ids=["we choose", "the library chooses"])
-def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind, keywords):
-    stock.generate_kwargs.update(keywords)
+def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind):
     free = ours.generate(PROMPTS[0], PLAIN)
     end = {"eos_token_ids": (free.token_ids[3],), "ignore_eos": False}
     changes = {
@@ -74,8 +77,9 @@ def test_settings_mean_what_they_do_in_our_loop(stock, ours, kind, keywords):
         {"prompt_logprobs": True, "max_new_tokens": 0},
     ],
 )
-def test_settings_that_the_library_lacks_work_except_in_a_search(stock, ours, changes):
-    got, right = (engine.generate(PROMPTS[0], PLAIN, do_sample=True, seed=3, **changes) for engine in (stock, ours))
+def test_settings_that_the_library_lacks_work_except_in_a_search(tiny_target, stock, ours, changes):
+    plain = gaudi_spec.load(tiny_target, runner="stock", device="cpu")
+    got, right = (engine.generate(PROMPTS[0], PLAIN, do_sample=True, seed=3, **changes) for engine in (plain, ours))
     assert (got.token_ids, got.finish_reason) == (right.token_ids, right.finish_reason)
     assert got.logprobs == pytest.approx(right.logprobs, abs=1e-4)
     scores = [[choice.logprob for choice in one.prompt_logprobs] for one in (got, right)]
@@ -85,32 +89,11 @@ def test_settings_that_the_library_lacks_work_except_in_a_search(stock, ours, ch
         stock.generate(PROMPTS[0], PLAIN, **changes)
 
 
-@pytest.mark.parametrize("family", ["mamba", "bloom"])
-def test_in_a_session_requests_take_turns_and_each_gets_its_own_answer(tmp_path, family):
-    engine = gaudi_spec.load(tiny_checkpoint(tmp_path, family), device="cpu")
-    requests = [engine.prompts.request(ids, replace(PLAIN, do_sample=True, seed=1)) for ids in PROMPTS]
-    alone = [engine.generate(ids, PLAIN, do_sample=True, seed=1).token_ids for ids in PROMPTS]
-    threads = threading.active_count()
-    with engine.session(2, 64) as session:
-        for request in requests:
-            session.submit(request)
-        tokens = session.advance()
-        assert [token.request for token in tokens] == requests[:2]
-        session.cancel(requests[0])
-        while session.busy:
-            tokens += session.advance()
-        session.submit(requests[0])
-        session.advance()
-    assert [[token.id for token in tokens if token.request is one] for one in requests] == [alone[0][:1], *alone[1:]]
-    assert threading.active_count() == threads
-
-
 def test_a_refused_request_does_not_end_a_session(stock):
-    stock.generate_kwargs["num_beams"] = 1
     with stock.session(2, 64) as session:
         for settings in (replace(PLAIN, logprobs=1), PLAIN):
             session.submit(stock.prompts.request(PROMPTS[0], settings))
-        assert [token.finish_reason for token in session.advance() if token.finish_reason] == ["error", "length"]
+        assert [session.advance()[-1].finish_reason for _ in range(2)] == ["error", "length"]
 
 
 def test_a_seed_repeats_a_sample_and_leaves_torchs_generator_alone(stock):
@@ -129,22 +112,10 @@ def test_a_prompts_samples_are_its_best_beams(stock):
     assert [answers[request] for request in requests] == beams[:, 7:].tolist()
 
 
-def test_closing_a_stream_stops_the_library_and_frees_the_engine(stock):
-    stream = stock.stream(PROMPTS[0], replace(PLAIN, max_new_tokens=240))
-    first = next(stream)
+def test_closing_a_stream_frees_the_engine(stock):
+    stream = stock.stream(PROMPTS[0], replace(PLAIN, max_new_tokens=4))
+    next(stream)
     with pytest.raises(GaudiSpecError, match="already decoding"):
         stock.generate(PROMPTS[1], PLAIN)
     stream.close()
-    assert first.completion.finish_reason is None
     assert len(stock.generate(PROMPTS[1], PLAIN).token_ids) == 12
-
-
-@pytest.mark.parametrize(("family", "reason"), [("mamba", "rolled back"), ("bloom", "ALiBi")])
-def test_a_model_that_cannot_be_rolled_back_decodes_plainly_and_says_so(
-    tmp_path, tiny_assistant, caplog, family, reason
-):
-    with caplog.at_level(logging.WARNING):
-        engine = gaudi_spec.load(tiny_checkpoint(tmp_path, family), tiny_assistant, device="cpu")
-    assert engine.runner_name == "stock"
-    assert reason in caplog.text
-    assert engine.generate(PROMPTS[0], PLAIN).token_ids == greedy_reference(tiny_model(family), PROMPTS[0], 12)

@@ -86,7 +86,7 @@ def _unknown(keys: Keys, target: Any) -> DrafterSpec:
 
 def _mtp(keys: Keys, target: Any) -> Mtp:
     family, values = keys["model_type"], dict(keys["transformer_layer_config"])
-    require(family in MTP_FAMILIES, f"it is a {family} layer, and MTP is read only for Qwen3-Next and later.")
+    require(family in MTP_FAMILIES, f"it is a {family} layer, and MTP is read only for Qwen3-Next and Qwen3.5 to 3.8.")
     return built_in_mtp(transformers.AutoConfig.for_model(**values))
 
 

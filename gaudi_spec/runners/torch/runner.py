@@ -33,7 +33,7 @@ class TorchRunner(Runner):
     ) -> None:
         self.model = model
         self.device: torch.device = model.device
-        self.precision = _precision(model)
+        self.precision = coarsest_precision(model)
         self.max_context = step.max_context
         self.traits = Traits(
             CHUNK, checkpoints=bool(step.cache.recurrence), rope_switch=step.ropes[0].switch if step.ropes else None
@@ -197,7 +197,7 @@ class TorchRunner(Runner):
         return logits, launcher.launch(step.shape, tape, self._blank if drafted is None else drafted, logits)
 
 
-def _precision(model: Any) -> str:
+def coarsest_precision(model: Any) -> str:
     """The coarsest floating-point type among the weights."""
     kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     return (

@@ -62,6 +62,8 @@ def _obstacle(config: Any, text: Any) -> str | None:
         return "attends to later tokens too, so a draft would change the tokens before it"
     if "local" in getattr(text, "attention_layers", ()):
         return "takes its local window from the cache's length, which rows at different slots do not share"
+    if text.model_type in ("doge", "moshi"):
+        return "attends otherwise in a long text, depending on the tokens that are read together"
     if text.model_type == "phimoe" and rope_type(text) != "default":
         return "switches its RoPE factors for a whole batch at once"
     return None

@@ -1,4 +1,4 @@
-"""Qwen, from 2 to 3.5 and its successors."""
+"""Qwen, from 2 to 3.8."""
 
 from __future__ import annotations
 
