@@ -38,7 +38,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add("--device", "-d", choices=DEVICES, default="auto", help="default: a Gaudi if there is one, else the CPU")
     add("--quantize", choices=PRECISIONS, default="none", help="the target's weights (default: none)")
     add("--assistant_quantize", choices=PRECISIONS, help="the assistant's weights (default: the fastest)")
-    add("--bf16", action="store_true", help="compute in bfloat16 on the torch and stock runners")
+    add("--bf16", action="store_true", help="compute in bfloat16 on the runners that use torch")
     add("--runner", choices=RUNNERS, default="auto", help="what executes the models (default: auto)")
     add("--openvino_device", metavar="NAME", help="run on OpenVINO's CPU (its default), GPU, NPU or AUTO")
     add("--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: the usable physical cores")

@@ -38,6 +38,8 @@ def unneeded_flags(options: LoadOptions, device: str, runner: str) -> list[str]:
             reason = "this is a CPU, not an HPU"
         elif name in (*STOCK_ONLY, *_ATTENTION, *_GRAPHS, *_COMPILING) and runner == "stock" and not optimum:
             reason = "transformers' own generate decodes, not optimum-habana's"
+        elif name in (*STOCK_ONLY, *_ATTENTION, *_GRAPHS, *_COMPILING) and runner == "general":
+            reason = "the general runner has no fixed shapes"
         elif name in STOCK_ONLY and runner != "stock":
             reason = "the torch runner has its own static cache, shapes and mask (they apply to --runner stock)"
         elif name.endswith("attn_batch_split"):
