@@ -19,7 +19,7 @@ from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
 from tests.support.zoo import own_text, zoo_checkpoint, zoo_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [40], [99, 3, 17, 200]]
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [40, 41], [99, 3, 17, 200]]
 PLAIN = {"max_new_tokens": 8, "ignore_eos": True}
 
 
