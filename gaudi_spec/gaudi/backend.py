@@ -12,9 +12,10 @@ from typing import Any, cast
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi import software
 from gaudi_spec.gaudi.classes import convert_class, is_optimized, is_unpatched, optimized_class_serves, unpatched_class
+from gaudi_spec.gaudi.compiling import CompiledLauncher
 from gaudi_spec.gaudi.detect import check_mode
 from gaudi_spec.gaudi.graph_runner import GraphDrafter, GraphRunner
-from gaudi_spec.gaudi.launch import CompiledLauncher, GraphLauncher, HpuLauncher
+from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.optimized_step import OptimizedStep
 from gaudi_spec.gaudi.placing import adopt_device, open_device, place
 from gaudi_spec.gaudi.quant_config import measuring
@@ -104,11 +105,12 @@ class _Paths:
         gaudi = self._options.gaudi
         step = OptimizedStep(self.model, gaudi) if is_optimized(self.model) else Step(self.model)
         fix_expert_shapes(step)
-        runner = (
-            GraphRunner(self.model, step, gaudi, self._group, assistant=self._assistant)
-            if launcher is GraphLauncher
-            else HpuRunner(self.model, step, partial(launcher, gaudi=gaudi), self._group, assistant=self._assistant)
-        )
+        runner: HpuRunner
+        if launcher is GraphLauncher:
+            runner = GraphRunner(self.model, step, gaudi, self._group, assistant=self._assistant)
+        else:
+            make = partial(launcher, gaudi=gaudi, assistant=self._assistant)
+            runner = HpuRunner(self.model, step, make, self._group, assistant=self._assistant)
         runner.description += f", {self._class_name()}"
         return runner
 

@@ -27,7 +27,7 @@ class GraphRunner(HpuRunner):
     """The self-check's graphs go with its cache. Those that decode come later, and prove themselves in warm-up."""
 
     def __init__(self, model: Any, step: Step, gaudi: GaudiOptions, group: Group | None, *, assistant: bool) -> None:
-        launcher = partial(GraphLauncher, gaudi=gaudi, one_recipe=assistant)
+        launcher = partial(GraphLauncher, gaudi=gaudi, assistant=assistant)
         super().__init__(model, step, launcher, group, assistant=assistant)
         self._ungraphed = HpuLauncher(self._launcher.step, gaudi)
         self._draw = random.Random(0)  # the same tokens on every rank

@@ -1,4 +1,4 @@
-"""A step on an HPU: as it is, through HPU graphs in lazy mode, or through `torch.compile` in eager mode."""
+"""A step on an HPU: as it is, or through HPU graphs in lazy mode."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.queue import Result
-from gaudi_spec.runners.torch.launch import Launcher, raise_recompile_limit, traced_graphs
+from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.shapes import NARROW, CardShapes, Shape
 from gaudi_spec.runners.torch.taped_step import TapedStep
 
@@ -31,8 +31,9 @@ class HpuLauncher(Launcher):
     accelerator = True
     shapes = CardShapes
 
-    def __init__(self, step: TapedStep, gaudi: GaudiOptions) -> None:
-        self.step, self.gaudi = step, gaudi
+    def __init__(self, step: TapedStep, gaudi: GaudiOptions, assistant: bool = False) -> None:
+        """An assistant's layers take the card less time than their launches take the host, so they share one."""
+        self.step, self.gaudi, self.assistant = step, gaudi, assistant
         self.description = "no graphs"
         self._lazy = lazy_mode()
         self._metric = metric_global("graph_compilation")
@@ -81,11 +82,9 @@ class HpuLauncher(Launcher):
 
 
 class GraphLauncher(HpuLauncher):
-    def __init__(self, step: TapedStep, gaudi: GaudiOptions, one_recipe: bool) -> None:
-        """`one_recipe` is for a small model, whose layers take the card less time than their launches take the host."""
-        super().__init__(step, gaudi)
+    def __init__(self, step: TapedStep, gaudi: GaudiOptions, assistant: bool = False) -> None:
+        super().__init__(step, gaudi, assistant)
         self.description = "HPU graphs"
-        self._one_recipe = one_recipe
         # With the tensor cache, a replay would copy its inputs in one more launch, and keep all that a graph computes.
         self._graphs = hpu.wrap_in_hpu_graph(_Holder(self._capture), disable_tensor_cache=True)
         self._captures = 0
@@ -113,7 +112,7 @@ class GraphLauncher(HpuLauncher):
     def _capture(self, function: Callable[..., Result], *arguments: Any) -> Result:
         self._captures += 1
         # optimum-habana 1.21 marks every layer, and in qwen's attention it cannot be told not to.
-        with mock.patch.object(htcore, "mark_step") if self._one_recipe else nullcontext():
+        with mock.patch.object(htcore, "mark_step") if self.assistant else nullcontext():
             return function(*arguments)
 
 
@@ -145,39 +144,3 @@ class _Holder(nn.Module):
     def __init__(self, forward: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = forward
-
-
-class CompiledLauncher(HpuLauncher):
-    def __init__(self, step: TapedStep, gaudi: GaudiOptions) -> None:
-        super().__init__(step, gaudi)
-        self.description = "torch.compile"
-        compile_for_hpu(step, gaudi, dynamic=False)
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {step: step}
-
-    @torch.no_grad()
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        if function not in self._compiled:
-            self._compiled[function] = _compile(function, self.gaudi, dynamic=False)
-        return self._compiled[function](*arguments)
-
-    def compilations(self) -> int:
-        return super().compilations() + traced_graphs()
-
-
-def compile_for_hpu(module: nn.Module, gaudi: GaudiOptions, **keywords: Any) -> None:
-    """Compile the module in place, whole or layer by layer, with the settings of optimum-habana's script."""
-    raise_recompile_limit(gaudi.cache_size_limit)
-    if gaudi.dynamo_specialize_float:
-        torch._dynamo.config.specialize_float = True
-    if gaudi.dynamo_allow_unspec_int_on_nn_module:
-        torch._dynamo.config.allow_unspec_int_on_nn_module = True  # type: ignore[assignment]
-    regions = [module]
-    if gaudi.regional_compile:
-        regions = list(next((part for part in module.modules() if isinstance(part, nn.ModuleList)), regions))
-    for region in regions:
-        region.forward = _compile(region.forward, gaudi, **keywords)
-
-
-def _compile(function: Callable[..., Any], gaudi: GaudiOptions, **keywords: Any) -> Callable[..., Any]:
-    settings: dict[str, Any] = {"force_static_compile": gaudi.force_static_compile, "keep_input_mutations": True}
-    return torch.compile(function, backend="hpu_backend", options=settings, **keywords)

@@ -91,7 +91,7 @@ class GaudiLibrary(HpuLibrary):
         from optimum.habana.checkpoint_utils import model_is_optimized
         from optimum.habana.transformers.generation import GaudiGenerationConfig
 
-        from gaudi_spec.gaudi.launch import compile_for_hpu
+        from gaudi_spec.gaudi.compiling import compile_for_hpu
 
         if type(model).__module__.endswith("_unpatched"):
             model = convert_class(model, transformers.AutoModelForCausalLM, options.attn_implementation or "eager")

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from gaudi_spec import Settings
 from gaudi_spec.decoding.sampling import graphs
@@ -105,3 +106,20 @@ def test_a_target_on_the_host_takes_the_drafts_of_an_assistant_on_a_device():
     engine.target.change(accelerator=False)
     answer = toy_engine(engine.target, engine.assistant).generate([1], max_new_tokens=60, num_assistant_tokens=2)
     assert (answer.token_ids, answer.accepted > 0) == (engine.target.greedy([1], 60), True)
+
+
+@pytest.mark.parametrize(("width", "count"), [(5, 20), (1024, 512), (1031, 20), (49152, 512), (128257, 512)])
+@pytest.mark.parametrize("kind", ["distinct", "ties", "crowded", "few"])
+def test_the_best_tokens_in_two_levels_are_those_of_a_flat_topk(width, count, kind):
+    scores = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
+    if kind == "ties":
+        scores = scores.round()
+    elif kind == "crowded":  # whole groups of the best, and the last token
+        scores[:, :: max(width // 16, 1)] += 9
+        scores[:, -1] = 20
+    elif kind == "few":
+        scores[:, 3:] = -torch.inf
+    values, ids = graphs.best(scores, count)
+    assert torch.equal(values, scores.topk(min(count, width)).values)
+    assert torch.equal(scores.gather(1, ids), values)
+    assert len(set(ids[0, values[0].isfinite()].tolist())) == values[0].isfinite().sum()

@@ -60,7 +60,8 @@ class DeviceChain:
         self._constrained = self._penalized and any(row.penalties.constraint for row in rows)
         self._penalties: tuple[Tensor, Tensor] | None = None
         self._noted: list[Pass] = []
-        self._lanes = power_of_two(len(rows))
+        padded = next((size for size in queue.sizes if size >= len(rows)), len(rows))  # as the runner pads its logits
+        self._lanes = power_of_two(min(padded, queue.rows))
         self._depth = 0  # the steps that have been launched
         self._record: UnreadRecord | None = None
 

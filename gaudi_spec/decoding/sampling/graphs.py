@@ -1,7 +1,7 @@
 """What the device sampler runs on the device. Each public function is one graph, and makes `host_sampler`'s choices.
 
 N is the number of positions, padding included, and V the vocabulary. Whatever varies from round to round travels in
-tensors, never in slices or shapes, and nothing sorts the vocabulary.
+tensors, never in slices or shapes, and nothing sorts the vocabulary or takes `topk` of it.
 """
 
 from enum import Enum
@@ -88,9 +88,29 @@ def penalize(logits: Tensor, bits: Tensor, numbers: Tensor) -> Tensor:
 def add_logprobs(logits: Tensor, chosen: Tensor) -> Tensor:
     """After the result of `choose`, for each position: its token's log-probability, the best ids, and theirs."""
     logprobs = logits.log_softmax(-1)
-    top, ids = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
+    top, ids = best(logprobs, MAX_LOGPROBS)
     own = logprobs.gather(1, chosen[: len(logits), None].long())
     return torch.cat([chosen, torch.cat([own, ids.float(), top], dim=1).reshape(-1)])
+
+
+def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of [N, V], as part of a graph. A card takes as long over a flat one as over a sort.
+
+    So the tokens are dealt into groups, and the best `count` are sought in the `count` groups with the highest maxima.
+    """
+    lines, width = scores.shape
+    size = 1 << (width // count).bit_length() // 2  # near the root, so that both levels are about as long
+    if size == 1:
+        return scores.topk(min(count, width))
+    groups = -(-width // size)
+    if padding := size * groups - width:
+        scores = torch.nn.functional.pad(scores, (0, padding), value=-torch.inf)
+    dealt = scores.reshape(lines, size, groups)
+    chosen = dealt.amax(1).topk(count).indices[:, None]  # [N, 1, count]
+    values, places = dealt.gather(2, chosen.expand(-1, size, -1)).flatten(1).topk(count)
+    firsts = torch.arange(0, size * groups, groups, device=scores.device)[:, None]
+    ids = (firsts + chosen).flatten(1).gather(1, places)
+    return values, ids.clamp(max=width - 1) if padding else ids  # padding ties with a score of -inf
 
 
 def _fields(tape: Tensor, count: int, drawn_from: Tensor | None) -> Tensor:
@@ -124,7 +144,7 @@ def _race_among_best(scores: Tensor, fields: Tensor, only_top_p: bool) -> tuple[
     """
     temperature, top_k, needed, min_p = fields[:, :4].split(1, dim=1)
     scaled = scores / (temperature if only_top_p else torch.where(temperature > 0, temperature, 1))
-    ranked, ids = scaled.softmax(-1).topk(min(BEST, scores.shape[1]))
+    ranked, ids = best(scaled.softmax(-1), BEST)
     if not only_top_p:
         ranked, limited = ranked * (ranked >= _kth(ranked, top_k)), top_k <= BEST
         needed = torch.where(limited, needed * ranked.sum(-1, keepdim=True), needed)
@@ -146,7 +166,7 @@ def _kth(ranked: Tensor, top_k: Tensor) -> Tensor:
 
 def _among_best(odds: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """A cut that falls after the best tokens is not made. So it is exact if top-k is at most `BEST`."""
-    ranked = odds.topk(min(BEST, odds.shape[1])).values
+    ranked = best(odds, BEST)[0]
     kth = _kth(ranked, top_k)
     needed = top_p * odds.masked_fill(odds < kth, 0).sum(-1, keepdim=True)
     nucleus = torch.where(ranked.cumsum(-1) >= needed, ranked, 0).amax(-1, keepdim=True)

@@ -62,7 +62,7 @@ def warm_up_sampler(runner: Runner, drafts_among: int | None) -> None:
 def _check_all(queue: Queue, width: int, drafts_among: int | None, cases: tuple[Settings, ...]) -> str | None:
     """Each graph runs twice on different inputs, so that the second time is a replay."""
     draw = np.random.default_rng(0)
-    for count in progress_bar(queue.sizes, description="Compiling the sampler", unit="size"):
+    for count in progress_bar(queue.sizes, description="Compiling the sampler", unit="size", logged=True):
         for seed in range(2):
             places = sorted({0, count - 1})
             logits = np.zeros((count, width), np.float32)

@@ -36,13 +36,17 @@ class Pages:
         self._own = own[..., None, None]
         self._indices: dict[int, Tensor] = {}
 
+    def indices(self, heads: int, slots: int) -> Tensor:
+        """Of the list's pages, among all those of a buffer: [heads * N]."""
+        if heads not in self._indices:
+            first = self._rows * heads + torch.arange(heads, device=self._rows.device)[:, None]  # [heads, N]
+            self._indices[heads] = (first * (slots // PAGE) + self._numbers).reshape(-1)
+        return self._indices[heads]
+
     def gather(self, stored: Tensor) -> Tensor:
         """From [rows, heads, slots, size], the list in the shape that a model expects: [batch, heads, span, size]."""
         _, heads, slots, size = stored.shape
-        if heads not in self._indices:
-            first = self._rows * heads + torch.arange(heads, device=stored.device)[:, None]  # [heads, N]
-            self._indices[heads] = (first * (slots // PAGE) + self._numbers).reshape(-1)
-        pages = stored.view(-1, PAGE * size).index_select(0, self._indices[heads])
+        pages = stored.view(-1, PAGE * size).index_select(0, self.indices(heads, slots))
         return pages.view(heads, len(self._own), -1, size).transpose(0, 1)
 
     def attend(

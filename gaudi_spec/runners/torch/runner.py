@@ -109,7 +109,8 @@ class TorchRunner(Runner):
 
     def warm_up(self) -> None:
         shapes = [] if self._warm else self._shapes.to_warm_up()
-        for shape in progress_bar(shapes, description="Compiling", unit="shape"):
+        role = "assistant" if self._assistant else "target"
+        for shape in progress_bar(shapes, description=f"Compiling the {role}", unit="shape", logged=True):
             idle = self._pass([], shape)
             self._run(self._launcher, idle, self._launcher.upload([idle.inputs]), None)
             self._rehearse(shape)

@@ -20,7 +20,8 @@ _PREFILL_LANES = (4, 16)
 _FEW_PROMPTS = 2  # so few are prefilled one by one
 # A card computes this many positions in the time of one, so narrower shapes would only add graphs. The target's
 # limit is lower, since each of its positions has logits.
-_FREE_POSITIONS = {"target": 8, "assistant": 64}
+_FREE_POSITIONS = {"target": 32, "assistant": 128}
+_LEAST_BATCH = 8  # for the same reason, any two rows or more are padded to this many
 
 
 class Shape(NamedTuple):
@@ -118,7 +119,7 @@ class FixedShapes(Shapes):
 class CardShapes(FixedShapes):
     """For a card. A step reads at most twice the slots that its rows hold, unless it is in the smallest bucket.
 
-    Rows and span are rounded up to a power of two. That is enough for one row, and often for the whole batch. Any other
+    Rows and span are rounded up to powers of two. That is enough for one row, and often for the whole batch. Any other
     step would have to gather its rows anyway, and gathers only their pages.
     """
 
@@ -159,14 +160,15 @@ class CardShapes(FixedShapes):
         """Picks are a power of two, so that the sampler meets few shapes."""
         free, forms = _FREE_POSITIONS["assistant" if self.drafting else "target"], []
         usual = 2 if self.drafting else 1  # an assistant reads its last draft with the target's own token
-        for batch in {min(1 << doublings, self.rows) for doublings in range(self.rows.bit_length() + 1)}:
+        for batch in {1, *(min(_LEAST_BATCH << doublings, self.rows) for doublings in range(self.rows.bit_length()))}:
             widths = [width for width in _WIDTHS if width in (usual, NARROW) or 2 * batch * width > free]
             forms += [(batch, width, power_of_two(batch * (1 if self.drafting else width))) for width in widths]
-        return forms + [(lanes, SPARE, power_of_two(lanes)) for lanes in self._prefill_lanes]
+        least = min(_LEAST_BATCH, self.rows)
+        return forms + [(lanes, SPARE, power_of_two(max(lanes, least))) for lanes in self._prefill_lanes]
 
     @cached_property
     def _prefill_lanes(self) -> list[int]:
-        return sorted({min(lanes, self.rows) for lanes in _PREFILL_LANES}) if self.rows > _FEW_PROMPTS else []
+        return [lanes for lanes in _PREFILL_LANES if lanes <= self.rows] or [self.rows] * (self.rows > _FEW_PROMPTS)
 
     def _prefill(self, wide: list[Window], narrow: list[Window]) -> Iterator[Sequence[Window]]:
         """Several prompts are read side by side, in slices so narrow that an idle lane fits into the spare slots."""

@@ -1,6 +1,5 @@
 """From arguments to results.json."""
 
-import habana_frameworks
 import pytest
 from habana_frameworks import card
 from habana_frameworks.graph import Graph
@@ -62,19 +61,6 @@ def test_compare_races_optimum_habana_on_the_same_weights(checkpoint, generate, 
     pair = ["--model_name_or_path", folder, "--assistant_model", checkpoint(name, 0.05)[0]]
     results = generate(*pair, "--prompt", *TEXTS, "--use_hpu_graphs", "--compare", "--num_assistant_tokens", 3)
     assert results["token_ids"] == results["comparison"]["plain_token_ids"] == expected(reference)
-
-
-@pytest.mark.parametrize("flags", ["--torch_compile", "--torch_compile --regional_compile --force_static_compile"])
-def test_torch_compile_passes_the_self_check_in_eager_mode(tmp_path, monkeypatch, flags):
-    from tests.gaudi.on_card.models import save_family
-
-    monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
-    monkeypatch.setattr(habana_frameworks, "lazy", False)
-    folder, _ = save_family(tmp_path, "llama", 0, num_hidden_layers=1)
-    before = card.counts["graphs"]
-    runner = load(folder, torch_compile=True, regional_compile="regional" in flags).target
-    assert runner.description == "float32, torch.compile, optimum-habana's class"
-    assert card.counts["graphs"] - before == 3
 
 
 def test_the_doctor_tries_the_card_and_writes_a_report(checkpoint, tmp_path, monkeypatch):

@@ -98,10 +98,12 @@ def test_a_round_has_two_uploads_one_read_back_and_two_launches_for_each_draft(m
     answers, spent = steady_rounds(engine, settings)
     # The target's step and its choice. optimum-habana's qwen marks the start, and each layer twice.
     targets = 2 + (7 if "optimum" in engine.target.description else 0)
+    outside = 80 if "compile" in engine.target.description else 0  # the target's operations around its layers
     for counts in spent:
         assert (counts["uploads"], counts["blocking_uploads"], counts["read_backs"]) == (1 + bool(drafts), 0, 1)
-        assert (counts["operations"], counts["sorted"], counts["graphs"]) == (0, 0, 0)
-        assert 2 + 2 * drafts <= counts["launches"] <= targets + 2 * drafts
+        assert (counts["sorted"], counts["graphs"]) == (0, 0)
+        assert counts["operations"] <= outside
+        assert 2 + 2 * drafts <= counts["launches"] <= targets + outside + 2 * drafts
     for prompt, answer in zip(PROMPTS, answers, strict=False):
         assert answer == on_host.generate(prompt, settings, max_new_tokens=len(answer)).token_ids
         assert not settings.greedy or answer == greedy_reference(reference, prompt, len(answer))

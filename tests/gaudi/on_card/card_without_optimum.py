@@ -15,7 +15,7 @@ import gaudi_spec
 from gaudi_spec.cli import main
 from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.gaudi import placing
-from gaudi_spec.gaudi.launch import CompiledLauncher
+from gaudi_spec.gaudi.compiling import CompiledLauncher
 from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.runners.base import Window
 from tests.gaudi.on_card.models import PROMPTS, check_pages_against, load, save_family
@@ -68,7 +68,7 @@ def test_a_compiled_step_reads_only_its_rows_span_or_pages(upstream_torch, no_wa
 
 @pytest.mark.parametrize("drafts_among", [None, 1200], ids=["target", "assistant"])
 def test_the_compiled_sampler_makes_the_hosts_choices_in_every_mode(upstream_torch, drafts_among):
-    queue, before = CompiledLauncher(torch.nn.Identity(), gaudi_spec.GaudiOptions()), card.counts["operations"]
+    queue, before = CompiledLauncher(SimpleNamespace(step=None), gaudi_spec.GaudiOptions()), card.counts["operations"]
     queue.sizes = [2]
     warm_up_sampler(SimpleNamespace(queue=queue, vocab_size=1300), drafts_among)
     assert (queue.chooses, queue.samples, card.counts["operations"]) == (True, True, before)

@@ -61,6 +61,6 @@ def test_any_rows_fit_a_warm_shape_that_reads_at_most_twice_their_slots(rows, ca
         shape = shapes.tighten(shapes.fit(len(ends), draw.randint(1, 16), len(ends), max(ends)), ends)
         read, held = shape.batch * shape.span, sum(ends)
         assert shape in known
-        assert read <= 2 * held or (shape.span == LEAST_SPAN and held < LEAST_SPAN * len(ends))
+        assert read <= 2 * held or (shape.span == LEAST_SPAN and held < read)
         needed = sum(-(-end // PAGE) * PAGE for end in ends) + PAGE * (shape.batch - len(ends))
         assert needed <= read if shape.paged else max(ends) <= shape.span

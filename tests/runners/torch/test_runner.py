@@ -60,7 +60,7 @@ def test_warm_up_meets_every_shape_that_decoding_needs(kind, rows, assistant):
 
 
 @pytest.mark.parametrize(
-    ("rows", "capacity", "counts"), [(1, 256, (7, 6)), (8, 4096, (171, 109)), (32, 8192, (275, 192))]
+    ("rows", "capacity", "counts"), [(1, 256, (6, 6)), (8, 4096, (81, 59)), (32, 8192, (189, 144))]
 )
 def test_the_number_of_a_cards_step_graphs_is_as_documented(rows, capacity, counts):
     assert tuple(len(CardShapes(rows, capacity, assistant, True).to_warm_up()) for assistant in (False, True)) == counts
