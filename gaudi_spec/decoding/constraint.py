@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -12,6 +14,48 @@ from gaudi_spec.prefixes.matching import common_prefix
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# llguidance's own limits bound its memory but hardly its time, and it cannot be interrupted. These are processor time.
+_SLOW_SECONDS = 0.025  # for a mask of up to `_VOCABULARY` tokens: ten times what a usual grammar takes at worst
+_VOCABULARY = 50_000
+_DRAFTING_SHARE = 0.2  # of that: a grammar with slower masks gets no drafts, each of which needs one more
+_STRIKES, _FORGIVEN = 4, 0.1  # slow masks end an answer, but a pause of the machine's must not
+
+_FREE_SECONDS = 0.001  # by the clock, in each step
+_OTHERS_SHARE = 3  # of what a grammar takes beyond that
+
+
+class SharedMatcher:
+    """At the start of an answer. Despite their name, copies share its tables, which grow until the last is dropped."""
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start, self.mask = start, _bits(start)
+        self.failed = False  # a copy has met a limit, which may have spoilt the tables for good
+
+    def deep_copy(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def is_slow(self) -> bool:
+        """Whether its first mask is over the budget, even with the tables made."""
+        for _ in range(_STRIKES):
+            began = time.thread_time()
+            _bits(self.deep_copy())
+            if time.thread_time() - began < _budget(self.mask):
+                return False
+        return True
+
+
+def _timed(method: _Method) -> _Method:
+    @wraps(method)
+    def timed(self: Constraint, *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = method(self, *arguments)
+        self.seconds += time.perf_counter() - began
+        return result
+
+    return cast(_Method, timed)
+
 
 class Constraint:
     """Masks are bits, uint8 [vocabulary / 8], the lowest first: those of the tokens that may come next.
@@ -19,27 +63,37 @@ class Constraint:
     A matcher that meets a limit fails for good. So drafts are tried on a second one, and cannot end the answer.
     """
 
-    def __init__(self, start: LLMatcher, end_tokens: Sequence[int]) -> None:
+    def __init__(self, start: SharedMatcher, end_tokens: Sequence[int], budgeted: bool = False) -> None:
+        """It is `budgeted` where it could hold up other clients."""
+        self.budgeted = budgeted
+        self.seconds = 0.0  # for which it has held the loop, since `Turns` last looked
+        self._strikes, self._slow = 0.0, False
         self._matcher, self._lookahead = start.deep_copy(), start.deep_copy()
-        self._ends = end_tokens
+        self._start, self._ends = start, end_tokens
         self._drafts: list[int] = []  # what the second matcher has read past the committed text
-        self._mask = _bits(self._matcher)
+        self._mask = start.mask
 
+    @_timed
     def commit(self, token: int) -> str | None:
         """Returns why the answer cannot go on, if it cannot."""
         if not self._mask[token >> 3] >> (token & 7) & 1:
             return "the other settings forbid every token that it allows"
         if token in self._ends:
             return None
-        followed = self._seek(self._drafts if self._drafts[:1] == [token] else [token])
+        followed = not self._slow and self._seek(self._drafts if self._drafts[:1] == [token] else [token])
+        began = time.thread_time()
         self._matcher.consume_token(token)
         self._mask = _bits(self._matcher)
+        if self.budgeted and (excess := self._judge(time.thread_time() - began)):
+            return excess
         if followed:
             del self._drafts[0]
         else:
             self._restart()
+        self._start.failed |= self._matcher.is_error()
         return self._matcher.get_error().strip().partition("\n")[0] or None
 
+    @_timed
     def mask(self, drafts: Sequence[int] = ()) -> np.ndarray | None:
         """For the position after these drafts. None if the answer cannot get there."""
         if not drafts:
@@ -51,15 +105,29 @@ class Constraint:
             self._restart()
         return None
 
+    @_timed
     def allowed(self, drafts: Sequence[int]) -> int:
         """How many of the drafts the grammar allows."""
-        return self._lookahead.validate_tokens(list(drafts)) if drafts and self._seek(()) else 0
+        return self._lookahead.validate_tokens(list(drafts)) if drafts and self._drafting and self._seek(()) else 0
 
+    @_timed
     def forced(self, drafts: Sequence[int] = ()) -> list[int]:
         """The tokens that must follow the text and these drafts."""
-        if not self._seek(drafts):
+        if not (self._drafting and self._seek(drafts)):
             return []
         return list(self._ends[:1]) if self._lookahead.is_stopped() else self._lookahead.compute_ff_tokens()
+
+    @property
+    def _drafting(self) -> bool:
+        return not (self.budgeted and (self._slow or self.seconds > _budget(self._mask)))
+
+    def _judge(self, seconds: float) -> str | None:
+        budget = _budget(self._mask)
+        self._slow = seconds > _DRAFTING_SHARE * budget
+        self._strikes = self._strikes + 1 if seconds > budget else max(self._strikes - _FORGIVEN, 0)
+        if self._strikes < _STRIKES:
+            return None
+        return f"its masks take over {budget * 1000:.0f} ms each. Make it less ambiguous, or its repetitions shorter"
 
     def _seek(self, drafts: Sequence[int]) -> bool:
         """Bring the second matcher to the end of these drafts, if the grammar goes on there."""
@@ -73,7 +141,33 @@ class Constraint:
         return read == len(rest) and not self._lookahead.is_error()
 
     def _restart(self) -> None:
+        self._start.failed |= self._lookahead.is_error()
         self._lookahead, self._drafts = self._matcher.deep_copy(), []
+
+
+class Turns:
+    """Rows with slow grammars sit out steps until the other rows have had their share of the time."""
+
+    def __init__(self) -> None:
+        self._last = time.perf_counter()
+        self._debts: dict[Constraint, float] = {}
+
+    def indebted(self, constraints: Sequence[Constraint]) -> set[Constraint]:
+        """Asked before each step, of the budgeted constraints of all rows."""
+        before, self._last = self._last, time.perf_counter()
+        rest = max(self._last - before - sum(one.seconds for one in constraints), 0)  # of the last step
+        debts = {one: self._debts.get(one, 0) for one in constraints}
+        # One that has run in spite of a debt kept nobody waiting, and owes only for that step.
+        debts |= {one: _OTHERS_SHARE * max(one.seconds - _FREE_SECONDS, 0) for one in constraints if one.seconds}
+        share = rest / max(sum(map(bool, debts.values())), 1)
+        self._debts = {one: debt - share for one, debt in debts.items() if debt > share}
+        for one in constraints:
+            one.seconds = 0
+        return set(self._debts)
+
+
+def _budget(mask: np.ndarray) -> float:
+    return _SLOW_SECONDS * max(8 * len(mask) / _VOCABULARY, 1)
 
 
 def _bits(matcher: LLMatcher) -> np.ndarray:

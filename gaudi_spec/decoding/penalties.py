@@ -27,7 +27,8 @@ class Penalties:
             request.matcher or not settings.constraint,
             f"This request's {settings.constraint} is not compiled. Make the request with engine.prompts.request.",
         )
-        self.constraint = Constraint(request.matcher, settings.eos_token_ids or ()) if request.matcher else None
+        ends, shared = settings.eos_token_ids or (), request.owner is not None
+        self.constraint = Constraint(request.matcher, ends, budgeted=shared) if request.matcher else None
         self.shapes = bool(self.constraint or settings.biases)  # whether `bias` or `mask` can have any effect
         self._counted = bool(settings.presence_penalty or settings.frequency_penalty)
         self._always = self.shapes or self.seen is not None or bool(settings.bad_words_ids)

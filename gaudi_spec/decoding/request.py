@@ -15,8 +15,9 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.prefixes.matching import Scope
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
     from torch import Tensor
+
+    from gaudi_spec.decoding.constraint import SharedMatcher
 
 Origin = Literal["target", "assistant", "lookup", "grammar"]
 FinishReason = Literal["eos", "stop", "length", "error"]
@@ -43,7 +44,7 @@ class Request:
     # to new ones before temperature and truncation; `should_stop` sees the new token too.
     processor: Callable[[list[int], Tensor], Tensor] | None = None
     should_stop: Callable[[list[int]], bool] | None = None
-    matcher: LLMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
+    matcher: SharedMatcher | None = field(default=None, repr=False)  # the settings' constraint, compiled
     reply_format: ReplyFormat = field(default_factory=ReplyFormat, repr=False)
     # Whose text it is, from `owner_of`. Nothing learnt from one owner's text may serve another's request.
     # None is the program that loaded the model, which may know all its own texts.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
+from gaudi_spec.decoding.constraint import Turns
 from gaudi_spec.decoding.request import Request, scope_of
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
@@ -38,6 +39,7 @@ class Scheduler:
         # Rows that have no prefix yet, each with the row that prefills it for them, if any, and up to which slot.
         self._unstarted: dict[Row, tuple[Row, int] | None] = {}
         self._prefilled_last = False
+        self._turns = Turns()
         # A CPU stores a prompt chunk by chunk, so that no step waits for a long copy.
         self._stores_chunks = store is not None and not target.traits.accelerator
         self._unstored: list[Row] = []
@@ -58,6 +60,10 @@ class Scheduler:
 
         decoding = [row for row in self.rows if not row.prefilling]
         prefilling = [row for row in self.rows if row.prefilling and row not in self._unstarted]
+        if grammars := {row: own for row in self.rows if (own := row.penalties.constraint) and own.budgeted}:
+            indebted = self._turns.indebted(list(grammars.values()))
+            others = [row for row in decoding if grammars.get(row) not in indebted]
+            decoding = others if others or prefilling else decoding
         take_turns = decoding and prefilling and not self._target.traits.ragged
         if (take_turns and self._prefilled_last) or (decoding and decode_first):
             prefilling = []

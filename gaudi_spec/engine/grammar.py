@@ -5,22 +5,27 @@ from __future__ import annotations
 import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from gaudi_spec.chat.lark import JSON_OPTIONS, quoted
+from gaudi_spec.decoding.constraint import SharedMatcher
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.trial import danger
 from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.host.memory import give_back_memory
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
 MAX_CHARACTERS = 1 << 18
+# Requests share a grammar, but none is kept for later: its tables may have grown to 100 MB, or to llguidance's limit.
+_in_use: WeakValueDictionary[tuple[LLTokenizer, str], SharedMatcher] = WeakValueDictionary()
 
 
 def compile_constraint(
     settings: Settings, tokenizer: Any, vocab_size: int | None, name: str | None = None
-) -> LLMatcher | None:
-    """A matcher at the start of the answer, if the settings ask for one. They must name the end-of-text tokens.
+) -> SharedMatcher | None:
+    """None if the settings ask for no constraint. They must name the end-of-text tokens.
 
     `name` is what messages call the constraint, if it was made from something else that the caller gave.
     """
@@ -38,9 +43,9 @@ def compile_constraint(
         vocabulary = _vocabulary(tokenizer, max(vocab_size or 0, len(tokenizer)), tuple(settings.eos_token_ids or ()))
     except ValueError as error:
         raise InputError(f"This model's tokenizer cannot be constrained: {first_line(error)} Drop {name}.") from None
-    matcher, problem = _compile(vocabulary, grammar)
-    require(not problem, f"{name} cannot be used: {problem}. Mend or simplify it.")
-    return matcher
+    if isinstance(compiled := _compile(vocabulary, grammar), str):
+        raise InputError(f"{name} cannot be used: {compiled}. Mend or simplify it.")
+    return compiled
 
 
 def _grammar(settings: Settings) -> str:
@@ -66,13 +71,25 @@ def _vocabulary(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> LLTok
     return from_tokenizer(tokenizer, size, list(end_tokens))
 
 
-@lru_cache(maxsize=16)
-def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher | None, str]:
-    """Rows only copy the matcher, so requests share it."""
+def _compile(vocabulary: LLTokenizer, text: str) -> SharedMatcher | str:
+    """The grammar, or why it cannot be used."""
     from llguidance import LLMatcher, LLParserLimits
 
-    if problem := danger(grammar):
-        return None, problem
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # a grammar that no text meets fails only here
-    return matcher, " ".join(matcher.get_error().split())[:300].rstrip(".")
+    if (grammar := _in_use.get((vocabulary, text))) and not grammar.failed:
+        return grammar
+    if problem := _danger(text):
+        return problem
+    matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    grammar = SharedMatcher(matcher)  # a grammar that no text meets fails only here, at its first mask
+    problem = " ".join(matcher.get_error().split())[:300].rstrip(".")
+    if problem or grammar.is_slow():
+        del matcher, grammar
+        give_back_memory()
+        return problem or "its masks take too long to compute"
+    _in_use[vocabulary, text] = grammar
+    return grammar
+
+
+@lru_cache(maxsize=64)
+def _danger(text: str) -> str | None:
+    return danger(text)

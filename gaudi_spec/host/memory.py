@@ -1,9 +1,11 @@
 """The memory and the cores that this process may use, container limits included."""
 
+import ctypes
 import gc
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,6 +43,18 @@ def require_memory(nbytes: int, what: str, remedy: str = "use --quantize int8 or
             f"Too little memory for {what}: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB available. "
             f"Free some memory, or {remedy}."
         )
+
+
+def give_back_memory() -> None:
+    """glibc keeps small pieces that were freed, unless it is asked."""
+    with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def yield_to_other_threads() -> None:
+    """Lower the priority of this thread, and of the processes that it starts. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        os.nice(5)
 
 
 def avoid_huge_pages(memory: mmap.mmap) -> None:

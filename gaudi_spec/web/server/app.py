@@ -28,6 +28,7 @@ from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.sizing import size_cache
 from gaudi_spec.errors import InputError
+from gaudi_spec.host.memory import yield_to_other_threads
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.dispatcher import Dispatcher
 from gaudi_spec.web.server.errors import error_response
@@ -82,7 +83,7 @@ class _Endpoints:
         self.draining = asyncio.Event()
         self._parser = BodyParser()
         # A grammar may take a second, so grammars have threads of their own, and other requests do not wait for them.
-        self._compilers = ThreadPoolExecutor(2, "grammar")
+        self._compilers = ThreadPoolExecutor(2, "grammar", yield_to_other_threads)
         self._spell = lru_cache(maxsize=1 << 14)(partial(token_bytes, prompts.tokenizer))
         self._card = {
             "id": options.model_name,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.host.memory import give_back_memory
 from gaudi_spec.web.server.errors import shutting_down
 from gaudi_spec.web.server.metrics import Metrics
 
@@ -57,6 +60,7 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._admitted = 0  # sequences in the inbox or in the loop
         self._stopping = self._advised = False
+        self._tidy_at = math.inf  # when, if the server is idle, the memory of past grammars goes back to the system
         self.metrics.running.set_function(lambda: min(self._admitted, rows))
         self.metrics.waiting.set_function(lambda: max(self._admitted - rows, 0))
         engine.reserve(rows, capacity)
@@ -111,19 +115,26 @@ class Dispatcher:
 
     def _decode(self, loop: Session) -> None:
         while not self._stopping:
-            for order in self._mail(wait=not loop.busy):
-                if order.cancelled:
-                    for request in list(order.unfinished):
-                        loop.cancel(request)
-                        self._end(order, request, "cancelled")
-                else:
-                    self._orders |= dict.fromkeys(order.requests, order)
-                    for request in order.requests:
-                        loop.submit(request)
+            self._take_orders(loop)
             if loop.busy:
                 self._hand_out(loop.advance())
                 if not loop.busy:
                     self._advise()
+            elif time.perf_counter() > self._tidy_at:
+                self._tidy_at = math.inf
+                gc.collect()
+                give_back_memory()
+
+    def _take_orders(self, loop: Session) -> None:
+        for order in self._mail(wait=not loop.busy):
+            if order.cancelled:
+                for request in list(order.unfinished):
+                    loop.cancel(request)
+                    self._end(order, request, "cancelled")
+            else:
+                self._orders |= dict.fromkeys(order.requests, order)
+                for request in order.requests:
+                    loop.submit(request)
 
     def _mail(self, *, wait: bool) -> Iterator[Order]:
         with suppress(Empty):
@@ -154,6 +165,8 @@ class Dispatcher:
 
     def _end(self, order: Order, request: Request, outcome: str) -> None:
         self._orders.pop(request, None)
+        if request.matcher:
+            self._tidy_at = time.perf_counter() + _NAP_SECONDS  # the HTTP thread has let go of it by then
         self.metrics.ended(order.unfinished.pop(request), outcome)
         with self._lock:
             self._admitted -= 1
