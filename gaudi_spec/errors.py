@@ -21,6 +21,10 @@ class KeywordError(InputError, TypeError):
     """A keyword that the function does not take."""
 
 
+class TooLittleMemoryError(GaudiSpecError):
+    """An allocation that was refused before it was tried."""
+
+
 class UnsupportedError(GaudiSpecError):
     """A runner cannot execute this model, or not on this machine. Another runner may."""
 

@@ -11,5 +11,5 @@ done
 exec "$root/.venv/bin/python" "$root/run_generation.py" --device cpu --quantize $quantize \
     --model_name_or_path HuggingFaceTB/SmolLM2-1.7B-Instruct \
     --assistant_model HuggingFaceTB/SmolLM2-135M-Instruct \
-    --use_chat_template --no-ignore_eos --compare \
+    --use_chat_template --compare \
     --prompt "Write a Python function that merges two sorted lists." "$@"

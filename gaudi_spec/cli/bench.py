@@ -19,7 +19,7 @@ from gaudi_spec.host.extras import how_to_install
 from gaudi_spec.host.files import user_path
 from gaudi_spec.host.terminal import harmless
 from gaudi_spec.jobs import notes
-from gaudi_spec.jobs.report import check_output_dir
+from gaudi_spec.jobs.outputs import check_bench_dir
 from gaudi_spec.loading.assistants import prepare_assistant
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
     cases = read_cases(args.prompt_file, args.column_name, args.per_category, args.prompt_encoding)
     folder = args.output_dir and user_path(args.output_dir)
     if folder:
-        check_output_dir(folder)
+        check_bench_dir(folder)
     require(
         len(cases) >= args.batch_size,
         f"--batch_size {args.batch_size} needs as many prompts, not {len(cases)}. Give a larger --prompt_file.",

@@ -32,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
     add("--system_prompt", metavar="TEXT", help="a system message to put first")
     add("--reasoning_effort", choices=EFFORTS, help="for a model that reasons; none turns that off where it can be")
     flags.add_model_arguments(parser)
-    flags.add_decoding_arguments(parser)
+    flags.add_decoding_arguments(parser, "what is left of the context")
     flags.add_drafting_arguments(parser)
     hosting.add_gaudi_arguments(parser)
     parser.set_defaults(assistant_model="auto", quantize=None, max_new_tokens=None, ignore_eos=False, seed=None)

@@ -87,16 +87,15 @@ def add_drafting_arguments(
     add("--acceptance", choices=ACCEPTANCE_RULES, help="the rule used when sampling (default: coupled)")
 
 
-def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    """With upstream's defaults. A command changes them with `parser.set_defaults`."""
+def add_decoding_arguments(parser: argparse.ArgumentParser, length: str = "%(default)s", past_end: str = "no") -> None:
+    """A command changes the defaults with `parser.set_defaults`."""
     add = parser.add_argument_group("decoding").add_argument
-    add("--max_new_tokens", type=whole_number(1), default=100, metavar="N", help="default: %(default)s")
+    add("--max_new_tokens", type=whole_number(1), metavar="N", help=f"default: {length}")
     add("--min_new_tokens", type=int, metavar="N", help="forbid the end-of-text token before this many")
     add(
         "--ignore_eos",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help="go on past the end-of-text token (default: %(default)s)",
+        help=f"go on past the end-of-text token (default: {past_end})",
     )
     add(
         "--stop",
@@ -107,9 +106,14 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
         help=r"end the answer before any of these; \n is a new line",
     )
     add("--do_sample", action="store_true", help="sample instead of decoding greedily")
-    add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
-    add("--top_p", type=float, metavar="X", help="sample from the likeliest tokens that add up to X")
-    add("--top_k", type=int, metavar="N", help="sample from the N likeliest tokens")
+    add("--temperature", type=float, metavar="X", help="0 is greedy (default: the checkpoint's, else 1)")
+    add(
+        "--top_p",
+        type=float,
+        metavar="X",
+        help="sample from the likeliest tokens that add up to X (default: the checkpoint's)",
+    )
+    add("--top_k", type=int, metavar="N", help="sample from the N likeliest tokens (default: the checkpoint's)")
     add("--min_p", type=float, metavar="X", help="drop tokens less than X times as likely as the likeliest")
     add("--repetition_penalty", type=float, metavar="X", help="above 1 discourages tokens already in the text")
     add("--presence_penalty", type=float, metavar="X", help="taken off the logits of tokens already in the answer")

@@ -6,12 +6,15 @@ import argparse
 import logging
 import os
 from itertools import cycle, islice
+from typing import Any
 
 from gaudi_spec.cli.parser import whole_number
+from gaudi_spec.decoding.settings import unescape_stop
 from gaudi_spec.errors import require
 from gaudi_spec.jobs.notes import not_needed
-from gaudi_spec.workloads import PromptSet, read_dataset, read_prompt_file
+from gaudi_spec.workloads import PromptSet, Row, Rules, read_dataset, read_prompt_file
 from gaudi_spec.workloads.book import read_book
+from gaudi_spec.workloads.template import Template
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,9 @@ _DEFAULT_PROMPTS = (
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
     add("--prompt", nargs="*", action="extend", metavar="TEXT", help="one or more prompts")
-    add("--prompt_file", metavar="FILE", help="text (one a line), CSV, JSON or JSON Lines; may be gzipped; - is stdin")
+    add(
+        "--prompt_file", metavar="FILE", help="text (one a line), CSV, Excel, Parquet, JSON or a batch file; - is stdin"
+    )
     add("--use_chat_template", action="store_true", help="send each prompt as a user's chat message")
     add("--system_prompt", metavar="TEXT", help="a system message to put first; implies --use_chat_template")
     add("--batch_size", type=whole_number(1, MAX_ROWS), default=1, metavar="N", help="rows at once (default: 1)")
@@ -47,15 +52,20 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dataset_config", metavar="NAME", help="its configuration, if it has several")
     add("--dataset_split", metavar="NAME", help="default: test, else validation, else train")
     add("--column_name", metavar="NAME", help="the field with the prompts, if it has no obvious name")
+    add("--prompt_template", metavar="TEXT", help=r"make each prompt of fields, as in 'About {subject}:\n{body}'")
+    add("--prompt_sheet", metavar="NAME", help="the workbook's sheet, if several have prompts")
     add("--prompt_encoding", metavar="NAME", help="the prompt file's encoding, if it is not UTF-8 or UTF-16")
     add("--dataset_max_samples", type=int, default=-1, metavar="N", help="take only the first N prompts")
     add("--run_partial_dataset", action="store_true", help="take only --n_iterations batches (default: 5)")
-    add("--resume", action="store_true", help="continue the run recorded in --output_dir")
+    add("--resume", action="store_true", help="continue the run recorded for --output_dir or --output_file")
     add("--book_source", action="store_true", help="the prompt is the first --max_input_tokens of a novel")
 
 
-def read_prompts(args: argparse.Namespace) -> list[str] | PromptSet:
-    """A list for prompts that are timed in iterations; a `PromptSet` for a file or a dataset."""
+def from_file(args: argparse.Namespace) -> bool:
+    return args.prompt_file is not None or args.dataset_name is not None
+
+
+def read_prompts(args: argparse.Namespace, rules: Rules) -> PromptSet:
     given = {
         "--prompt": bool(args.prompt),
         "--prompt_file": args.prompt_file is not None,
@@ -66,10 +76,11 @@ def read_prompts(args: argparse.Namespace) -> list[str] | PromptSet:
     require(len(sources) < 2, f"{' and '.join(sources)} each give the prompts. Keep one.")
     require(args.prompt != [] or sources, "--prompt has no text after it. Give some, in quotes.")
     _note_unused(args, "there is no --dataset_name", given["--dataset_name"], "dataset_config", "dataset_split")
-    _note_unused(args, "there is no --prompt_file", given["--prompt_file"], "prompt_encoding")
-    if given["--prompt_file"] or given["--dataset_name"]:
-        return _read_many(args, sources[0])
+    _note_unused(args, "there is no --prompt_file", given["--prompt_file"], "prompt_encoding", "prompt_sheet")
+    if from_file(args):
+        return _read_many(args, sources[0], rules)
 
+    require(args.prompt_template is None, "--prompt_template takes its fields from a --prompt_file. Give one.")
     require(not args.resume, "--resume continues a --prompt_file or a --dataset_name. Give the same one again.")
     reason = "there is no prompt file or dataset"
     _note_unused(args, reason, False, "column_name", "dataset_max_samples", "run_partial_dataset")
@@ -83,21 +94,26 @@ def read_prompts(args: argparse.Namespace) -> list[str] | PromptSet:
     if args.book_source:
         require(args.max_input_tokens > 0, "--book_source needs --max_input_tokens: the length of the prompt.")
         prompts = [read_book(args.max_input_tokens)]
-    return list(islice(cycle(prompts), max(len(prompts), args.batch_size)))
+    return PromptSet(Row(one, {"prompt": one}) for one in islice(cycle(prompts), max(len(prompts), args.batch_size)))
 
 
-def _read_many(args: argparse.Namespace, flag: str) -> PromptSet:
+def _read_many(args: argparse.Namespace, flag: str, rules: Rules) -> PromptSet:
     require(not args.compare, f"--compare takes --prompt, not {flag}. For a whole file, use `gaudi-spec bench`.")
     require(not args.simulate_dyn_prompt, f"--simulate_dyn_prompt takes --prompt, not {flag}. Drop it.")
     _note_unused(args, f"{flag} is decoded once", args.run_partial_dataset, "n_iterations")
     limits = [args.dataset_max_samples] if args.dataset_max_samples > 0 else []
     if args.run_partial_dataset:
         limits.append((args.n_iterations or PARTIAL_BATCHES) * args.batch_size)
-    limit = min(limits, default=None)
+    template = None
+    if args.prompt_template is not None:
+        require(args.column_name is None, "--prompt_template names its own fields. Drop --column_name.")
+        template = Template(unescape_stop(args.prompt_template))
+    common: dict[str, Any] = {"template": template, "limit": min(limits, default=None), "rules": rules}
     if args.prompt_file is not None:
-        return read_prompt_file(args.prompt_file, args.column_name, encoding=args.prompt_encoding, limit=limit)
-    choice = {"config": args.dataset_config, "split": args.dataset_split}
-    return read_dataset(args.dataset_name, args.column_name, **choice, limit=limit, token=args.token)
+        choice = {"encoding": args.prompt_encoding, "sheet": args.prompt_sheet}
+        return read_prompt_file(args.prompt_file, args.column_name, **choice, **common)
+    choice = {"config": args.dataset_config, "split": args.dataset_split, "token": args.token}
+    return read_dataset(args.dataset_name, args.column_name, **choice, **common)
 
 
 def _note_unused(args: argparse.Namespace, reason: str, used: bool, *names: str) -> None:

@@ -105,7 +105,7 @@ OWN_FLAGS = frozenset(
         *("--stop", "--repetition_penalty", "--min_new_tokens", "--min_p", "--system_prompt", "--resume"),
         *("--prompt_file", "--prompt_encoding", "--dataset_config", "--dataset_split", "--deepspeed_config"),
         *("--json_schema", "--regex", "--choices", "--presence_penalty", "--frequency_penalty"),
-        *("--past_answers", "--no-past_answers"),
+        *("--past_answers", "--no-past_answers", "--prompt_template", "--prompt_sheet", "--output_file"),
         *("--openvino_device", "--parse_special_tokens", "--log_level", "--version"),
     }
 )

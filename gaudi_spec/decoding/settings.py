@@ -13,6 +13,9 @@ from gaudi_spec.errors import require
 from gaudi_spec.runners.base import MAX_DRAFTS
 
 ACCEPTANCE_RULES = ("coupled", "rejection")
+# New tokens, where no limit is given. The first is for a bare continuation, as in optimum-habana's script. The second
+# lets an answer reach its end, yet bounds the cache and a text that loops.
+RAW_LENGTH, ROOM = 100, 4096
 MAX_LOGPROBS = 20
 MAX_BIAS = 100  # as in OpenAI's API, where it amounts to forcing or banning a token
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
@@ -36,7 +39,7 @@ class Settings:
     When sampling, the fields in `SAMPLING` that are left out take the checkpoint's values, if it has any.
     """
 
-    max_new_tokens: int = 100
+    max_new_tokens: int = _UnsetWhole(RAW_LENGTH)
     min_new_tokens: int = 0
     do_sample: bool = False
     temperature: float = _UnsetReal(1)  # 0 is greedy
@@ -123,8 +126,13 @@ class Settings:
         return {
             name: value
             for name, value in vars(self).items()
-            if (not isinstance(value, _Unset) if name in SAMPLING else value != defaults[name])
+            if (not isinstance(value, _Unset) if isinstance(defaults[name], _Unset) else value != defaults[name])
         }
+
+    def with_room(self, *, chat: bool) -> Settings:
+        """With `ROOM` for an answer that has an end to reach, unless a limit was given."""
+        ends = self.constraint or (chat and not self.ignore_eos)
+        return replace(self, max_new_tokens=ROOM) if ends and isinstance(self.max_new_tokens, _Unset) else self
 
     def with_defaults(self, sampling: Mapping[str, float]) -> Settings:
         """With no field of `SAMPLING` left out: when sampling it comes from the mapping, and else it is ours."""

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar, overload
 
 from gaudi_spec.decoding.request import Completion, Request, Token
-from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.engine.arguments import Tokenized, make_requests, split_prompts
+from gaudi_spec.decoding.settings import ROOM, Settings
+from gaudi_spec.engine.arguments import Tokenized, check_batch_size, make_requests, split_prompts, unfinished
 from gaudi_spec.engine.prompts import Prompt, PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
-from gaudi_spec.errors import require
+from gaudi_spec.errors import TooLittleMemoryError, require
+
+_log = logging.getLogger(__name__)
 
 Self = TypeVar("Self")
 
@@ -68,6 +71,24 @@ class BaseEngine(Protocol):
         """The target's."""
         return self.prompts.tokenizer
 
+    def rows_that_fit(self, rows: int, capacity: int) -> int:
+        """Reserve as many of these rows as memory allows: a default length must not make a batch fail."""
+        for fitting in range(rows, 0, -1):
+            try:
+                self.reserve(fitting, capacity)
+                break
+            except TooLittleMemoryError:
+                if fitting == 1:
+                    raise
+        if fitting < rows:
+            _log.warning(
+                "Memory holds %d of the %d rows of %d tokens. A lower max_new_tokens allows more.",
+                fitting,
+                rows,
+                capacity,
+            )
+        return fitting
+
     @overload
     def generate(
         self,
@@ -116,12 +137,20 @@ class BaseEngine(Protocol):
     ) -> Any:
         """Decode a prompt to a `Completion`, or several prompts to a list of them in the same order.
 
-        Further keywords set fields of `settings`, or a chat's options, such as `tools`.
+        Further keywords set fields of `settings`, or a chat's options, such as `tools`. Among several, a prompt that
+        cannot be decoded gets the finish reason "error".
         """
         prompts, several = split_prompts(prompt)
-        requests = make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)
+        made = make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)
+        requests = [one.request for one in made if not one.error]
+        if (rows := min(check_batch_size(batch_size), len(requests))) > 1:
+            capacity = max(len(one.prompt_ids) + one.settings.max_new_tokens for one in requests)
+            if any(one.settings.max_new_tokens == ROOM for one in made):
+                batch_size = self.rows_that_fit(rows, capacity)
         done = {token.request: token.completion for token in self.run(requests, batch_size=batch_size)}
-        completions = [done[request] for request in requests]
+        completions = [done.get(one.request) or Completion(one.request, finish_reason="error") for one in made]
+        for one, completion in zip(made, completions, strict=True):
+            completion.error = one.error or completion.error or unfinished(completion, one.settings)
         return completions if several else completions[0]
 
     def stream(
@@ -136,7 +165,7 @@ class BaseEngine(Protocol):
         """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
         prompts, _ = split_prompts(prompt)
         require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
-        return self.run(make_requests(self.prompts, prompts, settings, chat, system_prompt, changes))
+        return self.run([make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)[0].request])
 
     def __enter__(self: Self) -> Self:
         return self

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.errors import TooLittleMemoryError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _TOPOLOGY = Path("/sys/devices/system/cpu")
@@ -39,7 +39,7 @@ def require_memory(nbytes: int, what: str, remedy: str = "use --quantize int8 or
     """Refuse an allocation that would end with the process being killed."""
     free = available_memory()
     if nbytes > free:
-        raise GaudiSpecError(
+        raise TooLittleMemoryError(
             f"Too little memory for {what}: {nbytes / 1e9:.1f} GB needed, {free / 1e9:.1f} GB available. "
             f"Free some memory, or {remedy}."
         )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gaudi_spec.bench.race import first_difference, speedup
+from gaudi_spec.bench.race import first_difference
 from gaudi_spec.bench.timing import Run
-from gaudi_spec.decoding.request import Completion
+from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.statistics import ratio
+from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.report import line
 
 if TYPE_CHECKING:
@@ -56,13 +58,13 @@ def without_drafts(settings: Settings) -> Settings:
     return replace(settings, num_assistant_tokens=0, prompt_lookup=False)
 
 
-def compare(engine: BaseEngine, run: Run, plain: Run, answers: Mapping[int, Completion]) -> Comparison:
-    """The runs are totals over the iterations, and `answers` are the drafted ones of the first."""
-    texts, plain_texts = (replace(one, token_ids=one.token_ids[: len(answers)]) for one in (run, plain))
+def compare(engine: BaseEngine, run: Outcome, plain: Outcome, requests: Sequence[Request]) -> Comparison:
+    """Times are totals over the iterations. The texts and the requests are those of the first."""
+    texts, plain_texts = (Run([one.token_ids for one in outcome.generations()]) for outcome in (run, plain))
     difference = None
     if found := first_difference(texts, plain_texts):
-        request, ids = answers[found.sequence].request, run.token_ids[found.sequence]
-        pair = ids[found.position], plain.token_ids[found.sequence][found.position]
+        request, ids = requests[found.sequence], texts.token_ids[found.sequence]
+        pair = ids[found.position], plain_texts.token_ids[found.sequence][found.position]
         logits = _next_logits(engine, [*request.prompt_ids, *ids[: found.position]], request.settings)
         token, plain_token = (engine.tokenizer.decode([token]) for token in pair)
         difference = Difference(*found, token, plain_token, abs(float(logits[pair[0]] - logits[pair[1]])))
@@ -72,7 +74,7 @@ def compare(engine: BaseEngine, run: Run, plain: Run, answers: Mapping[int, Comp
         plain_seconds=plain.seconds,
         throughput=run.throughput,
         plain_throughput=plain.throughput,
-        speedup=speedup(run, plain),
+        speedup=ratio(run.throughput, plain.throughput),
         decoding_speedup=speed / plain_speed if plain_speed else None,
         identical=texts.token_ids == plain_texts.token_ids,
         first_difference=difference,

@@ -6,55 +6,58 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
+from gaudi_spec.decoding.settings import SAMPLING
 from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.errors import require
 from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi.statistics import device_statistics
-from gaudi_spec.jobs import notes, report
-from gaudi_spec.jobs.file_run import FileRun
+from gaudi_spec.jobs import notes, outputs, report
 from gaudi_spec.jobs.inputs import Inputs
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.jobs.journal import RESUME, Journal, open_journal
+from gaudi_spec.jobs.journal import RESUME, open_journal
 from gaudi_spec.jobs.outcome import Outcome
-from gaudi_spec.jobs.prompt_run import PromptRun
-from gaudi_spec.jobs.resume import make_recipe
+from gaudi_spec.jobs.resume import Recipe, date_in, instruction_set_of, make_recipe
+from gaudi_spec.jobs.run import Run
 from gaudi_spec.jobs.search import check_search, set_up_search
 from gaudi_spec.loading.prepare import Prepared, prepare
+from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.stock.engine import StockEngine
-from gaudi_spec.workloads import PromptSet
+from gaudi_spec.workloads import PromptSet, Rules
 
 logger = logging.getLogger(__name__)
 
 
-def execute(job: Job, prompts: list[str] | PromptSet, device: str) -> None:
+def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> None:
+    """`earlier` is the run that this one resumes."""
     check_search(job)
-    prepared = _prepare(job)
-    inputs = Inputs(job, prepared.prompts)
-    settings = job.record() | {"device": device, "runner": prepared.runner}
-    if prepared.target.from_hub:
-        settings["model_revision"] = prepared.target.path.name  # the commit, since a branch moves
+    _check_lines(job, rows)
     with ExitStack() as stack:
-        run: PromptRun | FileRun
-        if isinstance(prompts, PromptSet):
-            settings["prompts_sha256"] = prompts.sha256
-            run = FileRun(job, prompts, inputs, device, stack.enter_context(_journal(job, prepared, prompts, settings)))
-        else:
-            run = PromptRun(job, prompts, inputs, device)
-        for message in notes.unneeded(job, device, prepared.runner):
-            logger.info("%s", message)
-        chat_model = bool(prepared.prompts.tokenizer.chat_template)
-        hint = notes.hint(job, device, prepared.runner, chat_model, prepared.target.quantized)
-        if hint and sys.stderr.isatty():
-            logger.info("%s", hint)
+        stack.enter_context(instruction_set_of(earlier))
+        prepared = _prepare(job, rows.has_lines)
+        encoder = prepared.prompts if job.rules == Rules.CURRENT else replace(prepared.prompts, sampling={})
+        began, journal = earlier.began if earlier else datetime.now(), None
+        settings = _record(job, rows, replace(prepared, prompts=encoder), device)
+        if job.from_file and job.output_dir is not None:
+            recipe = make_recipe(job, settings, prepared.target, began)
+            journal = stack.enter_context(open_journal(job.output_dir, recipe, len(rows), resume=job.resume))
+            began = began or date_in(
+                (one.output for one in journal if one.output), str(encoder.tokenizer.chat_template)
+            )
+        prepared = replace(prepared, prompts=replace(encoder, now=began))
+        inputs = Inputs(job, rows, prepared.prompts)
+        run = Run(job, inputs, device, journal)
+        _note(job, inputs, prepared, device)
 
         engine = stack.enter_context(_loaded(prepared))
         if job.search.flag:
             assert isinstance(engine, StockEngine)
             set_up_search(engine, job, inputs)
         outcome = run.run(engine)
-        runner = engine.runner_name
-        _report(job, outcome, device, runner, settings | {"runner": runner}, isinstance(prompts, PromptSet))
+        _report(job, rows, outcome, device, settings | {"runner": engine.runner_name})
         if outcome.interrupted:
             raise KeyboardInterrupt
 
@@ -64,9 +67,20 @@ def follow(job: Job) -> None:
     _prepare(job).load_follower().follow()
 
 
-def _prepare(job: Job) -> Prepared:
+def _check_lines(job: Job, rows: PromptSet) -> None:
+    require(
+        not (rows.has_lines and job.search.flag),
+        f"{job.search.flag} cannot apply each line's own settings. Drop it, or read the prompts with --column_name.",
+    )
+    require(
+        not rows.provider or job.num_return_sequences == 1,
+        'A batch line asks for several answers with its "n". Drop --num_return_sequences.',
+    )
+
+
+def _prepare(job: Job, has_lines: bool = False) -> Prepared:
     assistant = job.assistant_model if job.drafts else None
-    needs_loop = job.drafts or not (job.suits_stock and stock_decodes_plainly(job.settings))
+    needs_loop = job.drafts or has_lines or not (job.suits_stock and stock_decodes_plainly(job.settings))
     prepared = prepare(job.model_name_or_path, assistant, job.options, drafts=needs_loop, search=bool(job.search.flag))
     return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
 
@@ -83,38 +97,54 @@ def _loaded(prepared: Prepared) -> Iterator[BaseEngine]:
             engine.close()
 
 
-@contextmanager
-def _journal(job: Job, prepared: Prepared, prompts: PromptSet, settings: dict[str, Any]) -> Iterator[Journal | None]:
-    if job.output_dir is None:
-        yield None
-        return
-    recipe = make_recipe(settings, prepared.target, job.options)
-    with open_journal(job.output_dir, recipe, len(prompts), job.num_return_sequences, resume=job.resume) as journal:
-        yield journal
+def _record(job: Job, rows: PromptSet, prepared: Prepared, device: str) -> dict[str, Any]:
+    """The flags, with what they left open."""
+    settings = replace(job, settings=job.settings.with_defaults(prepared.prompts.sampling)).record()
+    settings |= {"device": device, "runner": prepared.runner}
+    if prepared.target.from_hub:
+        settings["model_revision"] = prepared.target.path.name  # the commit, since a branch moves
+    if prepared.runner == "native":
+        settings["instruction_set"] = load_library().instructions
+    if job.from_file:
+        settings["prompts_sha256"] = rows.sha256
+    if rows.has_lines:
+        settings["for_lines"] = {name: value for name, value in job.settings.given.items() if name in SAMPLING}
+    return settings
 
 
-def _report(job: Job, outcome: Outcome, device: str, runner: str, settings: dict[str, Any], from_file: bool) -> None:
-    if outcome.interrupted and from_file:
+def _note(job: Job, inputs: Inputs, prepared: Prepared, device: str) -> None:
+    rows = inputs.rows
+    for message in notes.unneeded(job, device, prepared.runner, rows.has_lines):
+        logger.info("%s", message)
+    if rows.provider and job.use_chat_template and job.system_prompt is None:
+        logger.info("%s", notes.not_needed("each line says whether it is a chat", "use_chat_template"))
+    chat_model, raw_texts = bool(inputs.encoder.tokenizer.chat_template), not (inputs.texts_are_chats or rows.provider)
+    hint = notes.hint(job, device, prepared.runner, chat_model, raw_texts, prepared.target.quantized)
+    if hint and sys.stderr.isatty():
+        logger.info("%s", hint)
+
+
+def _report(job: Job, rows: PromptSet, outcome: Outcome, device: str, settings: dict[str, Any]) -> None:
+    if outcome.interrupted and job.from_file:
         if job.output_dir is not None:
             logger.info("The finished prompts are in %s. To go on, repeat the command with --resume.", job.output_dir)
         return
-    if job.output_dir is not None:  # first, since standard output may be a pipe that has closed
-        way_out = RESUME if from_file else "Make room, or choose another --output_dir."
-        report.write_results(job.output_dir, outcome, runner, settings, way_out)
+    # First, since standard output may be a pipe that has closed.
+    way_out = RESUME if job.from_file else "Make room, or choose another --output_dir."
+    files = outputs.write_all(job, rows, outcome, settings, way_out)
     if outcome.interrupted:
         return
     compiled = device == "hpu" or job.options.torch_compile
     lines = list(report.statistics_lines(outcome, device_statistics(device), compiled))
-    if from_file:
+    if job.from_file:
         lines.append(f"Total runtime for dataset: {outcome.seconds:.3f}")
     report.print_section("Stats", lines)
     if outcome.comparison_lines:
         report.print_section("Comparison", outcome.comparison_lines)
-    if outcome.shortest_at_limit < job.settings.max_new_tokens:
-        logger.warning(
-            "The context was full before --max_new_tokens, in one answer after %d new tokens. Shorten the prompt%s.",
-            outcome.shortest_at_limit,
-            ", or raise --max_context" if job.options.max_context else "",
-        )
     if outcome.advice:
         logger.warning("%s", outcome.advice)
+    saved = f" Saved in {' and '.join(map(str, files))}." if files else ""
+    if outcome.endings.total() > outcome.endings["answer"]:
+        logger.warning("%s%s", report.closing_line(outcome, job), saved)
+    elif job.from_file:
+        logger.info("Answers: %d, with none cut and no errors.%s", outcome.endings["answer"], saved)

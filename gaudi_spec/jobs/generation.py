@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from gaudi_spec.decoding.request import Completion
 from gaudi_spec.engine.statistics import Statistics
@@ -11,30 +13,22 @@ from gaudi_spec.workloads.prompt_set import Prompt
 
 @dataclass(frozen=True)
 class Generation:
-    index: int  # the prompt's place in the input, from 0
+    index: int  # the row's place in the input, from 0
     sample: int
     prompt: Prompt
-    text: str = ""  # the new text
-    output: str = ""  # the prompt as the model read it, then the new text
+    text: str = ""  # the answer; of a chat, without its reasoning and calls
+    output: str = ""  # the prompt as the model read it, then all that the model wrote
     token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None  # None if it was interrupted
-    error: str | None = None  # why the prompt could not be decoded, or not to its end
+    finish_reason: str | None = None  # None if it was interrupted, or never began
+    error: str | None = None  # why the prompt could not be decoded, or its answer cannot be used
     statistics: Statistics = field(default_factory=Statistics)  # unlike the text, these differ from run to run
-    reasoning: str = ""  # of a chat under a constraint; otherwise it is part of the text
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # the row's own
+    result: dict[str, Any] | None = None  # for a provider's result file; the row's first sample has it
 
-    @classmethod
-    def of(cls, index: int, sample: int, prompt: Prompt, as_read: str, completion: Completion) -> Generation:
-        statistics = Statistics()
-        statistics.add(completion)
-        return cls(
-            index,
-            sample,
-            prompt,
-            text=completion.text,
-            output=as_read + completion.text,
-            token_ids=completion.token_ids,
-            finish_reason=completion.finish_reason,
-            error=completion.error,
-            statistics=statistics,
-            reasoning=completion.reasoning,
-        )
+
+def written(completion: Completion) -> str:
+    """All that the model has written so far: its reasoning, its answer and its calls."""
+    calls = (json.dumps({"name": one.name, "arguments": one.arguments}) for one in completion.tool_calls)
+    return "\n\n".join(filter(None, (completion.reasoning, completion.text, *calls)))

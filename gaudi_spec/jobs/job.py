@@ -10,6 +10,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.flags import stock_is_baseline
 from gaudi_spec.options import LoadOptions
+from gaudi_spec.workloads import Rules
 
 _NOT_FLAGS = ("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar")
 
@@ -53,6 +54,10 @@ class Job:
     compare: bool = False
     output_dir: Path | None = None
     resume: bool = False
+    output_file: Path | None = None
+    from_file: bool = False  # or from a dataset; otherwise the prompts are on the command line
+    default_length: bool = False  # no flag has set --max_new_tokens
+    rules: Rules = Rules.CURRENT
 
     def __post_init__(self) -> None:
         search, settings, samples = self.search, self.settings, self.num_return_sequences
@@ -80,7 +85,7 @@ class Job:
         )
         for name in filter(None, (settings.constraint, *settings.biases)):
             require(not search.flag, f"{search.flag} does not go with --{name}. Drop one of the two.")
-        require(self.output_dir or not self.resume, "--resume needs the --output_dir of the run to continue.")
+        require(self.output_dir or not self.resume, "--resume needs the run's --output_dir or --output_file.")
         if self.compare:
             require(not search.flag, f"{search.flag} decodes without drafts, so there is nothing to --compare.")
             require(
@@ -88,6 +93,11 @@ class Job:
                 "--compare needs drafts to compare with: give --assistant_model or --prompt_lookup, "
                 "and neither --runner stock nor --num_assistant_tokens 0.",
             )
+
+    @property
+    def raw(self) -> bool:
+        """Whether this is upstream's benchmark: a bare text to continue, from the command line."""
+        return not (self.from_file or self.use_chat_template or self.settings.constraint)
 
     @property
     def drafts(self) -> bool:
@@ -111,6 +121,15 @@ class Job:
         values = asdict(self)
         for name in ("settings", "search"):
             values |= values.pop(name)
-        for name in ("options", "output_dir", "resume", *_NOT_FLAGS):
+        for name in (
+            "options",
+            "output_dir",
+            "output_file",
+            "resume",
+            "from_file",
+            "default_length",
+            "rules",
+            *_NOT_FLAGS,
+        ):
             del values[name]
         return values | self.options.record()

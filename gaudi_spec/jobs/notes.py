@@ -28,10 +28,11 @@ def unneeded_sampling(settings: Settings, spared: str | None = None) -> Iterator
         yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
 
 
-def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
+def unneeded(job: Job, device: str, runner: str, has_lines: bool) -> Iterator[str]:
     yield from unneeded_options(job.options, job.assistant_model, device, runner)
     settings = job.settings
-    yield from unneeded_sampling(settings, spared="top_k" if job.search.penalty_alpha else None)
+    if not has_lines:  # a line may sample although the flags do not
+        yield from unneeded_sampling(settings, spared="top_k" if job.search.penalty_alpha else None)
     if job.search.flag or runner == "stock":
         names = ["assistant_model"] * bool(job.assistant_model) + _given(
             settings, "prompt_lookup", "num_assistant_tokens"
@@ -44,12 +45,10 @@ def unneeded(job: Job, device: str, runner: str) -> Iterator[str]:
         yield not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens")
 
 
-def hint(job: Job, device: str, runner: str, chat_model: bool, quantized: bool) -> str | None:
+def hint(job: Job, device: str, runner: str, chat_model: bool, raw_texts: bool, quantized: bool) -> str | None:
     ideas = []
-    if chat_model and not job.use_chat_template:
-        ideas.append("this is a chat model, which answers best with --use_chat_template --no-ignore_eos")
-    elif chat_model and job.settings.ignore_eos:
-        ideas.append("--no-ignore_eos stops where the answer ends")
+    if chat_model and raw_texts:
+        ideas.append("this is a chat model, which answers best with --use_chat_template")
     if device == "cpu" and runner == "native" and job.options.quantize == "none" and not quantized:
         ideas.append("on a CPU, --quantize int8 is faster")
     return f"Hint: {'; '.join(ideas)}." if ideas else None

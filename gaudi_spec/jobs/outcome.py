@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gaudi_spec.engine.statistics import Statistics, ratio
 from gaudi_spec.jobs.generation import Generation
 
+# An answer is cut by --max_new_tokens, by its line's own limit or by a full context. A cut one may be an error too.
+Ending = Literal["answer", "limit", "own limit", "context", "error"]
+
 
 @dataclass
 class Outcome:
-    generations: Callable[[], Iterable[Generation]]  # in input order; may read them from disk at each call
+    generations: Callable[[], Iterable[Generation]] = tuple  # in input order; may read them from disk at each call
     statistics: Statistics = field(default_factory=Statistics)
     seconds: float = 0.0  # on the wall, tokenization included
     joules: float | None = None
     warmup_seconds: float = 0.0
-    shortest_at_limit: float = math.inf  # the fewest new tokens of a sequence that ended for its length
+    endings: Counter[Ending] = field(default_factory=Counter)  # of the answers that are kept
     advice: str | None = None
     interrupted: bool = False
     comparison_lines: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)  # further keys of results.json
 
-    def add(self, generation: Generation) -> None:
-        self.statistics += generation.statistics
-        if generation.finish_reason == "length":
-            self.shortest_at_limit = min(self.shortest_at_limit, len(generation.token_ids))
+    @property
+    def cut(self) -> int:
+        return self.endings["limit"] + self.endings["own limit"] + self.endings["context"]
 
     @property
     def throughput(self) -> float:

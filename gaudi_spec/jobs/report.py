@@ -2,41 +2,21 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from gaudi_spec.errors import InputError, require
 from gaudi_spec.host.files import atomic_file
-from gaudi_spec.jobs.journal import GENERATIONS, encode_json, writing
+from gaudi_spec.jobs.generation import Generation
+from gaudi_spec.jobs.job import Job
+from gaudi_spec.jobs.journal import encode_json, writing
 from gaudi_spec.jobs.outcome import Outcome
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
 
 _MEMORY = ("memory_allocated_gb", "max_memory_allocated_gb", "total_memory_available_gb")
-
-
-def check_output_dir(folder: Path) -> None:
-    """Make the folder and try it now, so that a run does not end with nowhere to go."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"Cannot write to --output_dir {folder}: {reason}. Choose another folder.") from None
-    require(not (folder / RESULTS).is_dir(), f"{folder / RESULTS} is a folder. Choose another --output_dir.")
-
-
-def check_no_file_run(folder: Path) -> None:
-    """The results of `--prompt` replace each other, as upstream's do, but not those of a long run."""
-    journal = folder / GENERATIONS
-    require(
-        not (journal.is_file() and journal.stat().st_size),
-        f"{folder} holds the run of a prompt file or dataset, whose {RESULTS} would be lost. "
-        "Choose another --output_dir.",
-    )
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:
@@ -56,6 +36,8 @@ def statistics_lines(outcome: Outcome, device: Mapping[str, float], compiled: bo
     yield line("Average rest token latency", f"{outcome.rest_token_latency * 1000:.3f} ms")
     yield line("Average end to end latency", f"{outcome.e2e_latency * 1000:.3f} ms")
     yield line("New tokens", totals.tokens)
+    if cut := outcome.cut:
+        yield line("Answers that were cut", cut)
     if totals.drafted:
         yield line("Acceptance", f"{totals.acceptance:.1%} ({totals.accepted} of {totals.drafted} drafts)")
     if totals.rounds:
@@ -72,6 +54,24 @@ def statistics_lines(outcome: Outcome, device: Mapping[str, float], compiled: bo
             yield line(key.removesuffix("_gb").replace("_", " ").capitalize(), f"{device[key]:.2f} GB")
     if compiled:
         yield line("Graph compilation duration", f"{outcome.warmup_seconds:.3f} seconds")
+
+
+def closing_line(outcome: Outcome, job: Job) -> str:
+    """How the answers ended, and what to do about those that were cut."""
+    endings = outcome.endings
+    cut, again = outcome.cut, job.from_file and job.output_dir and not job.search.flag
+    parts = [f"Answers: {endings['answer']}, of which cut: {cut}, and errors: {endings['error']}."]
+    if endings["limit"]:
+        parts.append(
+            f"Raise --max_new_tokens for more room"
+            f"{'; with --resume, only the cut ones are decoded again' if again else ''}."
+        )
+    if endings["own limit"]:
+        parts.append(f"Cut by their own line's limit: {endings['own limit']}.")
+    if endings["context"]:
+        longer = ", or raise --max_context" if job.options.max_context else ""
+        parts.append(f"The context was full for {endings['context']}: shorten the prompt{longer}.")
+    return " ".join(parts)
 
 
 def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping[str, Any], way_out: str) -> None:
@@ -94,13 +94,23 @@ def write_results(folder: Path, outcome: Outcome, runner: str, settings: Mapping
         "output": ([item.output] for item in generations()),
         "text": (item.text for item in generations()),
         "token_ids": (item.token_ids for item in generations()),
-        "errors": ({"index": i.index, "error": i.error} for i in generations() if i.error and i.sample == 0),
+        "errors": _errors(generations()),
+        "finish_reason": (item.finish_reason for item in generations()),
+        "reasoning": (item.reasoning for item in generations()),
+        "tool_calls": (item.tool_calls for item in generations()),
+        "fields": (item.fields for item in generations()),
     }
     with writing(folder / RESULTS, way_out), atomic_file(folder / RESULTS) as file:
         for place, (key, value) in enumerate(results.items()):
             file.write((b",\n    " if place else b"{\n    ") + encode_json(key) + b": ")
             file.writelines(_list(value) if isinstance(value, Iterator) else [encode_json(value)])
         file.write(b"\n}\n")
+
+
+def _errors(generations: Iterable[Generation]) -> Iterator[dict[str, Any]]:
+    """Each row's first."""
+    for index, failed in groupby((item for item in generations if item.error), key=lambda item: item.index):
+        yield {"index": index, "error": next(failed).error}
 
 
 def _list(items: Iterator[Any]) -> Iterator[bytes]:

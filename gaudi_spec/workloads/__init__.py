@@ -2,6 +2,7 @@
 
 from gaudi_spec.workloads.dataset import read_dataset
 from gaudi_spec.workloads.prompt_file import open_rows, read_prompt_file
-from gaudi_spec.workloads.prompt_set import Prompt, PromptSet
+from gaudi_spec.workloads.prompt_set import Prompt, PromptSet, Row
+from gaudi_spec.workloads.rules import Rules
 
-__all__ = ["Prompt", "PromptSet", "open_rows", "read_dataset", "read_prompt_file"]
+__all__ = ["Prompt", "PromptSet", "Row", "Rules", "open_rows", "read_dataset", "read_prompt_file"]

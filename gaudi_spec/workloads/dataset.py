@@ -11,6 +11,8 @@ from gaudi_spec.host.extras import require_extra
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.prompt_set import PromptSet
 from gaudi_spec.workloads.records import RecordReader, has_known_layout
+from gaudi_spec.workloads.rules import Rules
+from gaudi_spec.workloads.template import Template
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,9 @@ def read_dataset(
     *,
     config: str | None = None,
     split: str | None = None,
+    template: Template | None = None,
     limit: int | None = None,
+    rules: Rules = Rules.CURRENT,
     token: str | None = None,
 ) -> PromptSet:
     """The prompts of a Hub dataset or of a folder of data files, in their own order."""
@@ -38,9 +42,10 @@ def read_dataset(
     media = dict.fromkeys(key for key, feature in rows.features.items() if type(feature).__name__ in _MEDIA)
     rows = rows.remove_columns(list(media))
     require(rows.column_names, f"{name} has no text, only {fields.listing(media)}. Choose another dataset.")
-    with RecordReader(column or _first_text_column(rows)) as reader:
+    column = template.column if template else column or _first_text_column(rows)
+    with RecordReader(column, template, rules) as reader:
         numbered = enumerate(islice(rows, limit), 1)
-        return PromptSet(reader.prompt(row | media, f"{name}, row {number}") for number, row in numbered)
+        return PromptSet(reader.row(row | media, f"{name}, row {number}") for number, row in numbered)
 
 
 def _load(name: str, config: str | None, token: str | None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -24,11 +25,20 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
+def joined(names: Iterable[str]) -> str:
+    """A `column` for several fields, whose names may hold a +."""
+    return "\0".join(names)
+
+
+def parts(column: str) -> list[str]:
+    return column.split("\0" if "\0" in column else "+")
+
+
 def rank(name: str, column: str | None = None) -> int | None:
     """How surely this is the prompt's name, from 0 down to `UNSURE`; None if it is not."""
     plain = plain_name(name)
     if column is not None:
-        return 0 if plain in map(plain_name, [column, *column.split("+")]) else None
+        return 0 if plain in map(plain_name, [column, *parts(column)]) else None
     return next((rank for rank, names in enumerate(_RANKS) if plain in names), None)
 
 
@@ -49,8 +59,16 @@ def choose_field(names: Iterable[str], column: str | None, where: str) -> str:
         return best[0]
     require(len(set(best)) != 1, f"{where} has several fields called {listing(best[:1])}. Rename all but one.")
     require(not best, f"{where} has {listing(best)}, and any could be the prompt. {_CHOOSE}")
-    missing = "no field with an obvious name such as 'prompt'" if column is None else f"no field {column!r}"
-    raise InputError(f"{where} has {missing}. It has {listing(names)}; choose one with --column_name.")
+    if column is None:
+        raise InputError(
+            f"{where} has no field with an obvious name such as 'prompt'. It has {listing(names)}; choose one with "
+            "--column_name, or several with --prompt_template."
+        )
+    close = difflib.get_close_matches(column, names, n=1)
+    raise InputError(
+        f"{where} has no field {column!r}{f', but {close[0]!r}' if close else ''}. It has {listing(names)}; "
+        "mend the name in --column_name or --prompt_template."
+    )
 
 
 def listing(names: Iterable[str]) -> str:

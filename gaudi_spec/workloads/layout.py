@@ -60,12 +60,23 @@ def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
 
 def _chosen(names: Sequence[str], column: str, where: str) -> Layout:
     whole = fields.plain_name(column) in map(fields.plain_name, names)
-    parts = [fields.choose_field(names, part, where) for part in ([column] if whole else column.split("+"))]
+    parts = [fields.choose_field(names, part, where) for part in ([column] if whole else fields.parts(column))]
     system = parts.pop(0) if len(parts) > 1 and fields.plain_name(parts[0]) in _SYSTEM else None
     return Layout(parts[-1], tuple(parts), system)
 
 
 def may_belong(name: str) -> bool:
     """Whether a field of this name is often part of the prompt, so that leaving it out deserves a warning."""
-    others = ("history", "choices", "options", "tools", "functions", "image", "images", "audio", "instances")
+    others: tuple[str, ...] = (
+        "history",
+        "choices",
+        "options",
+        "tools",
+        "functions",
+        "image",
+        "images",
+        "audio",
+        "instances",
+    )
+    others += ("max_tokens", "response_format", "generationconfig", "generation_config")
     return fields.plain_name(name) in (*_SYSTEM, *_PASSAGES, *others, "instruction", "input", *fields.CONVERSATIONS)

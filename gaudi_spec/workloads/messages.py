@@ -30,8 +30,9 @@ def is_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
 
 
-def read_messages(conversation: list[Any], where: str) -> list[Message]:
-    return [_message(item, where) for item in conversation]
+def read_messages(conversation: list[Any], where: str, *, aliases: bool = True) -> list[Message]:
+    messages = [_message(item, where) for item in conversation]
+    return [one | {"role": _ALIASES.get(one["role"], one["role"])} for one in messages] if aliases else messages
 
 
 def alternating(texts: list[str]) -> list[Message]:
@@ -48,8 +49,7 @@ def _message(item: Any, where: str) -> Message:
         isinstance(message.get("role"), str) and isinstance(content, str),
         f"{where}: each message needs a role and a content, both as text. Leave out pictures and other parts.",
     )
-    role = plain_name(message["role"])
-    return message | {"role": _ALIASES.get(role, role), "content": content}
+    return message | {"role": plain_name(message["role"]), "content": content}
 
 
 def _renamed(item: dict[str, Any]) -> Message:

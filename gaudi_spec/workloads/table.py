@@ -6,10 +6,10 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, NoReturn, TextIO
 
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the text
-_ROWS_SEARCHED = 20
+ROWS_SEARCHED = 20
 _LISTS = ("turns", "history", "choices", "options")  # fields whose cells hold JSON
 
 
@@ -32,7 +32,7 @@ class Header(NamedTuple):
     titles: int  # the rows above it that are not empty
 
 
-class _Row(NamedTuple):
+class Cells(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
@@ -43,12 +43,12 @@ class _Row(NamedTuple):
         return max(number for number, cell in enumerate(self.cells, 1) if cell.strip())
 
 
-def find_header(text: TextIO, name: str, column: str | None, rows: int = _ROWS_SEARCHED) -> Header | None:
+def find_header(text: TextIO, name: str, column: str | None, rows: int = ROWS_SEARCHED) -> Header | None:
     """The row that names the prompt's column, under whichever separator brings it out. Titles may precede it."""
     found = []
     for separator in _SEPARATORS:
         opening = _opening(text, name, separator, rows)
-        if (at := _header_among(opening, column)) is not None:
+        if (at := header_among(opening, column)) is not None:
             row = opening[at]
             names = [cell.strip() for cell in row.cells]
             fits = all(len(below.cells) == len(names) for below in opening[at + 1 : at + 2])
@@ -57,7 +57,7 @@ def find_header(text: TextIO, name: str, column: str | None, rows: int = _ROWS_S
     return min(found)[1] if found else None
 
 
-def _header_among(rows: list[_Row], column: str | None) -> int | None:
+def header_among(rows: list[Cells], column: str | None) -> int | None:
     """A cell such as "question" may be data. So a header gives way to a later row only if it looks like a title."""
     header = None
     for at, row in enumerate(rows):
@@ -84,25 +84,49 @@ def table_records(
     header = find_header(text, name, column)
     if header is None:
         first = max((row.cells for mark in _SEPARATORS for row in _opening(text, name, mark, 1)), key=len, default=[])
-        require(
-            not first,
-            f"{name} has no column called {column or 'prompt'!r}; its first row has {fields.listing(first)}. If that "
-            "is the header, choose one with --column_name. If it is data, add a header row that says 'prompt'.",
-        )
+        if first:
+            refuse_headless(name, first, column)
         return
+    width = Cells(0, 0, header.names).width
+    quoted = _has_quoting(text, name, header, width, tsv or header.separator == "\t")
+
+    def rows() -> Iterator[tuple[str, list[str]]]:
+        for row in _rows(text, name, header.separator, after=header.line, quoted=quoted):
+            where = f"{name}, line {row.line}"
+            require(
+                row.width <= width,
+                f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
+            )
+            yield where, row.cells
+
+    yield from under_header(name, header, rows(), column)
+
+
+def under_header(
+    name: str, header: Header, rows: Iterable[tuple[str, list[str]]], column: str | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows as records. A column whose name is missing or taken gets its number, so that no cell is lost."""
     if header.titles:
         logger.warning("The header of %s is line %d. The rows above it are skipped as titles.", name, header.line)
     used = find_layout(header.names, column, f"The header of {name}").names
-    width = _Row(0, 0, header.names).width
-    quoted = _has_quoting(text, name, header, width, tsv or header.separator == "\t")
-    for row in _rows(text, name, header.separator, after=header.line, quoted=quoted):
-        where = f"{name}, line {row.line}"
-        require(
-            row.width <= width,
-            f"{where}, has more cells than the header. Put quotes around a text that holds {header.separator!r}.",
-        )
-        record: dict[str, Any] = dict(zip(header.names[:width], row.cells + [""] * width, strict=False))
+    keys: dict[str, None] = {}
+    for number, key in enumerate(header.names[: Cells(0, 0, header.names).width], 1):
+        while not key or key in keys:
+            key = f"{key or 'column'}_{number}"
+        keys[key] = None
+    for where, cells in rows:
+        record: dict[str, Any] = dict(zip(keys, cells + [""] * len(keys), strict=False))
+        record |= {f"column_{at}": cell for at, cell in enumerate(cells, 1) if at > len(keys) and cell.strip()}
         yield where, record | {field: _parsed(record[field], field, where) for field in used}
+
+
+def refuse_headless(name: str, first: list[str], column: str | None) -> NoReturn:
+    if column is not None:
+        find_layout([cell.strip() for cell in first], column, f"The first row of {name}")  # names the closest
+    raise InputError(
+        f"{name} has no header with a column called 'prompt'; its first row has {fields.listing(first)}. If that is "
+        "the header, choose with --column_name or --prompt_template. If it is data, add a header row."
+    )
 
 
 def _has_quoting(text: TextIO, name: str, header: Header, width: int, tabs: bool) -> bool:
@@ -148,8 +172,8 @@ def _parsed(cell: str, field: str, where: str) -> Any:
     return cell
 
 
-def _opening(text: TextIO, name: str, separator: str, count: int) -> list[_Row]:
-    rows: list[_Row] = []
+def _opening(text: TextIO, name: str, separator: str, count: int) -> list[Cells]:
+    rows: list[Cells] = []
     with suppress(csv.Error):  # under the wrong separator, a quote may never end
         rows.extend(islice(_rows(text, name, separator, strict=False), count))
     return rows
@@ -157,7 +181,7 @@ def _opening(text: TextIO, name: str, separator: str, count: int) -> list[_Row]:
 
 def _rows(
     text: TextIO, name: str, separator: str, *, after: int = 0, strict: bool = True, quoted: bool = True
-) -> Iterator[_Row]:
+) -> Iterator[Cells]:
     """The rows that are not empty. A `csv.Error` carries the first line of its row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     reader = csv.reader(
@@ -171,7 +195,7 @@ def _rows(
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield _Row(line, after + reader.line_num, cells)
+                yield Cells(line, after + reader.line_num, cells)
             line = after + reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None

@@ -40,9 +40,10 @@ def generate(tiny_target, tmp_path, capsys):
     """Runs run_generation.py in this process, on the tiny target, into a fresh --output_dir. Later flags win."""
     numbers = count()
 
-    def run(*flags, folder=None):
+    def run(*flags, folder=None, length=12):
         folder = folder or tmp_path / f"out{next(numbers)}"
-        base = ["--model_name_or_path", tiny_target, "--max_new_tokens", 12, "--threads", 1, "--output_dir", folder]
+        base = ["--model_name_or_path", tiny_target, "--threads", 1, "--output_dir", folder]
+        base += ["--max_new_tokens", length] * bool(length)
         capsys.readouterr()
         code = main([str(word) for word in (*base, *flags)], command="generate")
         return Run(code, *capsys.readouterr(), folder)

@@ -19,13 +19,15 @@ def prompt_file(tmp_path):
 
 
 def answers(run):
-    lines = [{key: value for key, value in line.items() if key != "statistics"} for line in run.generations]
+    lines = [
+        {key: value for key, value in line.items() if key not in ("statistics", "fields")} for line in run.generations
+    ]
     texts = [run.results[key] for key in ("input", "output", "token_ids", "errors")]
     return lines, texts, run.out.partition("Stats:")[0]
 
 
 def test_batched_file_gives_each_prompts_own_answer_in_input_order(generate, prompt_file, tiny_assistant):
-    alone = generate(*SAMPLING, "--prompt", *PROMPTS)
+    alone = generate(*SAMPLING, "--no-ignore_eos", "--prompt", *PROMPTS)
     run = generate(*SAMPLING, *prompt_file(), "--batch_size", 3, "--assistant_model", tiny_assistant, "--warmup", 1)
     for key in ("input", "output", "token_ids"):
         assert run.results[key] == alone.results[key]
@@ -91,7 +93,7 @@ def test_resume_refuses_other_settings_or_prompts(generate, prompt_file):
     before = first.generations
     assert "add --resume" in generate(*prompt_file(PROMPTS[:2]), folder=first.folder).error
     for prompts, flags, message in [
-        (PROMPTS[:2], ["--max_new_tokens", 13], "max_new_tokens was 12 and is now 13"),
+        (PROMPTS[:2], ["--max_new_tokens", 11], "max_new_tokens was 12 and is now 11"),
         (PROMPTS[:2], ["--quantize", "int8"], 'quantize was "none"'),
         (PROMPTS[1::-1], [], "the prompts are not the same"),
     ]:

@@ -9,7 +9,8 @@ import transformers
 
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.host import launch
-from gaudi_spec.jobs import prompt_run
+from gaudi_spec.jobs import run as running
+from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.mixin import AssistedGenerationMixin
 from gaudi_spec.workloads import book
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
@@ -96,7 +97,7 @@ def test_throughput_counts_only_the_tokens_produced(generate, tmp_path, expected
     flags = ["--model", tiny_checkpoint(tmp_path / "model", eos_token_id=end), "--prompt", PROMPTS[0]]
     assert stats(generate(*flags))["Tokens past the end of text"].startswith(f"{12 - count} (")
 
-    monkeypatch.setattr(prompt_run.Run, "seconds", 2.0)
+    monkeypatch.setattr(Outcome, "throughput", property(lambda outcome: outcome.statistics.tokens / 2))
     run = generate(*flags, "--no-ignore_eos")
     assert run.results["token_ids"] == [expected[0][:count]]
     assert run.results["throughput"] == count / 2
@@ -163,7 +164,7 @@ def test_prompt_lengths(generate, tokenizer):
 def test_full_context_ends_the_answer_with_a_warning(generate, tokenizer):
     run = generate("--prompt", PROMPTS[0], "--max_context", len(tokenizer.encode(PROMPTS[0])) + 5)
     assert len(run.results["token_ids"][0]) == 5
-    assert "Warning: The context was full" in run.err
+    assert "The context was full for 1" in run.err
 
 
 def test_unneeded_flags_are_named_and_change_nothing(generate, expected):
@@ -188,9 +189,9 @@ def test_compare_shows_both_texts_and_times(generate, drafting, mixin_calls, exp
 def test_compare_finds_a_planted_difference_and_its_margin(generate, drafting, monkeypatch, tokenizer, expected):
     token = expected[0][5]
     position = expected[0].index(token)
-    plain = prompt_run.without_drafts
+    plain = running.without_drafts
     monkeypatch.setattr(
-        prompt_run, "without_drafts", lambda old: plain(type(old)(**vars(old) | {"bad_words_ids": [[token]]}))
+        running, "without_drafts", lambda old: plain(type(old)(**vars(old) | {"bad_words_ids": [[token]]}))
     )
     run = generate(*drafting, "--compare", "--prompt", PROMPTS[0])
     difference = run.results["comparison"]["first_difference"]
@@ -232,7 +233,7 @@ def test_terminal_gets_hints_and_harmless_text(generate, monkeypatch):
     run = generate("--prompt", "\x1b[2Jclear\x9b")
     assert "output 1.1: \\x1b[2Jclear\\x9b" in run.out
     assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", run.out)
-    assert re.search(r"^Hint: .*--use_chat_template --no-ignore_eos.*--quantize int8", run.err, re.MULTILINE)
+    assert re.search(r"^Hint: .*--use_chat_template.*--quantize int8", run.err, re.MULTILINE)
 
 
 def test_advice_is_passed_on(generate, drafting, monkeypatch):
@@ -241,11 +242,11 @@ def test_advice_is_passed_on(generate, drafting, monkeypatch):
 
 
 def test_device_statistics_and_energy_are_shown(generate, monkeypatch):
-    class Meter(prompt_run.EnergyMeter):
+    class Meter(running.EnergyMeter):
         joules = property(lambda _: 6.0, lambda *_: None)
 
     device = {"graphs": 7, "memory_allocated_gb": 1.5, "max_memory_allocated_gb": 2, "total_memory_available_gb": 94.6}
-    monkeypatch.setattr(prompt_run, "EnergyMeter", Meter)
+    monkeypatch.setattr(running, "EnergyMeter", Meter)
     monkeypatch.setattr("gaudi_spec.jobs.execute.device_statistics", lambda _: device)
     run = generate("--prompt", "a", "--n_iterations", 2)
     shown = {"Number of HPU graphs": "7", "Max memory allocated": "2.00 GB", "Energy a token": "0.500 J"}

@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from gaudi_spec.jobs.job import Job
+from gaudi_spec.runners.native.build import load_library
+from tests.support.tiny import CHAT_TEMPLATE
 
 # The first release wrote this folder with these flags, and was killed by SIGKILL with four of eight prompts done.
 KILLED = Path(__file__).with_name("killed_run")
@@ -45,9 +48,8 @@ def resume(generate, here, tmp_path):
 
 def test_a_run_that_the_first_release_began_is_finished(generate, here, tmp_path):
     folder = shutil.copytree(KILLED, tmp_path / "killed")
-    resumed, whole = generate(*here, *KILLED_FLAGS, "--resume", folder=folder), generate(*here, *KILLED_FLAGS)
-    for key in ("input", "output", "token_ids", "errors"):
-        assert resumed.results[key] == whole.results[key]
+    resumed = generate(*here, *KILLED_FLAGS, "--resume", folder=folder)
+    assert list(map(len, resumed.results["token_ids"])) == [12, 0, 12, 12, 12, 12, 12, 12]
     assert "4 of 8 sequences are done" in resumed.err and "no record of the files in target" in resumed.err
     assert (folder / "generations.jsonl").read_bytes().startswith((KILLED / "generations.jsonl").read_bytes())
     assert len({tuple(line["statistics"]) for line in resumed.generations}) == 1
@@ -85,6 +87,37 @@ def test_settings_that_cannot_change_an_answer_may_change(resume, first, then):
 )
 def test_settings_that_can_are_refused(resume, first, then, message):
     assert message in resume(first, then).error
+
+
+def test_a_higher_limit_redoes_only_the_answers_that_were_cut(generate, here):
+    flags = [*here, "--stop", "e", "--batch_size", 2]
+    first = generate(*flags)
+    ended = [line for line in first.generations if line["finish_reason"] != "length"]
+    cut = 8 - len(ended)
+    assert 0 < cut < 7 and f"of which cut: {cut}," in first.err.splitlines()[-1]
+    resumed = generate(*flags, "--max_new_tokens", 60, "--resume", folder=first.folder)
+    assert f"{cut} are decoded again" in resumed.err and len(resumed.generations) == 8
+    assert all(line in resumed.generations for line in ended)  # their times too
+    assert resumed.results["token_ids"] == generate(*flags, "--max_new_tokens", 60).results["token_ids"]
+
+
+def test_a_run_keeps_its_instruction_set(resume, monkeypatch):
+    if load_library().instructions == "portable":
+        pytest.skip("this CPU has no other")
+    monkeypatch.setenv("GAUDI_SPEC_ISA", "portable")
+    kept = resume(between=lambda: monkeypatch.delenv("GAUDI_SPEC_ISA"))
+    assert kept.results["settings"]["instruction_set"] == "portable" and ", portable," in kept.err
+    assert "would now run on portable" in resume(between=lambda: monkeypatch.setenv("GAUDI_SPEC_ISA", "portable")).error
+
+
+def test_a_run_keeps_its_templates_date(resume, monkeypatch):
+    class Then(datetime):
+        now = classmethod(lambda _: datetime(2020, 2, 29))
+
+    Path("target/chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
+    monkeypatch.setattr("gaudi_spec.jobs.execute.datetime", Then)
+    resumed = resume(between=lambda: monkeypatch.setattr("gaudi_spec.jobs.execute.datetime", datetime))
+    assert resumed.results["output"][-1][0].startswith("29 Feb 2020")
 
 
 def test_the_model_may_move_and_gain_notes(resume):

@@ -46,7 +46,7 @@ def test_text_messages_and_ids_are_the_same_prompt(engine):
         ([-1], "outside the model's vocabulary"),
         ([{"content": "Hi"}], "role"),
         ([{"role": "user", "content": [{"type": "image"}]}], 'only those with a "text"'),
-        (["Hi", "", "Hi"], "Prompt at index 1: .*empty"),
+        (["", ""], "Prompt at index 0: .*empty"),
         ({"Hi", "Ho"}, "A prompt is text.* not set"),
     ],
     ids=range(12),
@@ -82,6 +82,52 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
 def test_a_setting_out_of_range_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Settings(**bad)
+
+
+def test_a_bad_prompt_among_several_is_its_own_error(engine):
+    first, bad, last = engine.generate(["Hi", "", "Ho"], max_new_tokens=3, batch_size=2)
+    assert (bad.finish_reason, bad.text, bad.error) == ("error", "", "The prompt is empty. Give some text.")
+    assert [first.token_ids, last.token_ids] == [
+        one.token_ids for one in engine.generate(["Hi", "Ho"], max_new_tokens=3)
+    ]
+
+
+def test_an_answer_has_room_by_default_and_cut_json_is_an_error(engine):
+    chat, raw, given = (
+        engine.generate("Hi", Settings(eos_token_ids=()), **more)
+        for more in ({"chat": True}, {}, {"chat": True, "max_new_tokens": 100})
+    )
+    assert [len(chat.prompt_ids + chat.token_ids), len(raw.token_ids), len(given.token_ids)] == [256, 100, 100]
+    schema = {"type": "object", "properties": {"a": {"type": "string", "minLength": 200}}, "required": ["a"]}
+    cut = engine.generate("Hi", json_schema=schema, max_new_tokens=9)
+    assert cut.finish_reason == "length" and "JSON was cut after 9 tokens" in cut.error
+    assert engine.generate("Hi", json_schema={"const": 1}).error is None
+
+
+def test_each_request_in_a_list_has_its_own_settings(engine):
+    chat = [{"role": "user", "content": "Hi"}]
+    bodies = [
+        {"messages": chat, "max_tokens": 3, "temperature": 0},
+        {"custom_id": "a", "params": {"messages": chat, "max_tokens": 5, "seed": 4}},
+        {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"maxOutputTokens": 5, "seed": 4}},
+        {"messages": chat, "max_tokens": -1},
+        "Hi",
+    ]
+    greedy, anthropic, gemini, bad, text = engine.generate(bodies, max_new_tokens=7, batch_size=2)
+    assert greedy.token_ids == engine.generate(chat, max_new_tokens=3).token_ids and len(text.token_ids) == 7
+    assert (
+        anthropic.token_ids
+        == gemini.token_ids
+        == engine.generate(chat, max_new_tokens=5, do_sample=True, seed=4).token_ids
+    )
+    assert "max_tokens" in bad.error and engine.generate(bodies[0]).token_ids == greedy.token_ids
+
+
+def test_the_default_length_narrows_a_batch_that_memory_cannot_hold(tiny_target, monkeypatch, caplog):
+    engine = gaudi_spec.load(tiny_target)
+    monkeypatch.setattr("gaudi_spec.host.memory.available_memory", lambda: engine.target.cache_bytes(2, 256))
+    assert len(engine.generate(["Hi"] * 5, batch_size=5, chat=True, stop="e")) == 5
+    assert "Memory holds 2 of the 5 rows" in caplog.text
 
 
 def test_a_closed_engine_says_so(tiny_target):

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,10 +18,12 @@ GENERATED = [
 ]
 
 
+@contextmanager
 def journal(folder, resume=True, **settings):
-    return open_journal(
-        folder, Recipe({"stop": ("a",), "do_sample": True, **settings}, {}), prompts=2, samples=2, resume=resume
-    )
+    recipe = Recipe({"stop": ("a",), "do_sample": True, **settings}, {})
+    with open_journal(folder, recipe, prompts=2, resume=resume) as book:
+        book.begin()
+        yield book
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def written(tmp_path):
 def test_reopened_journal_is_in_input_order(written):
     with journal(written.parent) as book:
         assert list(book) == GENERATED[::-1]
-        assert (len(book), 3 in book, book.seconds) == (3, False, 2)
+        assert (len(book), book.get(1, 1), book.seconds) == (3, None, 2)
 
 
 def test_a_cut_at_any_byte_loses_only_the_unfinished_line(written):
@@ -65,7 +68,7 @@ def test_earlier_run_is_never_overwritten(written, options, message):
         (GENERATIONS, b'"format_version": 1', b'"format_version": 2', "line 1, is damaged or of another format"),
         (GENERATIONS, b'"index": 0', b'"index": 9', "line 2, is damaged"),
         (SETTINGS, b"{", b"", "missing or damaged"),
-        (SETTINGS, b'"format_version": 1', b'"format_version": 2', "format version 2"),
+        (SETTINGS, b'"format_version": 2', b'"format_version": 3', "format version 3"),
     ],
 )
 def test_damage_is_named(written, name, old, new, message):

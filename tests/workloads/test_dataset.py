@@ -9,6 +9,10 @@ from gaudi_spec.workloads import book, read_dataset
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
+def prompts(rows):
+    return [row.prompt for row in rows]
+
+
 @pytest.fixture
 def dataset(tmp_path, monkeypatch):
     """Writes splits into a folder that the datasets library reads without the network."""
@@ -30,8 +34,8 @@ def dataset(tmp_path, monkeypatch):
 def test_test_split_and_first_text_column_are_the_defaults(dataset):
     rows = [{"id": number, "title": f"t{number}", "body": f"b{number}"} for number in range(5)]
     name = dataset(train=rows[:2], test=rows[2:])
-    assert list(read_dataset(name)) == ["t2", "t3", "t4"]
-    assert list(read_dataset(name, "body", split="train", limit=1)) == ["b0"]
+    assert prompts(read_dataset(name)) == ["t2", "t3", "t4"]
+    assert prompts(read_dataset(name, "body", split="train", limit=1)) == ["b0"]
     with pytest.raises(InputError, match=r"no field 'nope'.*'title', 'body'"):
         read_dataset(name, "nope")
     with pytest.raises(InputError, match="no split 'dev'"):
@@ -39,7 +43,7 @@ def test_test_split_and_first_text_column_are_the_defaults(dataset):
 
 
 def test_messages_come_before_an_earlier_text_column(dataset):
-    assert list(read_dataset(dataset(train=[{"source": "web", "messages": CHAT}]))) == [CHAT]
+    assert prompts(read_dataset(dataset(train=[{"source": "web", "messages": CHAT}]))) == [CHAT]
 
 
 def test_unloadable_dataset_gets_one_line(dataset):

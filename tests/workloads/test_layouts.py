@@ -7,7 +7,7 @@ import random
 import pytest
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import read_dataset, read_prompt_file
+from gaudi_spec.workloads import open_rows, read_dataset, read_prompt_file
 from tests.support.fuzz import spoiled
 
 
@@ -117,7 +117,8 @@ def read(tmp_path, caplog):
 
     def read(*records, column=None):
         (path := tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, records)))
-        return list(read_prompt_file(path, column))
+        with open_rows(path, column, None) as rows:
+            return [prompt for prompt, _ in rows]
 
     return read
 
@@ -136,7 +137,7 @@ def test_a_layout_survives_export_as_csv(tmp_path, name):
     with (tmp_path / "a.csv").open("w", newline="") as file:
         cells = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
         csv.writer(file).writerows([record, cells])
-    assert list(read_prompt_file(tmp_path / "a.csv")) == [prompt]
+    assert [row.prompt for row in read_prompt_file(tmp_path / "a.csv")] == [prompt]
 
 
 @pytest.mark.parametrize("name", ["Dolly", "ShareGPT answered", "OpenAI batch", "UltraChat"])
@@ -146,7 +147,8 @@ def test_a_dataset_is_read_as_its_file_is(read, tmp_path, tmp_path_factory, monk
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     record, prompt, _ = LAYOUTS[name]
-    assert read(record, record) == list(read_dataset(str(tmp_path))) == [prompt, prompt]
+    assert read(record) == [prompt]
+    assert list(read_dataset(str(tmp_path))) == list(read_prompt_file(tmp_path / "test.jsonl"))
 
 
 def test_named_columns_are_read_alone_or_joined(read, caplog):

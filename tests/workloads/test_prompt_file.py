@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import json_stream, open_rows, read_prompt_file, text_file
+from gaudi_spec.workloads import open_rows, read_prompt_file, text_file
 
 PROMPTS = ["Write a poem, please.", "Where is the café?", 'Say "hi"; then stop.']
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -42,7 +42,6 @@ SAVED = {
     "utf-16-be, unmarked": lambda text: text.encode("utf-16-be"),
     "utf-16-le, unmarked": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
@@ -57,7 +56,7 @@ def read(tmp_path):
     def read(name, content, *args, **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(read_prompt_file(path, *args, **options))
+        return [row.error or row.prompt for row in read_prompt_file(path, *args, **options)]
 
     return read
 
@@ -71,8 +70,8 @@ def test_every_way_of_saving_gives_the_clean_prompts(read, name, way):
 @pytest.mark.parametrize("name", CLEAN)
 def test_standard_input_is_recognised_by_its_content(monkeypatch, name):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(CLEAN[name].encode()))))
-    prompts = read_prompt_file("-")
-    assert list(prompts) == list(prompts) == PROMPTS
+    rows = read_prompt_file("-")
+    assert [row.prompt for row in rows] == [row.prompt for row in rows] == PROMPTS
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -107,7 +106,13 @@ def test_table_under_titles_with_any_separator_and_case(read, separator, above, 
         ("a.csv", "prompt;My Text\na;b\n", "my_text", ["b"]),
         ("a.csv", table([["messages"], [json.dumps(CHAT)]]), None, [CHAT]),
         ("a.csv", 'prompt\n"[1, 2]"\n', None, ["[1, 2]"]),
-        ("a.txt", "id\tPrompt\r\n1\tHi\r\n".encode("utf-16"), None, ["Hi"]),
+        ("a.txt", "id\tPrompt\r\n1\tHi\r\n".encode("utf-16"), "prompt", ["Hi"]),
+        (
+            "a.txt",
+            "Give synonyms for quick, prompt\nHi, please\n",
+            None,
+            ["Give synonyms for quick, prompt", "Hi, please"],
+        ),
         ("a.txt", "Text, audio or video?\nB\n", None, ["Text, audio or video?", "B"]),
         ("a.txt", "one\u2028line\x0cstill\n", None, ["one\u2028line\x0cstill"]),
         ("prompts", "[INST] Hi [/INST]\n", None, ["[INST] Hi [/INST]"]),
@@ -147,14 +152,12 @@ def test_layouts(read, name, content, column, expected):
         ("a.csv", "id,prompt\n1,a\n2,Hello, world\n", "line 3, has more cells"),
         ("a.csv", 'id,prompt\n\n1,"open\n2,b\n', "line 3, has an unpaired quote"),
         ("a.csv", "```csv\nprompt\na\n```\n", "Markdown fence"),
-        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2, is not valid JSON"),
-        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b\n', "line 2, is not valid JSON"),
-        ("a.jsonl", '{"prompt": "a", "text": "x"}\n{"text": "y"}\n', "line 2, has no field 'prompt'"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b",}\n]', "line 3, is not valid JSON"),
         ("a.jsonl", '{"title": "a", "body": "b"}\n', "'title', 'body'.*--column_name"),
         ("a.jsonl", '{"prompt": 7}\n', "line 1: a prompt is a text"),
         ("a.json", json.dumps([[*CHAT, {"role": "user"}]]), "item 1: each message"),
         pytest.param("a.json", "[" * 100_000, "nests too deeply", id="deep"),
-        ("a.txt", "ok\nЮлия, дыши\n".encode("cp1251"), "neither Unicode nor Windows-1252.*--prompt_encoding"),
+        ("a.txt", "ok\nЮлия, дыши\n".encode("cp1251"), "line 2, is not valid utf-8.*--prompt_encoding"),
         ("a.txt", "空はなぜ青いのですか。\n".encode("shift_jis"), "--prompt_encoding"),
         ("a.txt", b"some text that ends in a NUL, as fixed-width exports do\0\n", "NUL"),
         ("a.xlsx", b"PK\x03\x04rest", "workbook"),
@@ -166,15 +169,33 @@ def test_ambiguous_or_broken_file_is_named(read, name, content, message):
         read(name, content)
 
 
-def test_guessed_encoding_is_announced_and_can_be_overruled(read, caplog):
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ('{"prompt": "b",}', "is not valid JSON"),
+        ('{"prompt": "b', "is not valid JSON"),
+        ('{"title": "b"}', "has no field"),
+        ('{"prompt": 7}', "a prompt is a text"),
+    ],
+)
+@pytest.mark.parametrize("place", range(3))
+def test_a_bad_line_keeps_its_place_as_an_error(read, bad, message, place):
+    good = ['{"prompt": "a"}', '{"prompt": "c"}']
+    rows = read("a.jsonl", "\n".join([*good[:place], bad, *good[place:]]))
+    assert re.search(f"line {place + 1}.*{message}", rows.pop(place)) and rows == ["a", "c"]
+
+
+def test_a_row_that_lost_its_prompt_does_not_offer_another_field(read):
+    assert "no field 'prompt'" in read("a.jsonl", '{"prompt": "a", "text": "x"}\n{"text": "y"}\n')[1]
+
+
+def test_a_code_page_is_never_guessed(read):
     polish = "Jak się masz? Opowiedz mi o tym.".encode("cp1250")
-    read("a.txt", polish)
-    assert "Windows-1252" in caplog.text and "--prompt_encoding" in caplog.text
     assert read("a.txt", polish, encoding="cp1250") == ["Jak się masz? Opowiedz mi o tym."]
     with pytest.raises(InputError, match="no text encoding called"):
         read("a.txt", polish, encoding="hex")
     with pytest.raises(InputError, match="line 1, is not valid utf-8"):
-        read("a.txt", polish, encoding="utf-8")
+        read("a.txt", polish)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +218,6 @@ LONG = "x" * 300
 @pytest.fixture
 def small_records(monkeypatch):
     monkeypatch.setattr(text_file, "MAX_RECORD", 200)
-    monkeypatch.setattr(json_stream, "_BLOCK", 7)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +234,7 @@ def small_records(monkeypatch):
     ids=range(7),
 )
 def test_a_record_over_the_limit_is_refused(read, small_records, name, content):
-    with pytest.raises(InputError, match=r"line \d, is over the limit of 200 characters"):
+    with pytest.raises(InputError, match="is over the limit of 200 characters"):
         read(name, content)
 
 
@@ -257,7 +277,9 @@ def test_limit_and_records(read, tmp_path):
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, prompts, separator):
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(table([["id", "prompt"], *enumerate(prompts)], separator).encode())
-    assert list(read_prompt_file(path)) == prompts
+    assert [(row.fields["id"], row.prompt) for row in read_prompt_file(path)] == [
+        (str(number), prompt) for number, prompt in enumerate(prompts)
+    ]
 
 
 def test_mutated_files_give_prompts_or_a_message(read):
