@@ -49,6 +49,8 @@ test_others() {
     .venv-openvino/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/runners/openvino
     tests/drafters/make_env.sh
     .venv-speculators/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/drafters
+    tests/models/make_oracles.sh
+    ORACLES=.venv-oracles .venv/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider -m oracles tests/models
 }
 
 side_by_side install_main install_gaudi

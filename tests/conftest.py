@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if trainer or item.get_closest_marker("speculators_env"):
             return trainer and bool(item.get_closest_marker("speculators_env"))
+        if item.get_closest_marker("oracles"):
+            return "ORACLES" in os.environ
         if item.get_closest_marker("openvino_env"):
             return exporter
         return bool(item.get_closest_marker("both_envs")) or second == bool(item.get_closest_marker("gaudi_env"))

@@ -76,9 +76,12 @@ def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssis
     """`choice` is the target's. None if the name is "auto" and none is found, which leaves lookup."""
     if name != "auto" or user_path(name).is_dir():
         return _prepare_named(name, target, choice)
+    from gaudi_spec.models.checkpoint import drafters_beside
+
     known = {
         None if why_no_mtp(target) else "mtp": "the target's own layer",
-        find_drafter(target.name): "a drafter that was trained for the target",
+        **dict.fromkeys(drafters_beside(target, choice.options), "a drafter that was published with the target"),
+        find_drafter(target.name, target.from_hub): "a drafter that was trained for the target",
         find_sibling(target.name): "a small sibling of the target",
     }
     for found, what in known.items():

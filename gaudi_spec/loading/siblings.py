@@ -12,6 +12,7 @@ _DRAFTERS = (
     (r"(?:Meta-)?Llama-3\.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
     (r"(gemma-4-(?:E2B|E4B|12B|26B-A4B|31B)-it)", r"google/\1-assistant"),
 )
+_PUBLISHERS = ("qwen", "openai", "meta-llama", "google", "unsloth")  # the last has copies
 
 # A pattern for the target's name, and its assistant, which takes the pattern's groups. Targets that are less than
 # about six times their sibling's size are left out, since it would cost more than it saves.
@@ -28,7 +29,10 @@ _SIBLINGS = (
 )
 
 
-def find_drafter(target: str) -> str | None:
+def find_drafter(target: str, from_hub: bool = False) -> str | None:
+    """On the Hub, a model of the same name from another owner is usually a fine-tune."""
+    if from_hub and target.partition("/")[0].lower() not in _PUBLISHERS:
+        return None
     matches = ((re.fullmatch(pattern, PurePath(target).name), drafter) for pattern, drafter in _DRAFTERS)
     return next((match.expand(drafter) for match, drafter in matches if match), None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.loading.choose import Choice
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from gaudi_spec.models.checkpoint import Checkpoint
     from gaudi_spec.models.trained.spec import DrafterSpec
     from gaudi_spec.runners.base import Runner
@@ -29,6 +32,7 @@ class PreparedDrafter:
     choice: Choice  # the target's
     prefix: str = ""  # of its tensors' names
     optional: bool = False  # it was not asked for by name, so lookup may take its place
+    tensors: Mapping[str, Tensor] | None = None  # those of a GGUF file, which has been read already
     tokenizer: None = None  # it has the target's
 
     def checked(self) -> PreparedDrafter:
@@ -41,13 +45,15 @@ class PreparedDrafter:
     def fetch(self) -> PreparedDrafter:
         from gaudi_spec.models.checkpoint import fetch_weights
 
-        return replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
+        return self if self.tensors else replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
 
     def load(self, target: Runner) -> TrainedRunner | None:
         from gaudi_spec.models.checkpoint import fetch_weights, open_drafter_weights, open_weights
         from gaudi_spec.models.trained.tensors import DrafterTensors
 
-        tensors = DrafterTensors(self.name, self.spec, open_drafter_weights(self.checkpoint), self.prefix)
+        tensors = DrafterTensors(
+            self.name, self.spec, self.tensors or open_drafter_weights(self.checkpoint), self.prefix
+        )
         backend, options = self.choice.drafter_backend(target), self.choice.options
         try:
             backend.check_drafter(self.spec, options)  # again, since the target may have gone to another runner
@@ -70,10 +76,15 @@ def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: Choice) 
     from gaudi_spec.models.checkpoint import stored_config
     from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
 
-    if not is_trained_drafter(stored := stored_config(checkpoint)):
+    stored, tensors, text = stored_config(checkpoint), None, target.config.get_text_config()
+    if checkpoint.weight_files:
+        from gaudi_spec.models.gguf.drafter import read_gguf_drafter
+
+        stored, tensors = read_gguf_drafter(checkpoint.weight_files, text.vocab_size) or ({}, None)
+    if not is_trained_drafter(stored):
         return None
-    spec = read_drafter(checkpoint.name, stored, target.config.get_text_config())
-    return PreparedDrafter(checkpoint.name, checkpoint, target, spec, choice).checked()
+    spec = read_drafter(checkpoint.name, stored, text)
+    return PreparedDrafter(checkpoint.name, checkpoint, target, spec, choice, tensors=tensors).checked()
 
 
 def why_no_mtp(target: Checkpoint) -> str | None:

@@ -112,6 +112,16 @@ def _find_gguf(source: str, quant: str | None, folder: Path, from_hub: bool, opt
     return naming.choose(source, hub.list_files(source, folder, options.token), quant) or ""
 
 
+def drafters_beside(checkpoint: Checkpoint, options: LoadOptions) -> list[str]:
+    """The names of the GGUF drafters that were published with a GGUF model, best first."""
+    if not checkpoint.gguf:
+        return []
+    source, folder = naming.split_quant(checkpoint.name)[0], checkpoint.path
+    files = hub.list_files(source, folder, options.token) if checkpoint.from_hub else naming.in_folder(folder)
+    found = naming.drafters_beside(checkpoint.weight_files[0].name, files)
+    return [f"{source}:{file}" if checkpoint.from_hub else str(folder / file) for file in found]
+
+
 def stored_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """A located model's config.json. Empty for GGUF, or if it cannot be read, which `read_config` explains."""
     try:
@@ -281,7 +291,8 @@ def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
 
 def load_generation_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder_of("generation_config.json")
-    if not (folder / "generation_config.json").is_file() or (checkpoint.gguf and folder == checkpoint.path):
+    file = folder / "generation_config.json"
+    if not (file.is_file() and file.read_bytes().strip()) or (checkpoint.gguf and folder == checkpoint.path):
         return transformers.GenerationConfig.from_model_config(checkpoint.wrapper or checkpoint.config)
     try:
         return transformers.GenerationConfig.from_pretrained(folder)
@@ -303,7 +314,7 @@ def _shards(checkpoint: Checkpoint, name: str) -> list[str]:
         return [name]
     try:
         names = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
-        if names and all(Path(shard).name == shard for shard in names):
+        if names and not any(Path(shard).is_absolute() or ".." in Path(shard).parts for shard in names):
             return names
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass

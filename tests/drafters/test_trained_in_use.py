@@ -111,6 +111,7 @@ def test_auto_prefers_a_known_drafter_to_a_sibling_unless_it_cannot_be_used(draf
 def test_a_known_drafter_is_only_for_the_very_target():
     assert siblings.find_drafter("Qwen/Qwen3-4B") == "z-lab/Qwen3-4B-DFlash-b16"
     assert siblings.find_drafter("/models/gemma-4-E2B-it/") == "google/gemma-4-E2B-it-assistant"
+    assert siblings.find_drafter("someone/Qwen3-4B", from_hub=True) is None
     assert siblings.find_drafter("Qwen/Qwen3-4B-Base") is None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import gaudi_spec
 from gaudi_spec import GaudiSpecError
@@ -171,3 +171,16 @@ def test_an_assistant_with_the_targets_tokenizer_file_does_not_load_it(tiny_targ
     for folder, shared in ((tiny_assistant, True), (other, False)):
         helper = loading.prepare(str(tiny_target), str(folder), LoadOptions()).assistant
         assert (helper.tokenizer is None) == shared
+
+
+@pytest.mark.parametrize("runner", ["native", "torch"])
+def test_shards_in_a_subfolder_and_an_empty_generation_config_are_read(tmp_path, runner):
+    tiny_checkpoint(tmp_path)
+    (tmp_path / "weights").mkdir()
+    shard = (tmp_path / "model.safetensors").rename(tmp_path / "weights/part-1.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), "weights/part-1.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "generation_config.json").write_text("")
+    engine = gaudi_spec.load(tmp_path, runner=runner, device="cpu")
+    answer = engine.generate([5, 6], max_new_tokens=4, ignore_eos=True)
+    assert (answer.token_ids, engine.prompts.eos_token_ids) == (greedy_reference(tiny_model(), [5, 6], 4), (0,))

@@ -15,6 +15,7 @@ from torch import Tensor
 from gaudi_spec.models.quantized.matrix import GROUP, Codes, Grid, Matrix, in_whole_groups, join
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+_INTEGERS = {Kind.I32: torch.int32, Kind.I64: torch.int64}  # of a drafter's table of tokens
 # A block of these ends in its codes, in runs of so many bytes: first their lower halves, and then the upper ones.
 _FOUR_BITS = {
     Kind.Q4_0: (16, Grid.SYMMETRIC, None),
@@ -32,6 +33,7 @@ class Blocks(Matrix):
 
     data: np.ndarray  # bytes: [..., rows, the bytes of a row]
     kind: Kind
+    factor: np.ndarray | None = None  # of all the weights, or of each expert's
 
     def __post_init__(self) -> None:
         self.shape = gguf.quant_shape_from_byte_shape(self.data.shape, self.kind)  # type: ignore[assignment]
@@ -43,7 +45,8 @@ class Blocks(Matrix):
         return cls(np.atleast_1d(tensor.data).view(np.uint8), tensor.tensor_type)
 
     def __getitem__(self, index: object) -> Blocks:
-        return replace(self, data=self.data[index])  # type: ignore[call-overload]
+        factor = self.factor[index] if self.factor is not None and self.factor.ndim else self.factor  # type: ignore[call-overload]
+        return replace(self, data=self.data[index], factor=factor)  # type: ignore[call-overload]
 
     @property
     def readable(self) -> bool:
@@ -73,6 +76,12 @@ class Blocks(Matrix):
         return Codes(codes, steps, first + 8 * steps if self.storage == Grid.SHIFTED else None)
 
     def _decode(self, data: np.ndarray) -> Tensor:
+        weights = self._unscaled(data)
+        return weights if self.factor is None else weights * torch.tensor(self.factor)[..., None, None]
+
+    def _unscaled(self, data: np.ndarray) -> Tensor:
+        if self.kind in _INTEGERS:
+            return torch.from_numpy(data).view(_INTEGERS[self.kind]).long()
         if self.kind in _FLOATS:
             return torch.from_numpy(data).view(_FLOATS[self.kind]).float()
         with np.errstate(all="ignore"):  # a NaN among the weights is reported where it reaches the logits

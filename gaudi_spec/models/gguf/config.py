@@ -17,12 +17,14 @@ from gaudi_spec.models.gguf.blocks import Blocks
 Settings = dict[str, Any]
 _REQUIRED = object()
 _MAX_EXPERTS = 4096
+_MAX_LAYERS = 256  # beyond its tensors: an MTP layer's own file states all the target's
 _MAX_SIZE = 1 << 25  # of a context too
 # They repeat what other keys or the tensors say, or bear only on images.
 _IDLE_KEYS = (
     *("vocab_size", "attention.value_length", "rope.dimension_sections", "rope.scaling.finetuned", "vision.", "mm."),
     *("feed_forward_length", "expert_feed_forward_length", "expert_count", "expert_used_count", "n_deepstack_layers"),
     *("rope.scaling.original_context_length", "rope.dimension_count_swa", "rope.freq_base_swa"),
+    *("audio.", "vision_", "image_token_id", "mrope_sections", "rope.mrope_", "rope.scaling.extrapolation_factor"),
 )
 
 
@@ -58,7 +60,7 @@ class Keys:
     def layers(self) -> int:
         """An MTP layer is counted among the blocks."""
         layers = self("block_count") - self("nextn_predict_layers", 0)
-        if not 0 < layers < len(self.tensors):
+        if not 0 < layers < max(len(self.tensors), _MAX_LAYERS):
             raise ValueError(f"it has {len(self.tensors)} tensors for {layers} layers")
         return layers
 
@@ -84,9 +86,23 @@ def read_settings(key: Keys) -> Settings:
         raise ValueError("it lacks the tensor token_embd.weight")
     if not 0 <= key("expert_used_count", 0) <= key("expert_count", 0) <= _MAX_EXPERTS:
         raise ValueError("its numbers of experts make no sense")
+    usual = _sizes(key) | {"vocab_size": key.tensors["token_embd.weight"].shape[0]}
+    own = _FAMILIES[key.architecture](key)
+    turned = key("rope.dimension_count", key.head_size)
+    if turned > key.head_size or (turned < key.head_size and "partial_rotary_factor" not in own):
+        raise Unsupported(f"RoPE on {turned} of a head's {key.head_size} channels")
+    return usual | own
+
+
+def read_layer_settings(key: Keys) -> Settings:
+    """For a drafter, whose layers are like Llama's or Qwen3's."""
+    windows = _windows(key, key.layers + 1) if key("attention.sliding_window", 0) else {}
+    return _sizes(key) | windows | _rope(key) | {"partial_rotary_factor": _turned_share(key)}
+
+
+def _sizes(key: Keys) -> Settings:
     heads = key("attention.head_count")
-    usual = {
-        "vocab_size": key.tensors["token_embd.weight"].shape[0],
+    return {
         "max_position_embeddings": key("context_length"),
         "hidden_size": key("embedding_length"),
         "intermediate_size": max(key.by_layer("feed_forward_length", 0)),
@@ -98,11 +114,6 @@ def read_settings(key: Keys) -> Settings:
         "tie_word_embeddings": "output.weight" not in key.tensors,
         "attention_bias": key.has("attn_output.bias"),
     }
-    own = _FAMILIES[key.architecture](key)
-    turned = key("rope.dimension_count", key.head_size)
-    if turned > key.head_size or (turned < key.head_size and "partial_rotary_factor" not in own):
-        raise Unsupported(f"RoPE on {turned} of a head's {key.head_size} channels")
-    return usual | own
 
 
 def _llama(key: Keys) -> Settings:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from gaudi_spec.errors import InputError, first_line
+from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.models.gguf import ollama
 from gaudi_spec.models.gguf.config import Keys, Unsupported, read_settings
 from gaudi_spec.models.gguf.reader import AGAIN, read
 from gaudi_spec.models.gguf.tensors import restore
@@ -26,11 +27,15 @@ class GgufModel:
     def __init__(self, files: Sequence[Path]) -> None:
         self._file = files[0]
         metadata, stored = read(files)
-        with self._plain_errors():
+        with plain_errors(self._file):
+            drafts = is_drafter(metadata, stored)
+        require(not drafts, f"{files[0]} is a trained drafter. Give its target, and it as --assistant_model.")
+        with plain_errors(self._file):
             if (kind := metadata.get("general.type", "model")) != "model":
                 raise Unsupported(f"no model, but an {kind!s:.40}")
             if any(key.startswith("prism.hadamard") for key in metadata):
                 raise Unsupported("weights that are rotated")
+            metadata, stored = ollama.translate(metadata, stored)
             key = Keys(metadata, stored)
             settings, self._vocabulary = read_settings(key), Vocabulary(metadata)
             if settings["model_type"] not in transformers.CONFIG_MAPPING:
@@ -51,18 +56,24 @@ class GgufModel:
         return transformers.AutoConfig.for_model(**copy.deepcopy(self._settings))
 
     def tokenizer(self) -> Any:
-        with self._plain_errors():
+        with plain_errors(self._file):
             return self._vocabulary.tokenizer()
 
-    @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
-        """A damaged value may trip up transformers or tokenizers in any way."""
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                yield
-        except Unsupported as error:
-            raise InputError(f"{self._file} has {error}. Give the model that it was made from.") from None
-        except Exception as error:
-            reason = f"it lacks {error}." if isinstance(error, KeyError) else first_line(error)
-            raise InputError(f"{self._file} is damaged: {reason} {AGAIN}") from None
+
+def is_drafter(metadata: Mapping[str, Any], tensors: Collection[str]) -> bool:
+    only_mtp = "blk.0.attn_norm.weight" not in tensors and any(".nextn." in name for name in tensors)
+    return only_mtp or metadata["general.architecture"] in ("eagle3", "dflash", "gemma4-assistant")
+
+
+@contextmanager
+def plain_errors(file: Path) -> Iterator[None]:
+    """A damaged value may trip up transformers or tokenizers in any way."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Unsupported as error:
+        raise InputError(f"{file} has {error}. Give the model that it was made from.") from None
+    except Exception as error:
+        reason = f"it lacks {error}." if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{file} is damaged: {reason} {AGAIN}") from None

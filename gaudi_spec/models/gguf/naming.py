@@ -11,7 +11,9 @@ from gaudi_spec.errors import InputError, require
 from gaudi_spec.host.files import user_path
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|^mtp-|(^|[-.])imatrix\.gguf$|^\.", re.IGNORECASE)  # published beside a model
+_COMPANION = re.compile(r"mmproj|(^|[-.])imatrix\.gguf$|^\.", re.IGNORECASE)  # published beside a model
+_DRAFTERS = ("mtp-", "dspark-", "dflash-", "eagle3-")  # as llama.cpp names them, in our order of choice
+_QUANT = re.compile(r"([-._](ud|i?q\d\w*|b?f16|f32|(mx|nv)fp4\w*))*\.gguf$")
 _USUAL = "Q4_K_M"  # llama.cpp's choice too
 
 
@@ -39,8 +41,10 @@ def in_folder(folder: Path) -> list[str]:
 
 def choose(source: str, files: Iterable[str], quant: str | None) -> str | None:
     """The model's file, or its first part. None if there is no GGUF at all, and none was asked for."""
-    named = (file for file in files if file.lower().endswith(".gguf"))
-    models = sorted({parts(file)[0] for file in named if not _COMPANION.search(PurePosixPath(file).name)})
+    listed = _first_parts(files)
+    if named := [file for file in listed if quant and file.lower() == quant.lower()]:
+        return named[0]
+    models = [file for file in listed if not _name(file).startswith(_DRAFTERS)] or listed
     require(models or not quant, f"{source} has no GGUF files. Drop :{quant}.")
     if not quant and len(models) < 2:
         return next(iter(models), None)
@@ -52,6 +56,26 @@ def choose(source: str, files: Iterable[str], quant: str | None) -> str | None:
     choices = fitting or models
     problem = f"has {'several' if fitting else 'no'} {quant} files" if quant else "has several GGUF files"
     raise InputError(f"{source} {problem}. Name one, as in {source}:{choices[0]}. It has {', '.join(choices[:40])}.")
+
+
+def drafters_beside(model: str, files: Iterable[str]) -> list[str]:
+    """The files that are named after this model with a drafter's prefix, best first. Their quantization may differ."""
+    listed = sorted(_first_parts(files), key=lambda file: "q8_0" not in _name(file))
+    return [file for prefix in _DRAFTERS for file in listed if _stem(file) == prefix + _stem(model)]
+
+
+def _first_parts(files: Iterable[str]) -> list[str]:
+    return sorted(
+        {parts(file)[0] for file in files if _name(file).endswith(".gguf") and not _COMPANION.search(_name(file))}
+    )
+
+
+def _name(file: str) -> str:
+    return PurePosixPath(file).name.lower()
+
+
+def _stem(file: str) -> str:
+    return _QUANT.sub("", _PART.sub("", _name(file)))
 
 
 def parts(file: str) -> list[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import gguf
@@ -52,7 +53,7 @@ _FUSED = {  # the converter may put these one above the other
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
-def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dict[str, Stored]:
+def restore(architecture: str, stored: Mapping[str, Blocks], config: Any, only_mtp: bool = False) -> dict[str, Stored]:
     """Each tensor of the model, and of its MTP layer. Raises `ValueError` for one that is missing or misshapen."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -62,8 +63,13 @@ def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dic
     after = f"model.layers.{config.num_hidden_layers}."
     if architecture.startswith("qwen35") and f"blk.{config.num_hidden_layers}.nextn.eh_proj.weight" in stored:
         shapes |= {after + name: shape for name, shape in _mtp_shapes(shapes, config).items()}
+    if only_mtp:  # such a file has copies of the target's embedding and output layer too
+        shapes = {name: shape for name, shape in shapes.items() if name.startswith(after)}
+        stored = {name: tensor for name, tensor in stored.items() if name.startswith("blk.")}
     names = _stored_names(architecture, shapes, config.num_hidden_layers + 1)
-    source = _Source(stored, {names[name]: shape[0] for name, shape in shapes.items()})
+    source = _Source(
+        _with_scales(stored, set(names.values())), {names[name]: shape[0] for name, shape in shapes.items()}
+    )
     stacks = {name for name in shapes if "_exps." in names[name] and not names[name].endswith(".scale")}
     # All the shapes are checked first: a damaged setting could ask for any amount of memory.
     taken = {name: source.take(names[name], shape) for name, shape in shapes.items() if name not in stacks}
@@ -79,6 +85,23 @@ def restore(architecture: str, stored: Mapping[str, Blocks], config: Any) -> dic
         own = name.removeprefix(after)
         restored[_MTP_NAMES.get(own, f"mtp.layers.0.{own}")] = restored.pop(name)
     return restored
+
+
+def _with_scales(stored: Mapping[str, Blocks], wanted: Collection[str]) -> dict[str, Blocks]:
+    """NVFP4 has one more scale for each matrix or expert. Those for activations are not needed."""
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(".input_scale")}
+    for name in [name for name in tensors if name.endswith(".scale") and name not in wanted]:
+        if weights := tensors.get(owner := name.removesuffix("scale") + "weight"):
+            factor, experts = tensors.pop(name).whole().numpy(), weights.shape[:-2]
+            if factor.size not in (1, *experts) or len(weights.shape) < 2:
+                raise ValueError(f"its tensor {name} is {factor.shape}")
+            tensors[owner] = replace(weights, factor=factor.reshape(experts if factor.size > 1 else ()))
+    return tensors
+
+
+def halves_of_heads(rows: int, head_size: int) -> Tensor:
+    """The order that takes each head's channels from adjacent pairs to halves."""
+    return torch.arange(rows).view(-1, head_size // 2, 2).mT.flatten()
 
 
 def _mtp_shapes(shapes: Mapping[str, tuple[int, ...]], config: Any) -> dict[str, tuple[int, ...]]:
@@ -160,7 +183,7 @@ def _experts(source: _Source, name: str, stored: str, shape: tuple[int, ...], in
 def _undone(architecture: str, config: Any, name: str, stored: Blocks, shape: tuple[int, ...]) -> Tensor | Matrix:
     rows = columns = None
     if architecture in _ADJACENT_PAIRS and re.search(r"\.[qk]_proj\.", name):
-        rows = torch.arange(shape[0]).view(-1, config.head_dim // 2, 2).mT.flatten()
+        rows = halves_of_heads(shape[0], config.head_dim)
     elif ".linear_attn." in name:
         rows, columns = _value_head_order(config, name.split(".linear_attn.")[1].split(".")[0], shape)
     if len(shape) == 2 and stored.shape == shape:

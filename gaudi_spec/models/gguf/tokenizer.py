@@ -22,6 +22,7 @@ _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
+_ENDS_IF_SPECIAL = ("</s>", "<|eot|>", "<|user|>", "<|observation|>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
 # Gemma's markers, which the converter leaves ordinary so that llama.cpp shows them.
 _MARKERS = re.compile(r"<(start|end)_of_turn>|<\|[a-z_]+>|<[a-z_]+\|>|<\|\"\|>")
 
@@ -134,8 +135,12 @@ class Vocabulary:
     def _ends(self) -> list[int]:
         """A file names one or two. Like llama.cpp, we know the others by their text."""
         known = {text: index for index, text in enumerate(self.tokens) if text in _ENDS}
+        for index, text in enumerate(self.tokens) if not self._gemma else ():  # in Gemma, </s> is HTML
+            if text in _ENDS_IF_SPECIAL and self._types[index] == TokenType.CONTROL:
+                known[text] = index
+        listed = [index for index in self._get("eos_token_ids", ()) if 0 <= index < len(self.tokens)]  # by Ollama
         goes_on = known.get("<|end|>") if "<|return|>" in known else None  # gpt-oss, after a message
-        ends = dict.fromkeys([*map(self._id, ("eos", "eot", "eom")), *known.values()])
+        ends = dict.fromkeys([*map(self._id, ("eos", "eot", "eom")), *listed, *known.values()])
         return [index for index in ends if index is not None and index != goes_on]
 
     def _chat_template(self) -> str | dict[str, str] | None:

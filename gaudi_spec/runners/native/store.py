@@ -20,6 +20,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
+from gaudi_spec.host import cache
 from gaudi_spec.host.files import atomic_file, cache_dir
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ class Store:
 
     def __init__(self, checkpoint: Checkpoint, quantize: str, layout: Layout, library: Library, threads: int) -> None:
         self._nbytes, self._library, self._threads = layout.nbytes, library, threads
+        self._source, self._limit = checkpoint.weight_files[0], cache.size_limit()
         label = re.sub(r"[^\w.]+", "-", checkpoint.name, flags=re.ASCII).strip("-.")[-60:]
         place = hashlib.sha256(os.fsencode(checkpoint.place)).hexdigest()[:16]
         self.path = cache_dir() / "weights" / f"{label}-{quantize}-{place}.packed"
@@ -56,15 +58,20 @@ class Store:
         except (OSError, ValueError):  # missing, unreadable, or cut short just now
             return None
         if mapped and mapped.intact():
+            cache.use(self.path, self._source)
             return mapped
         logger.info("%s is out of date or damaged. Packing the weights again.", self.path)
         return None
 
     def write(self, weights: Packed) -> None:
         packed = weights.data
+        if packed.nbytes > self._limit:
+            logger.info("The packed weights are not kept, as they are larger than GAUDI_SPEC_CACHE_GB allows.")
+            return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned()
+            cache.use(self.path, self._source, coming=packed.nbytes)
             if shutil.disk_usage(self.path.parent).free < 1.1 * packed.nbytes:  # never take a disk's last bytes
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with atomic_file(self.path) as file:

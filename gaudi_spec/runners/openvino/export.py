@@ -20,6 +20,7 @@ from pathlib import Path
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.host import cache
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.host.files import cache_dir
 from gaudi_spec.host.memory import require_memory
@@ -40,6 +41,7 @@ def cached_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -
     folder = cache_dir() / "openvino" / _FORMAT / f"{label[:60]}-{quantize}-{_fingerprint(checkpoint)}"
     if folder.is_dir():
         _log.info("Using the export in %s.", folder)
+        cache.use(folder, checkpoint.weight_files[0])
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +54,7 @@ def cached_export(checkpoint: Checkpoint, options: LoadOptions, quantize: str) -
             f"Cannot store the export of {checkpoint.name} in {folder.parent}: {error.strerror}. "
             "Set GAUDI_SPEC_CACHE to another folder."
         ) from None
+    cache.use(folder, checkpoint.weight_files[0])
     return folder
 
 

@@ -1,4 +1,10 @@
-"""Against the libraries that define the layouts, where they are installed. No environment has them by default."""
+"""Against the libraries that define the layouts, which tests/models/make_oracles.sh installs."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -9,7 +15,17 @@ from gaudi_spec.models.quantized.tensors import QuantizedTensors
 from gaudi_spec.runners.native.levels import Levels
 from tests.support import quantized
 
+pytestmark = pytest.mark.oracles
 WEIGHTS = torch.randn(256, 384, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def _packages(monkeypatch):
+    """AutoGPTQ's and AutoAWQ's own `__init__` import models that transformers 5 no longer has. Their layers do not."""
+    monkeypatch.syspath_prepend(packages := Path(os.environ["ORACLES"], "packages"))
+    for name in ("auto_gptq", "awq"):
+        monkeypatch.setitem(sys.modules, name, package := ModuleType(name))
+        package.__path__ = [str(packages / name)]
 
 
 def check(tensors, settings, expected, tolerance=1e-6):
@@ -31,7 +47,7 @@ def linear(weights):
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_autogptq(bits, shuffled):
-    kind = pytest.importorskip("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
+    kind = importlib.import_module("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
     matrix, layer = quantized.rounded(WEIGHTS, bits, 128, False, shuffled), kind(bits, 128, 384, 256, False)
     layer.pack(linear(matrix.weights), matrix.scales.float(), matrix.zeros.float(), matrix.groups.int())
     assert all(torch.equal(layer.state_dict()[name], ours) for name, ours in quantized.gptq(matrix).items())
@@ -39,7 +55,7 @@ def test_autogptq(bits, shuffled):
 
 
 def test_autoawq():
-    kind = pytest.importorskip("awq.modules.linear.gemm").WQLinear_GEMM
+    kind = importlib.import_module("awq.modules.linear.gemm").WQLinear_GEMM
     matrix = quantized.rounded(WEIGHTS, 4, 128, False)
     layer = kind.from_linear(linear(matrix.weights), 4, 128, scales=matrix.scales.T.float(), zeros=matrix.zeros.T)
     assert all(torch.equal(layer.state_dict()[name], ours) for name, ours in quantized.awq(matrix).items())
@@ -56,7 +72,7 @@ def test_autoawq():
     ],
 )
 def test_compressed_tensors(preset, grid):
-    library = pytest.importorskip("compressed_tensors.quantization")
+    library = importlib.import_module("compressed_tensors.quantization")
     from compressed_tensors.compressors import compress_module, decompress_module
 
     scheme, module = library.preset_name_to_scheme(preset, ["Linear"]), linear(WEIGHTS)
