@@ -15,6 +15,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.jobs import notes
 from gaudi_spec.jobs.chat_run import talk
 from gaudi_spec.jobs.conversation import Conversation
+from gaudi_spec.loading.demand import Demand
 from gaudi_spec.loading.prepare import Prepared, prepare
 
 if TYPE_CHECKING:
@@ -46,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     upstream.note_unnecessary(args)
     args.max_new_tokens = _ALL_THAT_IS_LEFT if args.max_new_tokens is None else args.max_new_tokens
     settings, options = flags.decoding_settings(args), flags.load_options(args)
-    drafts = settings.num_assistant_tokens != 0 and options.runner != "stock"
+    drafts = Demand(settings, assisted=True).drafts(options)
     assistant = args.assistant_model if drafts or args.assistant_model != "auto" else None
-    prepared = prepare(args.model_name_or_path, assistant, options, drafts=drafts)
+    prepared = prepare(args.model_name_or_path, assistant, options)
     require(
         prepared.prompts.tokenizer.chat_template,
         f"{args.model_name_or_path} has no chat template. Choose an instruction-tuned model, "

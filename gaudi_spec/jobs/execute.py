@@ -13,7 +13,6 @@ from typing import Any
 from gaudi_spec.decoding.settings import SAMPLING
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import require
-from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.jobs import notes, outputs, report
 from gaudi_spec.jobs.inputs import Inputs
@@ -79,9 +78,7 @@ def _check_lines(job: Job, rows: PromptSet) -> None:
 
 
 def _prepare(job: Job, has_lines: bool = False) -> Prepared:
-    assistant = job.assistant_model if job.drafts else None
-    needs_loop = job.drafts or has_lines or not (job.suits_stock and stock_decodes_plainly(job.settings))
-    prepared = prepare(job.model_name_or_path, assistant, job.options, drafts=needs_loop, search=bool(job.search.flag))
+    prepared = prepare(job.model_name_or_path, job.assistant_model, job.options, job.demand(has_lines))
     return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
 
 

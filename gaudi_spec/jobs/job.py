@@ -9,6 +9,7 @@ from typing import Any
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.flags import stock_is_baseline
+from gaudi_spec.loading.demand import Demand
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.workloads import Rules
 
@@ -101,10 +102,12 @@ class Job:
 
     @property
     def drafts(self) -> bool:
-        free = self.settings.prompt_lookup or self.settings.past_answers or self.settings.constraint
-        source = self.assistant_model is not None or free
-        stock = self.options.runner == "stock" or self.search.flag
-        return bool(source) and self.settings.num_assistant_tokens != 0 and not stock
+        return self.demand().drafts(self.options)
+
+    def demand(self, has_lines: bool = False) -> Demand:
+        """A bad word may be of several tokens, which only our loop gets right on a card."""
+        needs_loop = has_lines or bool(self.bad_words)
+        return Demand(self.settings, self.assistant_model is not None, bool(self.search.flag), needs_loop)
 
     @property
     def suits_stock(self) -> bool:

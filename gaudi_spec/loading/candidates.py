@@ -9,6 +9,7 @@ from gaudi_spec.errors import require
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.software import uses_optimum
 from gaudi_spec.host import launch
+from gaudi_spec.loading.demand import Demand
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.config import check_shardable
 
@@ -28,9 +29,8 @@ class Candidate:
     way_out: str = ""  # for the user, if it is the last and refuses too
 
 
-def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool, search: bool) -> list[Candidate]:
-    """`drafts` is False if the job will never draft. A `search`, such as by beams, is beyond our loop."""
-    options = replace(options, runner="stock") if search else options
+def for_target(checkpoint: Checkpoint, options: LoadOptions, demand: Demand) -> list[Candidate]:
+    options = replace(options, runner="stock") if demand.search else options
     ranks = launch.world_size()
     if checkpoint.exported_for:
         conflicts = {
@@ -50,9 +50,9 @@ def for_target(checkpoint: Checkpoint, options: LoadOptions, *, drafts: bool, se
         check_shardable(checkpoint.config, options, ranks)
         way_out = "Only the torch runner can be sharded. Start one process, without the launcher."
         return [Candidate("torch", "as it can be sharded", sharded=True, way_out=way_out)]
-    if reason := _why_stock(options, drafts):
+    if reason := _why_stock(options, demand):
         require(options.quantize == "none", f"--quantize does not apply to the stock runner, chosen {reason}. Drop it.")
-        in_our_loop = [] if search or options.device == "hpu" else [Candidate("stock", reason)]
+        in_our_loop = [] if demand.search or options.device == "hpu" else [Candidate("stock", reason)]
         return [*in_our_loop, Candidate("stock", reason, library=True)]
     falls_back = options.runner == "auto" and options.quantize == "none"
     return _drafting(options) + [Candidate("stock", "as no other runner takes it", library=True)] * falls_back
@@ -97,11 +97,11 @@ def _for_export(runner: str) -> list[Candidate]:
     return [Candidate(runner, "as it was exported for it", way_out="Give the model that was exported.")]
 
 
-def _why_stock(options: LoadOptions, drafts: bool) -> str | None:
+def _why_stock(options: LoadOptions, demand: Demand) -> str | None:
     if options.runner == "stock":
         return _ASKED
     if not uses_optimum():  # transformers' generate would compile anew at every step
         return None
     if measuring(options.gaudi):
         return "as FP8 measurements are taken with plain decoding"
-    return "as nothing drafts" if options.runner == "auto" and options.device == "hpu" and not drafts else None
+    return "as nothing drafts" if options.device == "hpu" and demand.suits_optimum(options) else None

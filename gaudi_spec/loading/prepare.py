@@ -22,6 +22,7 @@ from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
 from gaudi_spec.loading.choose import Choice, warn_of_threads
+from gaudi_spec.loading.demand import Demand
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.parallel.config import read_sharding
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_ANYTHING = Demand()
 _NO_ADAPTER = "none"  # as --peft_model
 
 
@@ -58,10 +60,9 @@ def _name(model: object) -> str:
 
 
 @importing()
-def prepare(
-    model: str, assistant: str | None, options: LoadOptions, *, drafts: bool = True, search: bool = False
-) -> Prepared:
-    """Read configs and tokenizers, and choose the runners. `drafts` is False if the job will never draft."""
+def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Demand = _ANYTHING) -> Prepared:
+    """Read configs and tokenizers, and choose the runners."""
+    assistant = assistant if demand.settings is None or demand.drafts(options) else None
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
     keep_recipes(options, model, assistant)
@@ -71,7 +72,7 @@ def prepare(
     if not target.exported_for:
         options = replace(options, peft_model=target.adapter.name if target.adapter else None)
     prompts = _prompt_encoder(target, options)
-    listed = candidates.for_target(target, options, drafts=drafts, search=search)
+    listed = candidates.for_target(target, options, demand)
     choice = Choice(listed, target.config, options).checked()
     helper = None if assistant is None else assistant_for(choice, assistant, target)
     if launch.world_size() > 1:

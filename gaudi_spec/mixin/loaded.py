@@ -14,10 +14,10 @@ import torch
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, UnsupportedError, require
-from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
+from gaudi_spec.loading.demand import Demand
 from gaudi_spec.mixin import changes, habana, trained
 from gaudi_spec.mixin.call import Call
 from gaudi_spec.mixin.config import UndraftableError
@@ -87,9 +87,9 @@ class LoadedSource(Source):
             raise UndraftableError("adapters that depend on the row or the position")
         sharded = parallel.is_sharded(model)
         assisted = assistant is not None or wanted is not None
-        drafts = assisted or call.settings.prompt_lookup or call.settings.num_assistant_tokens is not None
-        by_optimum = model.device.type == "hpu" and habana.is_patched() and stock_decodes_plainly(call.settings)
-        if by_optimum and self._options.runner == "auto" and not (drafts or call.needs_loop or sharded):
+        needs_loop = call.needs_loop or sharded or call.settings.num_assistant_tokens is not None
+        demand = Demand(call.settings, assisted, needs_loop=bool(needs_loop))
+        if model.device.type == "hpu" and habana.is_patched() and demand.suits_optimum(self._options):
             raise UnsupportedError("nothing drafts")
         options = self._options_for(model, call)
         target = self._runner("target", model, options)
