@@ -78,9 +78,12 @@ def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssis
         return _prepare_named(name, target, choice)
     from gaudi_spec.models.checkpoint import drafters_beside
 
-    known = {
+    beside: dict[Any, str] = dict.fromkeys(
+        drafters_beside(target, choice.options), "a drafter published with the target"
+    )
+    known: dict[str | None, str] = {
         None if why_no_mtp(target) else "mtp": "the target's own layer",
-        **dict.fromkeys(drafters_beside(target, choice.options), "a drafter that was published with the target"),
+        **beside,
         find_drafter(target.name, target.from_hub): "a drafter that was trained for the target",
         find_sibling(target.name): "a small sibling of the target",
     }

@@ -8,7 +8,8 @@ from typing import Any
 
 from gaudi_spec.models.gguf.blocks import Blocks
 
-Metadata, Tensors = dict[str, Any], dict[str, Blocks]
+Metadata = dict[str, Any]
+Tensors = dict[str, Blocks]
 
 _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "qwen25vl": "qwen2vl"}
 _KEYS = {
@@ -55,7 +56,7 @@ def translate(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     if ours.get(_PRE, "default") in ("", "default"):
         is_llama3 = (ours.get("tokenizer.ggml.tokens") or [])[128009:128010] == ["<|eot_id|>"]
-        ours[_PRE] = "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(architecture, "default")
+        ours[_PRE] = "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(architecture, ours.get(_PRE))
     if mend := _MENDS.get(architecture):
         mend(ours, tensors, marked)
     return ours, tensors
