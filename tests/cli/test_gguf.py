@@ -157,7 +157,7 @@ def test_damaged_bytes_get_one_message(folder, tmp_path, generate, damage, messa
     [
         ({"blk.1.ffn_up.weight": None}, "damaged: it lacks the tensor blk.1.ffn_up.weight"),
         ({"blk.1.ffn_up.weight": np.ones((64, 96), np.float32)}, "is (64, 96), where its settings imply (96, 64)"),
-        ({"blk.0.ffn_up.shift": np.ones(1, np.float32)}, "does not have, such as 'blk.0.ffn_up.shift'"),
+        ({"blk.0.ffn_extra.scale": np.ones(1, np.float32)}, "does not have, such as 'blk.0.ffn_extra.scale'"),
         ({"rope_freqs.weight": np.arange(1, 9, dtype=np.float32)}, "not scaled as Llama 3's are"),
         ({"llama.block_count": 1}, "does not have, such as 'blk.1."),
         ({"llama.block_count": 10**6}, "for 1000000 layers"),

@@ -43,7 +43,7 @@ _GEMMA3_TEMPLATE = (
 
 def translate(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
     written = metadata["general.architecture"]
-    architecture = _ARCHITECTURES.get(written, written)
+    architecture: str = _ARCHITECTURES.get(written) or written
 
     def renamed(key: str) -> str:
         own = key.removeprefix(f"{written}.")
