@@ -16,6 +16,8 @@ class InputError(GaudiSpecError, ValueError):
 class PromptTooLongError(InputError):
     """A prompt that leaves no room for an answer."""
 
+    tokens = 0  # in the prompt; an estimate if it was refused without being tokenized
+
 
 class KeywordError(InputError, TypeError):
     """A keyword that the function does not take."""

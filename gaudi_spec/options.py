@@ -37,6 +37,7 @@ class LoadOptions:
     openvino_device: str | None = None  # None: the CPU. Giving one chooses the OpenVINO runner
     gaudi: GaudiOptions = field(default_factory=GaudiOptions)
     parse_special_tokens: bool = False  # those typed inside a chat's messages; otherwise they are text
+    chat_template: str | None = None  # a Jinja file, in place of the target's own template
 
     def __post_init__(self) -> None:
         require(
@@ -51,7 +52,7 @@ class LoadOptions:
             "parse_special_tokens",
         ):
             require(getattr(self, name) in (True, False), f"{name} must be True or False.")
-        for name in ("revision", "peft_model", "attn_implementation", "deepspeed_config"):
+        for name in ("revision", "peft_model", "attn_implementation", "deepspeed_config", "chat_template"):
             require(isinstance(getattr(self, name), str | None), f"{name} must be a text.")
         for name, allowed in (("device", DEVICES), ("runner", RUNNERS), ("quantize", PRECISIONS)):
             value = getattr(self, name)

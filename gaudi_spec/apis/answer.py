@@ -7,12 +7,13 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple
 
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.schema import Json
+from gaudi_spec.apis.tools import Origin, text_of
 from gaudi_spec.decoding.reply import ToolCall
 from gaudi_spec.decoding.request import NO_TOKEN, Completion, Request, Token
 
@@ -20,6 +21,7 @@ Kind = Literal["reasoning", "text", "call"]
 Finish = Literal["eos", "stop", "length", "tool_calls"]
 
 _NEVER = -9999.0  # OpenAI's stand-in for the logarithm of 0, which JSON lacks
+_NO_TOOL = Origin("")
 
 
 @dataclass(eq=False)
@@ -28,8 +30,10 @@ class Part:
 
     index: int  # among the parts of its choice
     kind: Kind
-    text: str = ""  # so far; of a call, the arguments as JSON
-    call: ToolCall | None = None
+    text: str = ""  # so far; of a call, the arguments as JSON, or a custom tool's input
+    call_id: str = ""
+    tool: Origin = _NO_TOOL
+    call: ToolCall | None = None  # once it is whole and well formed
     tokens: list[Token] = field(default_factory=list)  # each that showed some of it, after those that showed nothing
 
 
@@ -45,7 +49,7 @@ class Choice:
 
     @property
     def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.call]
+        return [part for part in self.parts if part.kind == "call"]
 
 
 class Delta(NamedTuple):
@@ -91,7 +95,7 @@ class Answer:
         by_choice: dict[int, list[Token]] = {}
         for token in tokens:
             by_choice.setdefault(self._by_request[token.request].index, []).append(token)
-        return [_advance(self.choices[index], own) for index, own in sorted(by_choice.items())]
+        return [_advance(self.choices[index], own, self.query) for index, own in sorted(by_choice.items())]
 
     def usage(self) -> Usage:
         firsts = self.choices[:: self.query.samples]
@@ -106,7 +110,7 @@ class Answer:
         )
 
 
-def _advance(choice: Choice, tokens: list[Token]) -> Event:
+def _advance(choice: Choice, tokens: list[Token], query: Query) -> Event:
     last = tokens[-1]
     if last.finish_reason == "error":
         raise ApiError(400, f"The answer could not go on: {last.completion.error}", code="answer_failed")
@@ -115,30 +119,49 @@ def _advance(choice: Choice, tokens: list[Token]) -> Event:
     added: dict[Part, list[str]] = {}
     for token in tokens:
         choice.unshown.append(token)
-        for kind, text, call in _pieces(token):
-            if text:
-                if call or not choice.parts or choice.parts[-1].kind != kind:
-                    choice.parts.append(Part(len(choice.parts), kind, call=call))
-                added.setdefault(choice.parts[-1], []).append(text)
-                choice.parts[-1].tokens += choice.unshown
-                choice.unshown = []
+        for piece in _pieces(token, choice.parts[-1] if choice.parts else None, query):
+            part = choice.parts[-1] if choice.parts else None
+            if part is None or (part.kind, part.call_id) != (piece.kind, piece.call_id):
+                choice.parts.append(part := replace(piece, index=len(choice.parts), text=""))
+            text = piece.text[len(part.text) :] if piece.call else piece.text
+            added.setdefault(part, []).append(text)
+            part.text, part.call = part.text + text, piece.call
+            part.tokens += choice.unshown
+            choice.unshown = []
     deltas = [
         Delta(part, "".join(texts), part not in known, part.tokens[known.get(part, 0) :])
         for part, texts in added.items()
     ]
-    for delta in deltas:
-        delta.part.text += delta.text
     real = [token for token in tokens if token.id != NO_TOKEN]
     choice.tokens += len(real)
-    choice.finish = "tool_calls" if last.finish_reason in ("eos", "stop") and choice.calls else last.finish_reason
+    choice.finish = last.finish_reason
+    if last.finish_reason and choice.calls:
+        # A call that broke while it was streamed must not be run. Clients know that of one that the length has cut.
+        whole = last.finish_reason != "length" and all(part.call for part in choice.calls)
+        choice.finish = "tool_calls" if whole else "length"
     return Event(choice, first, deltas, real, choice.finish)
 
 
-def _pieces(token: Token) -> Iterator[tuple[Kind, str, ToolCall | None]]:
-    yield "reasoning", token.reasoning, None
-    yield "text", token.text, None
+def _pieces(token: Token, latest: Part | None, query: Query) -> Iterator[Part]:
+    """What a token adds, in order. A call that is whole comes with all of its text."""
+
+    def origin(name: str) -> Origin:
+        return query.origins.get(name, Origin(name))
+
+    calls = []
     for call in token.tool_calls:
-        yield "call", json.dumps(call.arguments, ensure_ascii=False), call
+        tool = origin(call.name)
+        text = text_of(call.arguments) if tool.custom else json.dumps(call.arguments, ensure_ascii=False)
+        calls.append(Part(0, "call", text, call.id, tool, call))
+    if calls and latest and calls[0].call_id == latest.call_id:
+        yield calls.pop(0)
+    if token.reasoning:
+        yield Part(0, "reasoning", token.reasoning)
+    if token.text:
+        yield Part(0, "text", token.text)
+    yield from calls
+    if query.streamed and (piece := token.call_piece) and not origin(piece.name).custom:
+        yield Part(0, "call", piece.arguments, piece.id, origin(piece.name))
 
 
 class Writer(ABC):

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from gaudi_spec.apis.answer import Event, Part
 from gaudi_spec.apis.choices import ChoicesBody, ChoicesWriter
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.apis.generation import Alternatives, Length, constraint_of
 from gaudi_spec.apis.query import Query
-from gaudi_spec.apis.schema import Items, Json, Object, Text
+from gaudi_spec.apis.schema import Content, Items, Json, Object
+from gaudi_spec.apis.tools import TEXT_ARGUMENT, Origin, Tool, chosen, origins, without_built_in
 from gaudi_spec.chat.options import ChatOptions
 
 
@@ -25,20 +26,27 @@ class _Function(Object):
 
 
 class _Call(Object):
-    harmless: ClassVar = {"index"}
+    harmless: ClassVar = {"index", "extra_content"}
 
     id: str | None = None
     type: Literal["function"] = "function"
     function: _Function
 
+    @classmethod
+    def _respelled(cls, fields: Json) -> Json:
+        if fields.get("type") != "custom" or not isinstance(custom := fields.get("custom"), dict):
+            return fields
+        function = {"name": custom.get("name"), "arguments": {TEXT_ARGUMENT: custom.get("input", "")}}
+        return {"id": fields.get("id"), "function": function}
+
 
 class Message(Object):
     # Applications append the assistant's message as they got it.
-    harmless: ClassVar = {"annotations", "parsed"}
+    harmless: ClassVar = {"annotations", "parsed", "cache_control", "reasoning_details"}
     unsupported: ClassVar = {"audio": (), "function_call": (), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Content = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -47,15 +55,31 @@ class Message(Object):
 
 
 class _Tool(Object):
-    type: Literal["function"]
+    harmless: ClassVar = {"cache_control", "defer_loading"}
+
+    type: Literal["function", "custom"]
     function: Json
+
+    @classmethod
+    def _respelled(cls, fields: Json) -> Json:
+        return {"type": "custom", "function": fields.get("custom")} if fields.get("type") == "custom" else fields
+
+    @model_validator(mode="after")
+    def _is_readable(self) -> _Tool:
+        self.functions()
+        return self
+
+    def functions(self) -> list[tuple[Origin, Json]]:
+        if self.type == "custom":
+            return list(Tool.model_validate(self.function | {"type": "custom"}).functions())
+        return [(Origin(str(self.function.get("name"))), self.function)]
 
 
 class Conversation(Object):
     """The fields that make the prompt, which /tokenize takes too."""
 
     messages: Annotated[Items[Message], Field(min_length=1)]
-    tools: Items[_Tool] = []
+    tools: Annotated[Items[_Tool], BeforeValidator(without_built_in)] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -83,8 +107,7 @@ class Conversation(Object):
                 raise ApiError(400, message, code="unsupported_parameter", param="add_generation_prompt")
             continued = not opened
         return ChatOptions(
-            tools=[tool.model_dump() for tool in self.tools],
-            tool_choice=self.tool_choice,
+            *chosen([function for tool in self.tools for _, function in tool.functions()], self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
@@ -94,14 +117,13 @@ class Conversation(Object):
 
 
 class ChatBody(ChoicesBody, Conversation):
-    harmless: ClassVar = ChoicesBody.harmless | {"prediction"}
+    harmless: ClassVar = ChoicesBody.harmless | {"prediction", "verbosity"}
     unsupported: ClassVar = ChoicesBody.unsupported | {
         **dict.fromkeys(("audio", "web_search_options"), ()),
         "documents": ([],),
         "add_special_tokens": (False,),
         "function_call": ("none",),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
     }
 
     logprobs: bool = False
@@ -112,7 +134,8 @@ class ChatBody(ChoicesBody, Conversation):
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         settings = self._settings(flags, constraint_of(self.response_format))
         settings = replace(settings, logprobs=self.top_logprobs if self.logprobs else None)
-        return replace(self._query([self.chat_messages()], "messages", settings, self.options()), samples=self.n)
+        query = self._query([self.chat_messages()], "messages", settings, self.options())
+        return replace(query, samples=self.n, origins=origins(one for tool in self.tools for one in tool.functions()))
 
 
 class ChatWriter(ChoicesWriter):
@@ -127,13 +150,17 @@ class ChatWriter(ChoicesWriter):
     def _content(self, event: Event) -> Json:
         message = {"role": "assistant", "refusal": None} | _texts(event)
         if calls := event.choice.calls:
-            message |= {"content": message["content"] or None, "tool_calls": [_call(part) for part in calls]}
+            message |= {"content": message["content"] or None, "tool_calls": [_call(part, part.text) for part in calls]}
         return {"message": message}
 
     def _delta(self, event: Event) -> Json:
         delta = _texts(event)
-        if calls := [one.part for one in event.deltas if one.part.call]:
-            delta["tool_calls"] = [{"index": event.choice.calls.index(part)} | _call(part) for part in calls]
+        if calls := [one for one in event.deltas if one.part.kind == "call"]:
+            delta["tool_calls"] = [
+                {"index": event.choice.calls.index(part)}
+                | (_call(part, text) if opens else {"function": {"arguments": text}})
+                for part, text, opens, _ in calls
+            ]
         return {"delta": delta}
 
     def _logprobs(self, event: Event) -> Json:
@@ -147,6 +174,7 @@ def _texts(event: Event) -> dict[str, Any]:
     return {"content": text} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def _call(part: Part) -> Json:
-    assert part.call
-    return {"id": part.call.id, "type": "function", "function": {"name": part.call.name, "arguments": part.text}}
+def _call(part: Part, text: str) -> Json:
+    if part.tool.custom:
+        return {"id": part.call_id, "type": "custom", "custom": {"name": part.tool.name, "input": text}}
+    return {"id": part.call_id, "type": "function", "function": {"name": part.tool.name, "arguments": text}}

@@ -61,7 +61,8 @@ class ChoicesWriter(StreamWriter):
         return [self._chunk() | {"usage": self._usage()}] if self._options.include_usage else []
 
     def _chunk(self, *choices: Json) -> Json:
-        usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
+        usage: Json = {"usage": None} if self._options.include_usage else {}
+        usage |= {"usage": self._usage()} if self._options.continuous_usage_stats else {}
         return self._head | {"object": self._chunk_object, "choices": choices} | usage
 
     def _choice(self, event: Event, content: Json) -> Json:

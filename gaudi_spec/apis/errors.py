@@ -28,11 +28,30 @@ class ApiError(InputError):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        return {"type": "error", "error": {"type": kind, "message": self._as_anthropic_says()}}
+
+    def _as_anthropic_says(self) -> str:
+        return str(self)
 
     def for_gemini(self) -> dict[str, Any]:
         status = "INTERNAL" if self.status >= 500 else "INVALID_ARGUMENT"
         return {"error": {"code": self.status, "message": str(self), "status": status}}
+
+
+class ContextError(ApiError):
+    """A prompt that fills the context. Agents compact their conversation when they see their provider's own words."""
+
+    def __init__(self, tokens: int, context: int, param: str | None) -> None:
+        self._advice = "Shorten it, or raise --max_context if the model can read more."
+        message = (
+            f"This model's maximum context length is {context} tokens. However, the prompt has {tokens} tokens, "
+            f"so with an answer it exceeds the context window. {self._advice}"
+        )
+        super().__init__(400, message, code="context_length_exceeded", param=param)
+        self._tokens, self._most = tokens, min(context, tokens - 1)  # the answer needs a token too
+
+    def _as_anthropic_says(self) -> str:
+        return f"prompt is too long: {self._tokens} tokens > {self._most} maximum. {self._advice}"
 
 
 def invalid(param: str, message: str) -> ApiError:

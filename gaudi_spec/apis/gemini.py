@@ -30,7 +30,7 @@ class _Proto(Object):
 
     @classmethod
     def _respelled(cls, fields: Json) -> Json:
-        return {to_snake(name): value for name, value in fields.items()}
+        return {to_snake(name): value for name, value in super()._respelled(fields).items()}
 
 
 class _Call(_Proto):

@@ -95,6 +95,7 @@ class _StructuredOutputs(Object):
     }
 
     json_: _Schema | None = Field(default=None, alias="json")
+    json_schema: _Schema | None = None
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
@@ -106,6 +107,7 @@ class Generation(Body):
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         *("keep_alive", "cache_prompt", "priority", "request_id", "guided_decoding_backend"),
+        *("client_metadata", "reasoning_format"),
     }
     unsupported: ClassVar = {
         **dict.fromkeys(("moderation", "truncate_prompt_tokens", "allowed_token_ids", "prompt_logprobs"), ()),
@@ -126,6 +128,7 @@ class Generation(Body):
         **dict.fromkeys(("logprobs", "top_logprobs", "echo"), (False,)),
         **dict.fromkeys(("n", "parallel_tool_calls"), (1,)),
         "tool_choice": ("auto",),
+        "options": ({},),  # Ollama's sampling
     }
 
     stream: bool = False
@@ -155,6 +158,9 @@ class Generation(Body):
     # llama.cpp's
     json_schema: _Schema | None = None
     grammar: _Grammar = ""
+    # SGLang's
+    regex: str | None = None
+    ebnf: _Grammar | None = None
 
     @abstractmethod
     def query(self, flags: Mapping[str, Any]) -> Query:
@@ -192,11 +198,12 @@ class Generation(Body):
                 self.json_schema,
                 self.guided_json,
                 structured.json_,
+                structured.json_schema,
                 {"type": "object"} if structured.json_object else None,
             ),
-            "regex": (self.guided_regex, structured.regex),
+            "regex": (self.regex, self.guided_regex, structured.regex),
             "choices": (self.guided_choice, structured.choice),
-            "grammar": (self.grammar or None, self.guided_grammar, structured.grammar),
+            "grammar": (self.grammar or None, self.ebnf, self.guided_grammar, structured.grammar),
         }
         given = [(name, value) for name, values in spellings.items() for value in values if value is not None]
         given += own.items()

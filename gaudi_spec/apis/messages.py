@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +14,8 @@ from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.apis.generation import Format, Generation, Length, Stops, constraint_of
 from gaudi_spec.apis.query import Query, encoding
-from gaudi_spec.apis.schema import Items, Json, Object, Text
+from gaudi_spec.apis.schema import Content, Items, Json, Object, Text
+from gaudi_spec.apis.tools import built_in, without_built_in
 from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.chat.options import ChatOptions
 
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
     from gaudi_spec.engine.prompts import PromptEncoder
 
 _STOP_REASONS = {"eos": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "tool_calls": "tool_use"}
+_OPAQUE = ("redacted_thinking", "server_tool_use")
+_SIGNATURE = "unsigned"  # some clients do not send back reasoning that has none
+_BILLING = "x-anthropic-billing-header:"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -28,39 +33,81 @@ _DELTAS = {
 }
 
 
-class _Block(Object):
-    harmless: ClassVar = {"cache_control", "citations", "signature", "caller", "parsed_output"}
+def _as_blocks(content: Any) -> Any:
+    """Without those that only Anthropic's own servers can read."""
+    if not isinstance(content, list):
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    kinds = (block.get("type") if isinstance(block, dict) else None for block in content)
+    return [
+        _as_text(block) for block, kind in zip(content, kinds, strict=True) if not (kind in _OPAQUE or built_in(kind))
+    ]
 
-    type: Literal["text", "thinking", "tool_use", "tool_result"]
+
+def _as_text(block: Any) -> Any:
+    """A block of another type that holds only text, as a text block."""
+    kind = block.get("type") if isinstance(block, dict) else None
+    if kind == "tool_reference":
+        return {"type": "text", "text": f"The tool {block.get('tool_name')} can be called."}
+    if kind == "compaction":
+        return {"type": "text", "text": block.get("content") or ""}
+    if kind == "document" and isinstance(source := block.get("source"), dict) and source.get("type") == "text":
+        texts = (block.get("title"), block.get("context"), source.get("data"))
+    elif kind == "search_result":
+        texts = (block.get("title"), block.get("source"), join_parts(block.get("content")))
+    else:
+        return block
+    return {"type": "text", "text": "\n".join(map(str, filter(None, texts)))}
+
+
+def _without_billing(system: Any) -> Any:
+    """Anthropic's agent opens with a line that differs for each conversation, so no two would share a prefix."""
+    if isinstance(system, str):
+        return system.partition("\n")[2] if system.startswith(_BILLING) else system
+    first = system[0] if isinstance(system, list) and system else None
+    if not (isinstance(first, dict) and isinstance(first.get("text"), str)):
+        return system
+    rest = _without_billing(first["text"])
+    return [first | {"text": rest}, *system[1:]] if rest else system[1:]
+
+
+class _Block(Object):
+    harmless: ClassVar = {"cache_control", "citations", "signature", "caller", "parsed_output", "source", "title"}
+
+    type: Literal["text", "thinking", "tool_use", "tool_result", "image", "document"]
     text: str = ""
     thinking: str = ""
     id: str | None = None
     name: str | None = None
     input: Json = {}
     tool_use_id: str | None = None
-    content: Text = ""
+    content: Annotated[Content, BeforeValidator(_as_blocks)] = []
     is_error: bool = False
+
+    def as_result(self) -> Json:
+        parts = self.content or [{"type": "text", "text": ""}]
+        if self.is_error:
+            first = parts[0].get("text")
+            parts = [{"text": f"Error: {first}"}, *parts[1:]] if first is not None else [{"text": "Error:"}, *parts]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": join_parts(parts)}
 
 
 class _Message(Object):
+    harmless: ClassVar = {"cache_control"}
+
     role: Literal["system", "user", "assistant"]
-    content: Annotated[
-        Items[_Block],
-        BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
-    ]
+    content: Annotated[Items[_Block], BeforeValidator(_as_blocks)]
 
     def as_openai(self) -> Iterator[Json]:
         """There each result of a tool is a message of its own."""
         blocks: defaultdict[str, list[_Block]] = defaultdict(list)
         for block in self.content:
-            blocks[block.type].append(block)
-        for result in blocks["tool_result"]:
-            content = f"Error: {result.content}" if result.is_error else result.content
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+            blocks["text" if block.type in ("image", "document") else block.type].append(block)
+        yield from (result.as_result() for result in blocks["tool_result"])
         if len(blocks["tool_result"]) < max(len(self.content), 1):
+            parts = [{"type": one.type} | ({"text": one.text} if one.type == "text" else {}) for one in blocks["text"]]
             yield {
                 "role": self.role,
-                "content": join_parts([{"type": "text", "text": one.text} for one in blocks["text"]]),
+                "content": join_parts(parts),
                 "reasoning_content": "".join(one.thinking for one in blocks["thinking"]) or None,
                 "tool_calls": [
                     {"id": one.id, "function": {"name": one.name, "arguments": one.input}} for one in blocks["tool_use"]
@@ -69,14 +116,19 @@ class _Message(Object):
 
 
 class _Tool(Object):
-    harmless: ClassVar = {"cache_control", "eager_input_streaming"}
-    unsupported: ClassVar = {"defer_loading": (False,), "input_examples": ([],)}
+    harmless: ClassVar = {"cache_control", "eager_input_streaming", "defer_loading", "allowed_callers"}
 
     type: Literal["custom"] = "custom"
     name: str
     description: str | None = None
     parameters: Json = Field(alias="input_schema")
     strict: bool | None = None
+    input_examples: Items[Json] = []
+
+    def as_openai(self) -> Json:
+        function = self.model_dump(exclude_none=True, exclude={"type", "input_examples"})
+        examples = [f"Example: {json.dumps(one, ensure_ascii=False)}" for one in self.input_examples]
+        return function | ({"description": "\n".join(filter(None, (self.description, *examples)))} if examples else {})
 
 
 class _ToolChoice(Object):
@@ -105,13 +157,19 @@ class _OutputConfig(Object):
 class CountBody(Generation):
     """To count tokens, no length is needed."""
 
-    harmless: ClassVar = Generation.harmless | {"cache_control", "inference_geo", "speed", "diagnostics"}
+    harmless: ClassVar = Generation.harmless | {
+        "cache_control",
+        "inference_geo",
+        "speed",
+        "diagnostics",
+        "context_management",
+    }
     unsupported: ClassVar = Generation.unsupported | {"container": (), "mcp_servers": ([],)}
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
-    system: Text = ""
+    system: Annotated[Text, BeforeValidator(_without_billing)] = ""
     stop_sequences: Stops = []
-    tools: Items[_Tool] = []
+    tools: Annotated[Items[_Tool], BeforeValidator(without_built_in)] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
@@ -123,7 +181,7 @@ class CountBody(Generation):
         messages += [one for message in self.messages for one in message.as_openai()]
         thinks = self.thinking and self.thinking.type != "disabled"
         chat = ChatOptions(
-            tools=[tool.model_dump(exclude_none=True, exclude={"type"}) for tool in self.tools],
+            tools=[tool.as_openai() for tool in self.tools],
             tool_choice=self.tool_choice.as_openai(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=({"enable_thinking": True} if thinks else {}) | self.chat_template_kwargs,
@@ -164,12 +222,12 @@ class MessagesWriter(StreamWriter):
         for part, text, opens, _ in event.deltas:
             if opens:
                 if part.index:
-                    yield {"type": "content_block_stop", "index": part.index - 1}
+                    yield from _ending_of(self._choice.parts[part.index - 1])
                 yield {"type": "content_block_start", "index": part.index, "content_block": _block(part, empty=True)}
             kind, field = _DELTAS[part.kind]
             yield {"type": "content_block_delta", "index": part.index, "delta": {"type": kind, field: text}}
         if event.finish and self._choice.parts:
-            yield {"type": "content_block_stop", "index": self._choice.parts[-1].index}
+            yield from _ending_of(self._choice.parts[-1])
 
     def keep_alive(self) -> list[Json]:
         return [{"type": "ping"}]
@@ -200,11 +258,18 @@ class MessagesWriter(StreamWriter):
         }
 
 
+def _ending_of(part: Part) -> Iterator[Json]:
+    if part.kind == "reasoning":
+        delta = {"type": "signature_delta", "signature": _SIGNATURE}
+        yield {"type": "content_block_delta", "index": part.index, "delta": delta}
+    yield {"type": "content_block_stop", "index": part.index}
+
+
 def _block(part: Part, empty: bool = False) -> Json:
-    if part.call:
-        arguments = {} if empty else part.call.arguments
-        return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": arguments}
+    if part.kind == "call":
+        arguments = part.call.arguments if part.call and not empty else {}
+        return {"type": "tool_use", "id": part.call_id, "name": part.tool.name, "input": arguments}
     text = "" if empty else part.text
     if part.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": "" if empty else _SIGNATURE}
     return {"type": "text", "text": text}

@@ -1,11 +1,14 @@
-"""OpenAI's /v1/responses, without stored state."""
+"""OpenAI's /v1/responses."""
 
 from __future__ import annotations
 
+import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import count
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
 
@@ -13,7 +16,9 @@ from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
 from gaudi_spec.apis.errors import ApiError, invalid
 from gaudi_spec.apis.generation import Alternatives, Format, Generation, constraint_of
 from gaudi_spec.apis.query import Query
-from gaudi_spec.apis.schema import Items, Json, Object, Text
+from gaudi_spec.apis.schema import Content, Items, Json, Object
+from gaudi_spec.apis.tools import TEXT_ARGUMENT, Origin, Tool, built_in, chosen, origins, without_built_in
+from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.request import Token
 
@@ -21,42 +26,74 @@ _NEEDED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "item_reference": ("id",),
     "reasoning": (),
 }
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9]+")  # it holds its response's
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_FORGOTTEN = "It was not stored, or has made room for newer ones. Send the whole conversation as input."
+
+
+class Memory(Protocol):
+    """One client's earlier responses."""
+
+    def keep(self, response: Json, items: list[Json]) -> None: ...
+
+    def response(self, name: str) -> Json | None: ...
+
+    def conversation(self, name: str) -> list[Json] | None:
+        """The items that led to a response, and its own."""
 
 
 class _Item(Object):
-    harmless: ClassVar = {"id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"}
+    harmless: ClassVar = {"status", "phase", "encrypted_content", "parsed_arguments", "caller"}
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal[
+        "message", "reasoning", "item_reference",
+        "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output",
+    ] = "message"  # fmt: skip
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
-    content: Text = ""
+    content: Content = ""
+    summary: Items[Json] = []
     call_id: str = ""
     name: str = ""
+    namespace: str | None = None
     arguments: str = ""
-    output: Text = ""
+    input: str = ""
+    output: Content = ""
+
+    @classmethod
+    def _respelled(cls, fields: Json) -> Json:
+        only_id = [name for name in fields if fields[name] is not None] == ["id"]
+        return fields | {"type": "item_reference"} if only_id else fields
+
+    def as_call(self) -> Json:
+        arguments = {TEXT_ARGUMENT: self.input} if self.type == "custom_tool_call" else self.arguments
+        return {
+            "id": self.call_id,
+            "function": {"name": Origin(self.name, self.namespace).flat, "arguments": arguments},
+        }
 
 
-class _Tool(Object):
-    unsupported: ClassVar = {"defer_loading": (False,)}
-
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
+def _as_items(given: Any) -> Any:
+    """Without what built-in tools have left."""
+    if not isinstance(given, list):
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [item for item in given if not (isinstance(item, dict) and built_in(item.get("type")))]
 
 
 class _TextOptions(Object):
-    unsupported: ClassVar = {"verbosity": ("medium",)}
+    harmless: ClassVar = {"verbosity"}  # a hint that only OpenAI's own models were taught
 
     format: Format | None = None
 
 
 class _Reasoning(Object):
-    harmless: ClassVar = {"summary", "generate_summary"}  # the reasoning comes whole
+    harmless: ClassVar = {"summary", "generate_summary", "context"}  # the reasoning comes whole
 
     effort: str | None = None
 
@@ -67,31 +104,45 @@ class ResponsesBody(Generation):
         "conversation": (),
         "background": (False,),
         "context_management": ([],),
-        "truncation": ("disabled",),
     }
 
-    input: Annotated[
-        Items[_Item],
-        Field(min_length=1),
-        BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
-    ]
+    input: Annotated[Items[_Item], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
-    tools: Items[_Tool] = []
+    previous_response_id: str | None = None
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    tools: Annotated[Items[Tool], BeforeValidator(without_built_in)] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: Json = {}
-    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []  # none is encrypted
+    include: Items[str] = []  # all but log-probabilities are of things that no answer here has
     top_logprobs: Alternatives = 0
+    _has_previous: bool = False
+
+    def recalled(self, memory: Memory) -> ResponsesBody:
+        """With the items themselves in place of references to them. What is not found, `query` refuses."""
+        responses = cache(memory.response)
+
+        def found(item: _Item) -> _Item:
+            named = _ITEM_ID.fullmatch(item.id) if item.type == "item_reference" else None
+            output = (named and responses(f"resp_{named[1]}")) or {"output": []}
+            return next((_Item.model_validate(one) for one in output["output"] if one["id"] == item.id), item)
+
+        earlier = memory.conversation(self.previous_response_id) if self.previous_response_id else None
+        items = [*map(_Item.model_validate, earlier or ()), *map(found, self.input)]
+        body = self.model_copy(update={"input": items})
+        body._has_previous = earlier is not None
+        return body
 
     def query(self, flags: Mapping[str, Any]) -> Query:
-        choice = self.tool_choice
-        if isinstance(choice, dict):
-            choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        if self.previous_response_id and not self._has_previous:
+            message = f"Previous response with id {self.previous_response_id!r:.100} not found. {_FORGOTTEN}"
+            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
+        functions = [one for tool in self.tools for one in tool.functions()]
         chat = ChatOptions(
-            tools=[tool.model_dump(exclude_none=True, exclude={"type"}) for tool in self.tools],
-            tool_choice=choice,
+            *chosen([function for _, function in functions], self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
@@ -100,7 +151,8 @@ class ResponsesBody(Generation):
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         settings = self._settings(flags, constraint_of(self.text.format))
         settings = replace(settings, logprobs=self.top_logprobs if scored else None)
-        return self._query([self._messages()], "input", settings, chat)
+        query = self._query([self._messages()], "input", settings, chat)
+        return replace(query, origins=origins(functions), truncates=self.truncation == "auto")
 
     def _messages(self) -> list[Json]:
         """An assistant's turn comes as several items: its reasoning, its text and each call."""
@@ -108,20 +160,23 @@ class ResponsesBody(Generation):
         for index, item in enumerate(self.input):
             if missing := [name for name in _NEEDED[item.type] if name not in item.model_fields_set]:
                 raise invalid(f"input[{index}].{missing[0]}", f"input[{index}].{missing[0]} is missing.")
-            if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            if item.type == "item_reference":
+                raise ApiError(404, f"Item with id {item.id!r:.100} not found. {_FORGOTTEN}", param="input")
+            if item.type.endswith("_output"):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": join_parts(item.output)})
             elif item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content})
+                messages.append({"role": item.role, "content": join_parts(item.content)})
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
-                turn = messages[-1]
-                if item.type == "function_call":
-                    function = {"name": item.name, "arguments": item.arguments}
-                    turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
-                elif item.content:
+                turn, text = messages[-1], join_parts(item.content or item.summary)
+                if item.type.endswith("_call"):
+                    turn.setdefault("tool_calls", []).append(item.as_call())
+                elif not isinstance(text, str):
+                    raise invalid(f"input[{index}].content", "Of the assistant's parts, only text can be read.")
+                elif text:
                     field = "content" if item.type == "message" else "reasoning_content"
-                    turn[field] = "\n".join(filter(None, (turn.get(field), item.content)))
+                    turn[field] = "\n".join(filter(None, (turn.get(field), text)))
         return messages
 
 
@@ -131,6 +186,8 @@ class ResponsesWriter(StreamWriter):
     def __init__(self, answer: Answer, body: ResponsesBody) -> None:
         super().__init__(answer)
         (self._choice,) = answer.choices
+        self.memory: Memory | None = None  # which keeps the response once it is whole
+        self._body = body
         self._id = new_id("")
         self._numbers = count()
         self._created = False
@@ -144,10 +201,12 @@ class ResponsesWriter(StreamWriter):
             "metadata": {},
             "temperature": self._choice.request.settings.temperature,
             "top_p": self._choice.request.settings.top_p,
-            "tools": [tool.model_dump() for tool in body.tools],
+            "tools": [_echoed(tool) for tool in body.tools],
             **body.model_dump(
                 include={
                     "instructions",
+                    "previous_response_id",
+                    "truncation",
                     "max_output_tokens",
                     "tool_choice",
                     "parallel_tool_calls",
@@ -157,7 +216,7 @@ class ResponsesWriter(StreamWriter):
 
     def whole(self, events: list[Event]) -> Json:
         usage, cut = self.answer.usage(), self._choice.finish == "length"
-        return self._head | {
+        response: Json = self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(part) for part in self._choice.parts],
@@ -169,6 +228,10 @@ class ResponsesWriter(StreamWriter):
                 "total_tokens": usage.prompt + usage.new,
             },
         }
+        if self.memory and self._body.store:
+            items = [item.model_dump(exclude_unset=True) for item in self._body.input]
+            self.memory.keep(response, items + response["output"])
+        return response
 
     def chunks(self, event: Event) -> Iterator[Json]:
         if event.first:
@@ -198,39 +261,40 @@ class ResponsesWriter(StreamWriter):
         return {"type": "error", "sequence_number": next(self._numbers)} | fields | error.for_openai()
 
     def _open(self, part: Part) -> Iterator[Json]:
-        empty: Json = {"arguments": ""} if part.call else {"content": []}
-        item = self._item(part) | empty | {"status": "in_progress"}
+        empty: Json = {_text_field(part): ""} if part.kind == "call" else {"content": []}
+        item = self._item(part) | empty | ({} if part.tool.custom else {"status": "in_progress"})
         yield self._event("output_item.added", output_index=part.index, item=item)
-        if not part.call:
+        if part.kind != "call":
             yield self._event("content_part.added", **self._place(part), part=self._content(Part(0, part.kind)))
 
     def _close(self, part: Part) -> Iterator[Json]:
-        yield self._text_event(part, "done", part.tokens, **{"arguments" if part.call else "text": part.text})
-        if not part.call:
+        yield self._text_event(part, "done", part.tokens, **{_text_field(part): part.text})
+        if part.kind != "call":
             yield self._event("content_part.done", **self._place(part), part=self._content(part))
         yield self._event("output_item.done", output_index=part.index, item=self._item(part))
 
     def _item(self, part: Part) -> Json:
-        cut = self._choice.finish == "length" and part is self._choice.parts[-1] and not part.call
+        cut = self._choice.finish == "length" and part is self._choice.parts[-1]
+        cut = not part.call if part.kind == "call" else cut
         item = {"id": self._place(part)["item_id"], "status": "incomplete" if cut else "completed"}
-        if part.call:
-            return item | {
-                "type": "function_call",
-                "call_id": part.call.id,
-                "name": part.call.name,
-                "arguments": part.text,
-            }
+        if part.kind == "call":
+            if part.tool.custom:  # it has no status, and comes whole
+                del item["status"]
+            kind = "custom_tool_call" if part.tool.custom else "function_call"
+            item |= {"namespace": part.tool.namespace} if part.tool.namespace else {}
+            return item | {"type": kind, "call_id": part.call_id, "name": part.tool.name, _text_field(part): part.text}
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._content(part)]}
         return item | {"type": "message", "role": "assistant", "content": [self._content(part)]}
 
     def _place(self, part: Part) -> Json:
         place = {"item_id": f"{_ID_PREFIXES[part.kind]}_{self._id}{part.index}", "output_index": part.index}
-        return place if part.call else place | {"content_index": 0}
+        return place if part.kind == "call" else place | {"content_index": 0}
 
     def _text_event(self, part: Part, step: str, tokens: list[Token], **fields: Any) -> Json:
         fields |= {"logprobs": self._scored(tokens, with_bytes=False)} if part.kind == "text" else {}
-        return self._event(f"{_TEXT_EVENTS[part.kind]}.{step}", **self._place(part), **fields)
+        name = "custom_tool_call_input" if part.tool.custom else _TEXT_EVENTS[part.kind]
+        return self._event(f"{name}.{step}", **self._place(part), **fields)
 
     def _event(self, name: str, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -239,3 +303,24 @@ class ResponsesWriter(StreamWriter):
         if part.kind == "reasoning":
             return {"type": "reasoning_text", "text": part.text}
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
+
+
+def failed_stream(model: str, error: ApiError) -> list[Json]:
+    """OpenAI refuses a streamed request that fills the context in the stream, and only there does Codex notice."""
+    head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model, "output": []}
+    fields = {"code": error.code, "message": str(error)}
+    events: list[Json] = [
+        {"type": "response.created", "response": head | {"status": "in_progress"}},
+        {"type": "error", **fields, "param": error.param, **error.for_openai()},
+        {"type": "response.failed", "response": head | {"status": "failed", "error": fields}},
+    ]
+    return [event | {"sequence_number": number} for number, event in enumerate(events)]
+
+
+def _text_field(part: Part) -> str:
+    return "text" if part.kind != "call" else "input" if part.tool.custom else "arguments"
+
+
+def _echoed(tool: Tool) -> Json:
+    always = {"parameters": tool.parameters, "strict": tool.strict} if tool.type == "function" else {}
+    return tool.model_dump(exclude_none=True) | always

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 import threading
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic.alias_generators import to_snake
 from pydantic_core import PydanticCustomError, from_json
 
 from gaudi_spec.apis.errors import ApiError, invalid
@@ -22,6 +24,11 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a long list of bad items makes as many errors
 
 _MOST_UNKNOWN = 32
+# Each engine has names of its own for a constraint and for a picture. An answer without either would be a wrong one.
+_NEVER_IGNORED = re.compile(
+    r"(?:^|_)(?:schema|grammar|regex|regexp|[eg]?bnf|lark|guided|structured|structural|constraint|json|choice|format"
+    r"|image|audio|video|media|modal|multimodal|attachment|file|nvext|sampling_params)s?(?:_|$)"
+)
 
 
 class Object(BaseModel):
@@ -53,13 +60,26 @@ class Object(BaseModel):
             if name in cls.unsupported:
                 if value not in cls.unsupported[name]:
                     raise PydanticCustomError("unsupported", "{name}", {"name": name})
-            elif name not in cls.harmless and info.context is not None:
-                info.context.append(name)
+            elif name not in cls.harmless:
+                if value and _NEVER_IGNORED.search(to_snake(name[:100])):
+                    raise PydanticCustomError("unsupported", "{name}", {"name": name})
+                if info.context is not None:
+                    info.context.append(name)
         return given
 
 
 class Body(Object):
     model: str | None = None
+
+    @classmethod
+    def _respelled(cls, fields: Json) -> Json:
+        """Python's clients merge `extra_body` into the body, and people copy it from there into plain JSON."""
+        extra = fields.get("extra_body")
+        return (
+            {name: fields[name] for name in fields if name != "extra_body"} | extra
+            if isinstance(extra, dict)
+            else fields
+        )
 
 
 def _as_text(content: Any) -> Any:
@@ -72,6 +92,15 @@ def _as_text(content: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]  # it may come as a list of parts
+
+
+def _checked_parts(content: Any) -> Any:
+    if not (isinstance(content, str) or (isinstance(content, list) and all(isinstance(one, dict) for one in content))):
+        raise ValueError("Give a text, or a list of parts")
+    return content
+
+
+Content = Annotated[Any, BeforeValidator(_checked_parts)]  # `read_messages` deals with the parts that are not text
 _Kind = TypeVar("_Kind", bound=Body)
 
 

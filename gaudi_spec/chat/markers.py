@@ -13,7 +13,7 @@ class Markers:
     def __init__(self, spellings: Iterable[str], added: Mapping[str, int]) -> None:
         self.ids = {spelling: added[spelling] for spelling in spellings if spelling in added}
         self.pattern = any_of(self.ids)
-        self._stand_ins = dict(zip(self.ids, map(chr, PARSER_STAND_INS), strict=False))
+        self._stand_ins = dict(zip(self.ids, map(chr, PARSER_STAND_INS[:-1]), strict=False))
         self._spellings = {ord(stand_in): spelling for spelling, stand_in in self._stand_ins.items()}
 
     @property

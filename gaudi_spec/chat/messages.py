@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from gaudi_spec.chat.options import Json
@@ -13,6 +12,7 @@ from gaudi_spec.errors import require
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = ("image", "audio", "video", "file", "document")
+_MEDIA_FIELDS = ("images", "videos", "audios")  # beside the content, as Ollama has them
 
 
 def join_parts(content: Any) -> Any:
@@ -24,7 +24,9 @@ def join_parts(content: Any) -> Any:
 
 def read_messages(given: Sequence[Any]) -> list[Json]:
     """Copies in which content is text, a call's arguments are a dict, and a result has its tool's name."""
-    messages = [_message(one) for one in given]
+    messages: list[Json] = []
+    for one in given:
+        messages.append(_message(one, follows_result=bool(messages) and messages[-1]["role"] == "tool"))
     names: dict[str, str] = {}
     for message in messages:
         names |= {str(call.get("id")): call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -33,35 +35,7 @@ def read_messages(given: Sequence[Any]) -> list[Json]:
     return messages
 
 
-def one_system_message(messages: list[Json]) -> list[Json]:
-    """For templates that take no more: those that open the chat are joined."""
-    opening = list(takewhile(lambda message: message["role"] == "system", messages))
-    if len(opening) < 2:
-        return messages
-    return [opening[0] | {"content": "\n\n".join(str(one["content"]) for one in opening)}, *messages[len(opening) :]]
-
-
-def one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """For templates that take no more: each call gets a turn of its own, followed by its result."""
-    turns: list[Json] = []
-    waiting: list[Json] = []
-    for message in messages:
-        if message["role"] == "tool" and waiting:
-            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
-            answered = message.get("tool_call_id")
-            turns += [waiting.pop(ids.index(answered) if answered in ids else 0), message]
-            continue
-        turns += waiting
-        first, *others = message.get("tool_calls") or [None]
-        waiting = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
-        if others:
-            waiting.insert(0, message | {"tool_calls": [first]})
-        else:
-            turns.append(message)
-    return turns + waiting
-
-
-def _message(given: Any) -> Json:
+def _message(given: Any, *, follows_result: bool) -> Json:
     require(
         isinstance(given, Mapping) and isinstance(given.get("role"), str),
         'Each chat message needs a "role" and a "content".',
@@ -70,7 +44,13 @@ def _message(given: Any) -> Json:
     if message["role"] == "developer":  # OpenAI's newer name, which few templates know
         message["role"] = "system"
     require("content" in message or message["role"] != "user", 'Each chat message needs a "role" and a "content".')
-    message["content"] = _content(message.get("content", ""), message["role"])
+    content = message.get("content", "")
+    # Agents put a tool's picture into its result, or into a user's message right behind it.
+    if isinstance(content, list) and (message["role"] == "tool" or (follows_result and message["role"] == "user")):
+        content = list(map(_without_media, content))
+    for name in _MEDIA_FIELDS:
+        require(not message.get(name), f"This message has {name}, and only text can be read. Leave them out.")
+    message["content"] = _content(content, message["role"])
     if reasoning := next(filter(None, map(message.get, _REASONING)), None):
         require(isinstance(reasoning, str), "A message's reasoning must be a text.")
         message["reasoning_content"] = reasoning
@@ -80,11 +60,22 @@ def _message(given: Any) -> Json:
     return message
 
 
+def _medium(part: Any) -> str | None:
+    label = str(part.get("type", list(part))) if isinstance(part, Mapping) else ""
+    return next((kind for kind in _MEDIA if kind in label), None)
+
+
+def _without_media(part: Any) -> Any:
+    """A refusal would end the conversation for good, as the client sends it again with every turn."""
+    if isinstance(part, Mapping) and "type" in part and (kind := _medium(part)):
+        return {"type": "text", "text": f"[The {kind} here was left out: you can read only text.]"}
+    return part
+
+
 def _content(content: Any, role: str) -> Any:
     content = join_parts(content)
     for part in content if isinstance(content, list) else ():
-        label = str(part.get("type", list(part))) if isinstance(part, Mapping) else ""
-        kind = next((kind for kind in _MEDIA if kind in label), None)
+        kind = _medium(part)
         require(
             not kind,
             f'This message has a part of the type {kind}, and only those with a "text" can be read, '
@@ -110,6 +101,8 @@ def _call(given: Any) -> Json:
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
+    if isinstance(arguments, str):  # a call that broke off while it was streamed comes back with its error
+        arguments = {"unfinished_arguments": arguments}
     require(
         isinstance(arguments, Mapping), f"The arguments of the call of {function['name']:.128} must be a JSON object."
     )

@@ -50,6 +50,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = 
     add("--token", help="a Hugging Face access token (default: HF_TOKEN, or the one saved by logging in)")
     add("--trust_remote_code", action="store_true", help="run Python code that comes with the model")
     add("--trust_remote_code_tokenizer", action="store_true", help="the same, for the tokenizer alone")
+    add("--chat_template", metavar="FILE", help="a Jinja chat template, in place of the target's own")
     add("--parse_special_tokens", action="store_true", help="read those typed inside chat messages as tokens, not text")
     add("--attn_implementation", metavar="NAME", help="transformers' attention, such as eager or sdpa")
     add("--deepspeed_config", metavar="FILE", help="settings for DeepSpeed's inference engine, under its launcher")

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gaudi_spec.cli import flags, hosting
 from gaudi_spec.cli.parser import Parser, whole_number
+from gaudi_spec.decoding.settings import SAMPLING
 from gaudi_spec.errors import require
 from gaudi_spec.host import launch
 from gaudi_spec.host.extras import require_extra
@@ -30,7 +31,13 @@ def add_arguments(parser: Parser) -> None:
     )
     group = parser.add_argument_group("server")
     hosting.add_address_arguments(group, port=8000)
-    group.add_argument("--served_model_name", metavar="NAME", help="what clients call the model (default: MODEL)")
+    group.add_argument(
+        "--served_model_name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="what clients call the model; answers give the first (default: MODEL)",
+    )
     group.add_argument(
         "--batch_size",
         type=whole_number(1, 1024),
@@ -62,6 +69,9 @@ def add_arguments(parser: Parser) -> None:
     add("--prefix_cache_gb", type=_gb, metavar="GB", help="in memory (default: half of what the rows leave; 0 is none)")
     add("--prefix_cache_dir", metavar="FOLDER", help="keep them on disk too, so that they outlive a restart")
     add("--prefix_cache_dir_gb", type=_gb, metavar="GB", help=f"on disk (default: {ServerOptions.prefix_cache_dir_gb})")
+    group = parser.add_argument_group("sampling, where a request does not say (default: generation_config.json's)")
+    for name in SAMPLING:
+        group.add_argument(f"--{name}", type=int if name == "top_k" else float, metavar="N" if name == "top_k" else "X")
     flags.add_model_arguments(parser)
     flags.add_drafting_arguments(parser, lookup="on", past="off, as timing could show one user another's text")
     hosting.add_gaudi_arguments(parser)
@@ -121,8 +131,10 @@ def read_options(args: argparse.Namespace) -> ServerOptions:
     require(folder_gb != 0, "--prefix_cache_dir_gb 0 would keep nothing. Raise it, or drop --prefix_cache_dir.")
     if folder or args.prefix_cache_gb:
         require(not sharded and args.runner in ("auto", "native", "torch") and not args.openvino_device, NO_STORE)
+    name, *aliases = dict.fromkeys(args.served_model_name or [args.model_name_or_path])
     return ServerOptions(
-        model_name=args.served_model_name or args.model_name_or_path,
+        model_name=name,
+        aliases=tuple(aliases),
         rows=args.batch_size,
         max_context=args.max_context,
         max_queue=args.max_queue,

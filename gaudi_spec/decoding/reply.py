@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,15 @@ class ToolCall:
 
     name: str
     arguments: dict[str, Any]
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
+    id: str = field(default_factory=new_call_id, compare=False)
+
+
+class CallPiece(NamedTuple):
+    """More of a long call's arguments, as JSON. The pieces stop short of its end, and no call follows if it breaks."""
+
+    id: str
+    name: str
+    arguments: str
 
 
 class Delta(NamedTuple):
@@ -24,6 +36,7 @@ class Delta(NamedTuple):
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     in_reasoning: bool = False  # whether the token counts as reasoning, though its text may be held back
+    call_piece: CallPiece | None = None
 
 
 class Parser(Protocol):
@@ -44,3 +57,4 @@ class ReplyFormat:
 
     markers: Mapping[int, str] = field(default_factory=dict)  # the text that the parser gets for these tokens
     parser: Callable[[], Parser] = Verbatim
+    structure: Collection[str] = ()  # a stop string that holds one of these counts in any part, and others in the text

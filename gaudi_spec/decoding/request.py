@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from gaudi_spec.decoding.reply import Delta, ReplyFormat, ToolCall
+from gaudi_spec.decoding.reply import CallPiece, Delta, ReplyFormat, ToolCall
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.prefixes.matching import Scope
 
@@ -49,10 +49,11 @@ class Request:
     # Whose text it is, from `owner_of`. Nothing learnt from one owner's text may serve another's request.
     # None is the program that loaded the model, which may know all its own texts.
     owner: str | None = field(default=None, repr=False)
+    text_matcher: SharedMatcher | None = field(default=None, repr=False)  # the same without calls, if it has both
 
     def __getstate__(self) -> dict[str, Any]:
         """Answers are pickled for the other ranks, with their requests, and a matcher cannot be."""
-        return vars(self) | {"matcher": None, "reply_format": ReplyFormat()}
+        return vars(self) | {"matcher": None, "text_matcher": None, "reply_format": ReplyFormat()}
 
 
 def owner_of(api_key: str | None, cache_salt: str | None = None) -> str:
@@ -128,6 +129,7 @@ class Token:
     top_logprobs: tuple[tuple[int, float], ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each arrives whole, once it is known to be well formed
+    call_piece: CallPiece | None = None  # of a long call that is still being written
 
     @property
     def request(self) -> Request:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from gaudi_spec.decoding.noise import Noise, Use
 from gaudi_spec.decoding.penalties import Penalties
-from gaudi_spec.decoding.reply import ToolCall, Verbatim
+from gaudi_spec.decoding.preference import CallPreference
+from gaudi_spec.decoding.reply import Delta, Parser, Verbatim
 from gaudi_spec.decoding.request import NO_TOKEN, Choice, Completion, FinishReason, Origin, Request, Token
-from gaudi_spec.decoding.text import TextStream
+from gaudi_spec.decoding.text import Stops, TextStream
 
 
 class Sampling(NamedTuple):
@@ -44,8 +45,12 @@ class Row:
         self.penalties = Penalties(request, self.ids, vocab_size)
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
-        self._text = TextStream(tokenizer, self.ids, settings.stop, request.reply_format.markers)
-        self._parser = None if request.reply_format.parser is Verbatim else request.reply_format.parser()
+        self.preference = request.text_matcher and CallPreference(request.text_matcher)  # until it has chosen
+        reply = request.reply_format
+        self._parser = None if reply.parser is Verbatim else reply.parser()
+        in_text = [stop for stop in settings.stop if self._parser and not any(one in stop for one in reply.structure)]
+        anywhere = [stop for stop in settings.stop if stop not in in_text]
+        self._text, self._text_stops = TextStream(tokenizer, self.ids, anywhere, reply.markers), Stops(in_text)
         self._clock = clock
         self._began = clock()
 
@@ -88,17 +93,20 @@ class Row:
         if token in self._ends:
             self._past_end, ends = True, not self.settings.ignore_eos
 
+        self._text.armed = len(completion.token_ids) > self.settings.min_new_tokens
         text = self._text.end(token) if ends else self._text.push(token)
-        completion.finish_reason = reason = self._finish_reason(ends)
+        reason = self._finish_reason(ends)
         if reason:
             text += self._text.flush()
-        reasoning = ""
-        calls: tuple[ToolCall, ...] = ()
         if self._parser is None:
             completion.text += text
         else:
-            text, reasoning, calls, _ = delta = self._parser.feed(text, last=reason is not None)
+            delta = self._parse(self._parser, text, last=reason is not None)
             completion.add(delta)
+            text, reason = delta.text, "stop" if self._text_stops.stopped and reason != "error" else reason
+            if self.preference and (completion.text.strip() or not self.preference.commit(token)):
+                self.preference = None
+        completion.finish_reason = reason
 
         elapsed = self._clock() - self._began
         if len(completion.token_ids) == 1:
@@ -107,9 +115,20 @@ class Row:
         # A frozen class sets its fields one by one, which would take as long as all of the above.
         committed = object.__new__(Token)
         vars(committed).update(completion=completion, id=token, text=text, origin=origin, finish_reason=reason)
-        if logprob is not None or self._parser is not None:
-            vars(committed).update(logprob=logprob, top_logprobs=top_logprobs, reasoning=reasoning, tool_calls=calls)
+        if logprob is not None:
+            vars(committed).update(logprob=logprob, top_logprobs=top_logprobs)
+        if self._parser is not None:
+            vars(committed).update(reasoning=delta.reasoning, tool_calls=delta.tool_calls, call_piece=delta.call_piece)
         return committed
+
+    def _parse(self, parser: Parser, text: str, *, last: bool) -> Delta:
+        delta, stops = parser.feed(text, last), self._text_stops
+        if not stops.strings:
+            return delta
+        text = stops.release(delta.text, armed=self._text.armed)
+        if last or delta.tool_calls or delta.call_piece:  # no stop string goes across a call
+            text += stops.flush()
+        return delta._replace(text=text, call_piece=None if stops.stopped else delta.call_piece)
 
     def _finish_reason(self, ends: bool) -> FinishReason | None:
         asked = self.request.should_stop is not None and self.request.should_stop(self.ids)

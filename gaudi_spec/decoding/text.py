@@ -15,6 +15,32 @@ PARSER_STAND_INS = range(0xD800, 0xDC00)
 _STOP_STAND_INS = range(0xDC00, 0xE000)
 
 
+class Stops:
+    """Cuts a text that comes in pieces at the first of some strings, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Collection[str]) -> None:
+        self.stopped = False
+        self.held = ""
+        self.strings = stops
+
+    def release(self, fresh: str, *, armed: bool = True) -> str:
+        """Unless it is `armed`, a string that this piece completes is passed over."""
+        if not self.strings:
+            return fresh
+        text = self.held + fresh
+        places = (text.find(stop, max(len(self.held) - len(stop) + 1, 0)) for stop in self.strings if armed)
+        if found := [at for at in places if at >= 0]:
+            self.stopped, self.held = True, ""
+            return text[: min(found)]
+        cut = partial_match(text, self.strings)
+        self.held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
+
 class TextStream:
     """Decodes only the last few tokens each time, so the cost does not grow with the text.
 
@@ -24,16 +50,19 @@ class TextStream:
     def __init__(
         self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str], markers: Mapping[int, str] | None = None
     ) -> None:
-        self.stopped = False
+        self.armed = True  # whether stop strings count yet
         self._tokenizer = tokenizer
         self._markers = dict(markers or {})
         self._hidden: dict[int, str] = {}  # stand-ins for the special tokens that only a stop string needs to see
-        self._stops = {*stops, *self._with_stand_ins(stops)}
+        self._stops = Stops({*stops, *self._with_stand_ins(stops)})
         self._unhide = dict.fromkeys(map(ord, self._hidden.values()))
-        self._held = ""  # decoded, but it may be the start of a stop string
         self._context = context_before(tokenizer, prompt_ids, len(prompt_ids))
         self._pending: list[int] = []
         self._seen = len(decode(self._tokenizer, self._context))  # characters of context + pending that were passed on
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
 
     def push(self, token: int) -> str:
         """The text that this token makes final. Sets `stopped` if it completes a stop string."""
@@ -44,13 +73,12 @@ class TextStream:
 
     def end(self, token: int) -> str:
         """For an end-of-text token, which gives no text but may complete a stop string."""
-        text = self._held + (self._markers.get(token) or self._hidden.get(token, ""))
-        return self._release(text[len(self._held) :]) if any(stop in text for stop in self._stops) else ""
+        fresh = self._markers.get(token) or self._hidden.get(token, "")
+        return self._release(fresh) if any(stop in self._stops.held + fresh for stop in self._stops.strings) else ""
 
     def flush(self) -> str:
         """What was held back, now that the text has ended. A character cut short is left out."""
-        held, self._held = self._held, ""
-        return held.translate(self._unhide)
+        return self._stops.flush().translate(self._unhide)
 
     def _decode(self, *, wait: bool) -> str:
         """The pending tokens' new text. With `wait`, bytes at the end may yet become a character."""
@@ -73,15 +101,8 @@ class TextStream:
         return "".join(piece for piece in pieces if isinstance(piece, str)).endswith(_WHOLE_BROKEN)
 
     def _release(self, fresh: str) -> str:
-        if not self._stops:
-            return fresh
-        text = self._held + fresh
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held, cut = True, "", min(found)
-        else:
-            cut = partial_match(text, self._stops)
-            self._held = text[cut:]
-        return text[:cut].translate(self._unhide)
+        text = self._stops.release(fresh, armed=self.armed)
+        return text.translate(self._unhide) if self._unhide else text
 
     def _with_stand_ins(self, stops: Sequence[str]) -> list[str]:
         """The stop strings as they appear when the model writes their special tokens as tokens."""

@@ -11,6 +11,7 @@ from gaudi_spec.chat.lark import JSON_OPTIONS, quoted
 from gaudi_spec.decoding.constraint import SharedMatcher
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.trial import danger
+from gaudi_spec.engine.vocabulary import vocabulary_of
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.memory import give_back_memory
 
@@ -40,7 +41,7 @@ def compile_constraint(
         f"{name} has {len(grammar):,} characters, and the limit is {MAX_CHARACTERS:,}. Make it smaller.",
     )
     try:
-        vocabulary = _vocabulary(tokenizer, max(vocab_size or 0, len(tokenizer)), tuple(settings.eos_token_ids or ()))
+        vocabulary = vocabulary_of(tokenizer, max(vocab_size or 0, len(tokenizer)), tuple(settings.eos_token_ids or ()))
     except ValueError as error:
         raise InputError(f"This model's tokenizer cannot be constrained: {first_line(error)} Drop {name}.") from None
     if isinstance(compiled := _compile(vocabulary, grammar), str):
@@ -62,13 +63,6 @@ def _grammar(settings: Settings) -> str:
         return LLMatcher.grammar_from_lark(settings.grammar or f"start: CHOICE\nCHOICE: {choices}")
     except (RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{settings.constraint} cannot be read: {first_line(error)} Mend it.") from None
-
-
-@lru_cache(maxsize=4)  # it takes a second or so
-def _vocabulary(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> LLTokenizer:
-    from llguidance.hf import from_tokenizer
-
-    return from_tokenizer(tokenizer, size, list(end_tokens))
 
 
 def _compile(vocabulary: LLTokenizer, text: str) -> SharedMatcher | str:

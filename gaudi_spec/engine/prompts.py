@@ -88,7 +88,7 @@ class PromptEncoder:
         if chat is None and (is_messages(prompt) or constrained_chat):
             chat = ChatOptions()
         if len(ids) >= self.max_context:
-            raise self._too_long(f"{len(ids):,} tokens")
+            raise self._too_long(f"{len(ids):,} tokens", len(ids))
         for token in (
             min(ids),
             max(ids),
@@ -101,10 +101,10 @@ class PromptEncoder:
                 f"Token id {token} is outside the model's vocabulary. Use the tokenizer that belongs to the model.",
             )
         require(self.tokenizer is not None or not settings.stop, "Stop strings need the tokenizer. Pass it.")
-        asked, reply_format = settings.constraint, ReplyFormat()
+        asked, reply_format, text_only = settings.constraint, ReplyFormat(), None
         if chat and self.tokenizer is not None:
             turn = Turn(self._template, self.tokenizer, ids, chat)
-            settings, reply_format = turn.constrain(settings), turn.reply_format
+            settings, text_only, reply_format = turn.constrain(settings), turn.text_only(settings), turn.reply_format
             asked = " with ".join(filter(None, (asked, "tools" if chat.tools else None))) or "reasoning_budget"
         elif self.tokenizer is not None:  # without its markers, an answer's channels would run together
             reply_format = ReplyFormat(self._template.markers.as_spellings)
@@ -118,7 +118,11 @@ class PromptEncoder:
             ignore_eos=settings.ignore_eos and not settings.constraint,
         )
         matcher = compile_constraint(settings, self.tokenizer, self.vocab_size, asked)
-        return Request(tuple(ids), settings, sample, processor, should_stop, matcher, reply_format)
+        request = Request(tuple(ids), settings, sample, processor, should_stop, matcher, reply_format)
+        if text_only is None:
+            return request
+        text_only = replace(text_only, eos_token_ids=ends)
+        return replace(request, text_matcher=compile_constraint(text_only, self.tokenizer, self.vocab_size, asked))
 
     def end_tokens(self, ids: Sequence[int], *, chat: bool = False) -> tuple[int, ...]:
         """The checkpoint's, and for a rendered chat those that end a turn: many list only the base model's."""
@@ -144,7 +148,7 @@ class PromptEncoder:
         self._check_length(sum(len(str(message["content"])) for message in messages))
         # Each takes a token at least, and the time to render them may grow with the square of their number.
         if (count := sum(1 + len(one.get("tool_calls", ())) for one in messages)) > max(self.max_context, 4096):
-            raise self._too_long(f"{count:,} messages and calls")
+            raise self._too_long(f"{count:,} messages and calls", count)
         text = self._template.render(messages, options, parse_special_tokens=self.parse_special_tokens)
         self._check_text(text)
         if self.parse_special_tokens:
@@ -167,10 +171,12 @@ class PromptEncoder:
 
     def _check_length(self, characters: int) -> None:
         if characters > _CHARACTERS_A_TOKEN * max(self.max_context, 4096):
-            raise self._too_long(f"{characters:,} characters")
+            raise self._too_long(f"{characters:,} characters", characters // 4)
 
-    def _too_long(self, length: str) -> PromptTooLongError:
-        return PromptTooLongError(
+    def _too_long(self, length: str, tokens: int) -> PromptTooLongError:
+        error = PromptTooLongError(
             f"The prompt has {length}, which leaves no room for an answer in a context of {self.max_context:,} tokens. "
             "Shorten it, or cut it with --max_input_tokens."
         )
+        error.tokens = tokens
+        return error

@@ -46,7 +46,8 @@ def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None
     that, a known drafter or sibling, or else lookup. `options` are named after the command line's flags:
     `device`, `runner`, `quantize`, `assistant_quantize`, `bf16`, `threads`, `max_context`, `token`, `peft_model`,
     `trust_remote_code`, `trust_remote_code_tokenizer`, `attn_implementation`, `torch_compile`, `openvino_device`,
-    `deepspeed_config` and `parse_special_tokens`. `revision` is the target's, and `gaudi` takes a `GaudiOptions`.
+    `deepspeed_config`, `parse_special_tokens` and `chat_template`. `revision` is the target's, and `gaudi` takes a
+    `GaudiOptions`.
     """
     prepared = prepare(_name(model), None if assistant is None else _name(assistant), read_options(options))
     return cast("Engine", prepared.load())  # the stock engine has all of its public methods
@@ -170,9 +171,12 @@ def _open_target(name: str, options: LoadOptions) -> Checkpoint:
 
 
 def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
+    from gaudi_spec.loading.chat_template import read_template
     from gaudi_spec.models.checkpoint import load_generation_config, load_tokenizer
 
     tokenizer, config = load_tokenizer(target, options), target.config.get_text_config()
+    if options.chat_template is not None:
+        tokenizer.chat_template = read_template(options.chat_template)
     limit = max_context(config)
     require(
         (options.max_context or limit) <= limit,

@@ -26,6 +26,15 @@ ANSWERS = [
     ("qwen", f"<tool_call>{CALL}", "", "", [OSLO]),
     ("hermes", f"<think>a < b</think>Yes <tool\n{TWO}", "a < b", "Yes <tool", [OSLO, TIME]),
     ("qwen_xml", f"{XML}\n<tool_call>\n<function=time>\n</function>\n</tool_call>", "", "", [OSLO, TIME]),
+    ("qwen_xml", XML.replace("2\n</parameter>", "2"), "", "", [OSLO]),
+    ("qwen_xml", XML.replace("Oslo\n</parameter>", "Oslo"), "", "", [OSLO]),
+    ("qwen_xml", f"So.\n{XML[12:-13]} Done.", "", "So.\n Done.", [OSLO]),
+    ("qwen_xml", XML[12:], "", "", [OSLO]),
+    ("qwen", f'<tool_call>{{"arguments": {json.dumps(ARGUMENTS)}, "name": "weather"}}</tool_call>', "", "", [OSLO]),
+    ("qwen", f"<think>Hm.\n{TWO}", "Hm.", "", [OSLO, TIME]),
+    ("hermes", f"<think>Hm.\n{TWO}\n</think>\n", "Hm.", "", [OSLO, TIME]),
+    ("qwen", f"<think>{TWO} No.</think>Hello.", f"{TWO} No.", "Hello.", []),
+    ("qwen", f'<think><tool_call>{{"a</think><tool_call>{CALL}</tool_call>', '<tool_call>{"a', "", [OSLO]),
     ("smollm", f'<tool_call>[{CALL}, {{"name": "time", "arguments": {{}}}}]</tool_call>', "", "", [OSLO, TIME]),
     ("llama", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", "", [OSLO]),
     ("llama", f'<|python_tag|>{CALL}; {{"name": "time", "parameters": {{}}}}<|eom_id|>', "", "", [OSLO, TIME]),
@@ -50,7 +59,12 @@ MALFORMED = [
     ("qwen", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
     ("qwen", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>'),
     ("qwen", '<tool_call>{"name": "weather", "argu'),
-    ("qwen_xml", XML.replace("2\n</parameter>", "2")),
+    ("qwen_xml", XML.replace("Oslo\n</parameter>\n<parameter=days>", "Oslo\n<parameter=other>")),
+    ("qwen_xml", XML.replace("Oslo\n</parameter>\n", "Oslo")),
+    ("qwen_xml", XML.replace("days", "city")),
+    ("qwen_xml", XML.partition("<parameter=days>")[0]),
+    ("qwen_xml", "<function=unknown>\n</function>"),
+    ("qwen", f'<tool_call>{CALL[:-1]}, "more": 1}}</tool_call>'),
     ("smollm", "<tool_call>[]</tool_call>"),
     ("llama", ' {"name": "time", "zone": "UTC"}'),
     ("llama", "<|python_tag|>print(1)"),
@@ -164,3 +178,48 @@ def test_the_channels_of_an_answer_to_plain_text_keep_their_markers():
 def test_stop_strings_with_special_tokens(family, answer, stop, reasoning, text):
     answer = reciting(family, answer).generate(ASKED, stop=stop)
     assert (answer.reasoning, answer.text) == (reasoning, text)
+
+
+@pytest.mark.parametrize("family", ["qwen", "hermes", "gemma", "harmony"])
+@pytest.mark.parametrize("stop", ["brief", "\n", "<", "e"])
+def test_a_stop_string_applies_to_the_text_and_not_to_the_reasoning(family, stop):
+    thought = {"gemma": "<|channel>thought\nBe brief.\n<channel|>", "harmony": CHANNELS.removesuffix("Hello.")}
+    said = thought.get(family, "<think>\nBe brief.\n</think>\n\n") + f"Hi{stop}you"
+    tokens = list(reciting(family, said).stream(ASKED, stop=stop))
+    answer = tokens[-1].completion
+    assert (answer.reasoning, answer.text, answer.finish_reason) == ("Be brief.", "Hi", "stop")
+    assert "".join(token.text for token in tokens) == "Hi"
+
+
+@pytest.mark.parametrize("prompt", [ASKED, "Hi"])
+def test_a_stop_string_does_not_count_before_the_least_number_of_tokens(prompt):
+    least = len(chat_tokenizer("qwen").encode("a, b,"))
+    answer = reciting("qwen", "a, b, c, d").generate(prompt, stop=",", min_new_tokens=least)
+    assert (answer.text, answer.finish_reason) == ("a, b, c", "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "begun", "said"),
+    [
+        ("qwen", {"content": "<think>\n" + "Long. " * 20 + "It is"}, " so.\n</think>\n\nYes."),
+        ("qwen", {"reasoning_content": "It is"}, " so.\n</think>\n\nYes."),
+        ("qwen_xml", {"reasoning_content": "It is"}, " so.\n</think>\n\nYes."),
+        ("gemma", {"reasoning_content": "It is"}, " so.<channel|>Yes."),
+        ("harmony", {"reasoning_content": "It is"}, " so.<|end|><|start|>assistant<|channel|>final<|message|>Yes."),
+    ],
+)
+@pytest.mark.parametrize("constraint", [{}, {"choices": ["Yes.", "No."]}])
+def test_a_final_messages_reasoning_is_continued(family, begun, said, constraint):
+    engine, chat = reciting(family, said), [*ASKED, {"role": "assistant", **begun}]
+    answer = engine.generate(chat, **constraint)
+    prompt = engine.tokenizer.decode(answer.prompt_ids)
+    assert prompt.endswith("It is") and prompt.count("<think>") < 2
+    assert (answer.reasoning, answer.text) == (" so.", "Yes.")
+    closed = engine.tokenizer.decode(
+        engine.prompts.encode([*ASKED, {"role": "assistant", "content": "Ye", "reasoning": "Hm."}])
+    )
+    assert "Hm." in closed and closed.endswith("Ye")
+
+
+def test_reasoning_that_a_user_has_typed_is_not_continued():
+    assert reciting("hermes", "Hello.").generate([{"role": "user", "content": "<think>"}]).text == "Hello."

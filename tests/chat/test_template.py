@@ -1,5 +1,7 @@
+import itertools
 import json
 import random
+import re
 
 import pytest
 
@@ -7,7 +9,7 @@ from gaudi_spec import Settings
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
-from tests.support.chats import ASKED, FAMILIES, TOOLS, WEATHER, chat_tokenizer, reciting, tool
+from tests.support.chats import ASKED, EVERY_FAMILY, FAMILIES, TOOLS, WEATHER, chat_tokenizer, reciting, tool
 from tests.support.fuzz import spoiled
 from tests.support.tiny import tiny_tokenizer
 
@@ -30,7 +32,7 @@ def rendered(tokenizer, messages, **options):
     return tokenizer.decode(PromptEncoder(tokenizer, 4096, ()).encode(messages, chat=ChatOptions(**options)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_tools_calls_and_results_all_reach_the_model(family):
     assert "weather" in rendered(family, ASKED, tools=TOOLS)
     assert "weather" not in rendered(family, ASKED, tools=TOOLS, tool_choice="none")
@@ -106,7 +108,7 @@ def test_what_a_template_cannot_express_is_refused(template, messages, options, 
         ([{"role": "user", "content": [{"text": "a"}, {"image": "x"}]}], {}, "type image"),
         ([{"role": "user"}], {}, "needs a"),
         (CALLED[:2], {}, "Add their results"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "JSON object"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1]"}}]}], {}, "JSON object"),
         (ASKED, {"tools": [print]}, "get_json_schema"),
         (ASKED, {"tools": [{"type": "web_search"}]}, "web_search"),
         (ASKED, {"tools": [tool("a b")]}, "needs a name"),
@@ -137,10 +139,8 @@ def test_opening_system_messages_are_joined_only_for_a_template_that_takes_one(l
     assert rendered("qwen", [SYSTEM, DEVELOPER, *ASKED]).count("system") == 2
 
 
-@pytest.mark.parametrize(
-    ("role", "message"), [("system", "role 'system'. Put it first"), ("User", "role 'User'. Give it the role")]
-)
-def test_a_message_that_the_template_would_drop_is_refused(role, message):
+def test_a_message_that_the_template_would_drop_is_refused():
+    role, message = "User", "role 'User'. Give it the role"
     tokenizer, messages = tiny_tokenizer(chat_template=FIRST_SYSTEM_ONLY), [*ASKED, {"role": role, "content": "Hi"}]
     with pytest.raises(InputError, match=message):
         rendered(tokenizer, messages)
@@ -148,7 +148,7 @@ def test_a_message_that_the_template_would_drop_is_refused(role, message):
     assert rendered(tokenizer, [*ASKED, {"role": role, "content": ""}]) == 'user: "Hi"|'
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_spoiled_messages_and_tools_give_a_prompt_or_one_line(family):
     dice, encoder, refused = random.Random(0), PromptEncoder(chat_tokenizer(family), 4096, (0,)), 0
     for _ in range(150):
@@ -159,3 +159,65 @@ def test_spoiled_messages_and_tools_give_a_prompt_or_one_line(family):
             assert "\n" not in str(error)
             refused += 1
     assert 0 < refused < 150
+
+
+STRICT = {
+    "late systems are dropped": FIRST_SYSTEM_ONLY,
+    "no system": "{% for m in messages %}{{ raise_exception('No') if (m.role == 'user') != (loop.index0 % 2 == 0) "
+    "or m.role == 'system' }}{{ m.content }}|{% endfor %}",
+    "systems are hoisted": "{% for m in messages | sort(attribute='role', reverse=true) if m.role == 'system' %}"
+    "{{ m.content }}{% endfor %}{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
+    "mistral": EVERY_FAMILY["mistral"].template,
+}
+
+
+@pytest.mark.parametrize("template", STRICT.values(), ids=STRICT)
+def test_messages_in_any_order_all_reach_the_model_in_that_order(template):
+    encoder = PromptEncoder(tiny_tokenizer(chat_template=template), 4096, ())
+    for roles in itertools.product(("developer", "user", "assistant"), repeat=4):
+        messages = [{"role": role, "content": f"#{at}"} for at, role in enumerate(roles)]
+        text = encoder.tokenizer.decode(encoder.encode(messages, chat=ChatOptions(continue_final_message=False)))
+        assert re.findall(r"#(\d)", text) == list("0123"), roles
+
+
+def test_a_system_message_waits_for_the_results_and_ids_fit_the_template():
+    text = rendered("mistral", [*CALLED[:2], SYSTEM, *CALLED[2:], *ASKED], tools=TOOLS)
+    assert text.endswith("[INST]One.\n\nHi[/INST]")
+    assert re.findall(r"CALL_ID.(\w{9})", text) == re.findall(r"RESULTS.(\w{9})", text)[::-1] != []
+
+
+@pytest.mark.parametrize(("asked", "taken"), [("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("none", "low")])
+def test_an_effort_becomes_the_nearest_that_the_template_knows(asked, taken):
+    check = "{% set e = reasoning_effort or 'low' %}{{ e if e in ('low', 'medium', 'xhigh') else raise_exception(e) }}"
+    tokenizer = tiny_tokenizer(chat_template=check + " {{ messages[0].content }}")
+    assert rendered(tokenizer, ASKED, reasoning_effort=asked) == f"{taken} Hi"
+
+
+def test_a_template_that_writes_schemas_in_its_own_words_gets_simple_ones():
+    own_words = (
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+        "{% for name, p in t.function.parameters.properties.items() %} {{ name }}: {{ p.type + ' ' + p.description }}"
+        "{{ ', default ' + p.default if p.default is defined }}{{ (p.properties or {}) | list | join }}"
+        "{% endfor %}{% endfor %}"
+    )
+    template = own_words + FAMILIES["qwen"].template.partition("{% endif %}")[2]
+    properties = {"n": {"enum": [1, 2], "default": 1}, "at": {"$ref": "#/$defs/place"}}
+    parameters = {
+        "$ref": "#/$defs/all",
+        "$defs": {"all": {"properties": properties}, "place": {"properties": {"city": {}}}},
+    }
+    tools = [
+        {"name": "f", "parameters": parameters},
+        {"name": "g", "parameters": {"properties": {"n": properties["n"]}}},
+    ]
+    for one in tools:
+        assert "n: integer One of [1, 2]. Default: 1." in rendered(
+            tiny_tokenizer(chat_template=template), ASKED, tools=[one]
+        )
+    assert "at: object city" in rendered(tiny_tokenizer(chat_template=template), ASKED, tools=tools)
+
+
+def test_a_tools_picture_is_left_out_and_the_model_is_told():
+    parts = [{"type": "text", "text": "See."}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    for last in ([{"role": "tool", "content": parts}], [CALLED[2], {"role": "user", "content": parts}]):
+        assert "See.\n[The image here was left out" in rendered("qwen", [*CALLED[:2], *last])

@@ -45,14 +45,21 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
         (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio", UNSUPPORTED),
         (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role", INVALID),
         (CHAT, {"messages": [{"role": "user"}]}, "messages", INVALID),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", UNSUPPORTED),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", INVALID),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", INVALID),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "previous_response_not_found"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice", INVALID),
+        (RESPONSES, {"tools": [{"type": "functoin", "name": "f"}]}, "tools[0].type", INVALID),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0].images", UNSUPPORTED),
+        (CHAT, {"extra_body": {"mirostat": 2}}, "mirostat", UNSUPPORTED),
+        (CHAT, {"format": "json"}, "format", UNSUPPORTED),
+        (CHAT, {"guided_decoding": {"regex": "a"}}, "guided_decoding", UNSUPPORTED),
+        (CHAT, {"responseSchema": {"type": "object"}}, "responseSchema", UNSUPPORTED),
+        (TEXT, {"image_data": ["a"]}, "image_data", UNSUPPORTED),
+        (TEXT, {"structured_outputs": {"choices": ["a"]}}, "structured_outputs.choices", UNSUPPORTED),
         (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "a"}]}, "input[0].output", INVALID),
         (RESPONSES, {"input": "a " * 300}, "input", "context_length_exceeded"),
         ("/tokenize", {"content": "b"}, "prompt", INVALID),
         ("/detokenize", {"tokens": [2**70]}, "tokens", INVALID),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", INVALID),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", INVALID),
         (CHAT, {"messages": []}, "messages", INVALID),
         (CHAT, {"messages": None}, "messages", "missing_required_parameter"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", None),
@@ -77,7 +84,7 @@ def test_a_bad_parameter_is_named(api, path, fields, param, code):
     status, body = api.ask(path, VALID[path] | fields)
     error = body["error"]
     assert (status, error["type"], error["param"], error["code"]) == (400, "invalid_request_error", param, code)
-    assert "--" not in error["message"]
+    assert "--" not in error["message"] or code == "context_length_exceeded"
 
 
 def test_fields_that_cannot_change_the_answer_are_taken_without_a_word(api, caplog):

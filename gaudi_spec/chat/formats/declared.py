@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gaudi_spec.chat.formats.base import MALFORMED, Call, Layout, Parts
+from gaudi_spec.chat.formats.literals import value_of
 from gaudi_spec.chat.lark import Lark
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.options import ChatOptions, Json
@@ -35,6 +36,9 @@ class Declared:
         opening = json.dumps([value for key, value in fields.get("content", {}).items() if "open" in key])
         declared = (parts + opening).replace("\\", "")  # some are inside regular expressions
         return (*self.without_tools.markers, *(one for one in self.added_tokens if one.strip() and one in declared))
+
+    def begun(self, prompt: str, reasoning: str, text: str) -> str | None:
+        return self.without_tools.begun(prompt, reasoning, text)
 
     def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> Parser:
         if not functions:
@@ -72,13 +76,20 @@ class _Parser:
     def _take(self, event: Json) -> None:
         if event["field"] == "tool_calls":
             if event["type"] == "region_close":
-                self._parts.add_calls(partial(_calls, event["value"]), self._unshown)
+                try:
+                    for call in [self._parts.checked(one) for one in _calls(event["value"])]:
+                        self._parts.add_call(call)
+                except MALFORMED:
+                    self._parts.add_text(self._unshown)
                 self._unshown = ""
         elif event["type"] == "region_chunk":
             (self._parts.add_reasoning if event["field"] in _REASONING else self._parts.add_text)(event["text"])
             self._unshown = self._unshown.partition(event["text"])[2]
 
 
-def _calls(value: Any) -> list[Call]:
-    functions = (call.get("function", call) for call in (value if isinstance(value, list) else [value]))
-    return [(function["name"], function.get("arguments", {})) for function in functions]
+def _calls(value: Any) -> Iterator[Call]:
+    for one in value if isinstance(value, list) else [value]:
+        function = one.get("function", one)
+        call, arguments = Call(function["name"]), function.get("arguments", {})
+        call.update(value_of(arguments) if isinstance(arguments, str) else arguments)
+        yield call

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from gaudi_spec.chat.formats.base import Parts
+from gaudi_spec.chat.formats.base import MALFORMED, Call, Parts, Reader
+from gaudi_spec.chat.formats.cursor import END as END_OF_ANSWER
+from gaudi_spec.chat.formats.cursor import GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.literals import read_arguments
 from gaudi_spec.chat.formats.schemas import Arguments
-from gaudi_spec.chat.lark import TEXT, Lark, either
+from gaudi_spec.chat.formats.values import Values
+from gaudi_spec.chat.lark import TEXT, Lark, either, quoted
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.options import TOOL_NAME, ChatOptions, Json
-from gaudi_spec.decoding.reply import Delta
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN, _CALL, _RETURN = "<|constrain|>", "<|call|>", "<|return|>"
 _NEXT = f"{START}assistant"
-NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # it knows three
+_ANALYSIS, _FINAL = f"{CHANNEL}analysis", f"{CHANNEL}final"
+_CLOSINGS = (END, _CALL, _RETURN)
+EFFORTS = ("low", "medium", "high")  # the template writes any other too, but the model does not know it
 
 
 class Harmony:
@@ -23,8 +29,11 @@ class Harmony:
     ends = (_CALL, _RETURN)
     has_calls = one_call_a_turn = True
 
-    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> _Parser:
-        return _Parser(markers, functions, in_header=tail.endswith(_NEXT))
+    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> Reader:
+        return Reader(markers, functions, partial(_read, tail))
+
+    def begun(self, prompt: str, reasoning: str, text: str) -> str:
+        return f"{prompt}{_ANALYSIS}{MESSAGE}{reasoning}" + (text and f"{END}{_NEXT}{_FINAL}{MESSAGE}{text}")
 
     def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str:
         def aside(channel: str) -> str:
@@ -34,13 +43,16 @@ class Harmony:
         calls = (
             either(*(_call(lark, Arguments(one)) for one in options.functions.values())) if options.functions else ""
         )
-        if not tail.endswith(_NEXT):  # the final message is being continued
+        thought = aside("analysis")
+        if tail.rpartition(START)[2].startswith(f"assistant{_ANALYSIS}"):  # the reasoning is being continued
+            thought = f"{lark.reasoning(END, options.reasoning_budget)} {lark.literal(_NEXT)}"
+        elif not tail.endswith(_NEXT):  # the final message is being continued
             return f"{lark.literal(END + _NEXT)} {calls}" if options.must_call else answer or TEXT
         if options.must_call:
-            return f"{aside('analysis')} {calls}"
+            return f"{thought} {calls}"
         final = f"{lark.literal(f'{CHANNEL}final{MESSAGE}')} {answer or TEXT}"
         preamble = aside("commentary") if calls and not answer else ""
-        return f"{aside('analysis')} {preamble} {either(final, calls)}"
+        return f"{thought} {preamble} {either(final, calls)}"
 
 
 def fit_message(message: Json) -> Json:
@@ -53,70 +65,64 @@ def fit_message(message: Json) -> Json:
     return message | {"content": "", "thinking": thinking}
 
 
-def fit_tool(tool: Json) -> Json:
-    """The template fails on one without a description."""
-    return tool | {"function": {"description": ""} | tool["function"]}
-
-
 def _call(lark: Lark, arguments: Arguments) -> str:
     """The model puts the recipient after the channel, and the template before it."""
     to, channel = f" to=functions.{arguments.name}", f"{CHANNEL}commentary"
-    header = either(lark.literal(channel + to), lark.literal(to + channel))
-    kind = either(lark.literal(f" {_CONSTRAIN}json"), lark.literal(" json"))
-    return lark.rule(f"{header} {kind}? {lark.literal(MESSAGE)} {lark.json(arguments.schema, strict=arguments.strict)}")
+    header = either(
+        f"{lark.literal(channel)} {lark.stepwise(' to=functions.')} {quoted(arguments.name)}",
+        lark.literal(to + channel),
+    )
+    kind = either(lark.stepwise(f" {_CONSTRAIN}json"), lark.stepwise(" json"))
+    return lark.rule(f"{header} {kind}? {lark.literal(MESSAGE)} {Values(lark, arguments).arguments()}")
 
 
-class _Parser:
-    def __init__(self, markers: Markers, functions: Mapping[str, Json], *, in_header: bool) -> None:
-        self._parts, self._markers = Parts(markers, functions), markers
-        self._split = re.compile(f"([{''.join(markers.as_stand_ins.values())}])").split
-        self._in_header = in_header
-        self._header = self._body = ""  # a body is kept only for a call
-        self._begun: set[str] = set()
+def _read(tail: str, cursor: Cursor, parts: Parts) -> Reading[None]:
+    def until(markers: tuple[str, ...], sink: Callable[[str], object]) -> Reading[str]:
+        seen = list(map(cursor.markers.seen, markers))
+        match = yield from cursor.scan("".join(one[0] for one in seen), list(map(re.escape, seen)), sink)
+        return cursor.markers.spelled(match[0]) if match else ""
 
-    def feed(self, text: str, last: bool) -> Delta:
-        was_reasoning = self._part == "reasoning"
-        for at, piece in enumerate(self._split(text)):
-            if at % 2:
-                self._marker(self._markers.spelled(piece))
-            else:
-                self._text(piece)
-        if last:
-            self._close("")
-        return self._parts.take(last, was_reasoning or self._part == "reasoning")
-
-    @property
-    def _part(self) -> str:
-        if self._in_header:
-            return "header"
-        return "call" if "to=" in self._header else "reasoning" if f"{CHANNEL}analysis" in self._header else "text"
-
-    def _marker(self, marker: str) -> None:
-        if marker in (END, _CALL, _RETURN):
-            self._close(marker)
-        elif self._in_header:
-            self._header += marker
-            self._in_header = marker != MESSAGE
-            if not self._in_header and self._part in self._begun:  # two messages of one kind make two paragraphs
-                self._text("\n\n")
-        elif marker in (START, CHANNEL):
-            self._close("")
-            self._header = marker
-
-    def _text(self, text: str) -> None:
-        if self._part == "header":
-            self._header += text
-        elif self._part == "call":
-            self._body += text
-        elif text:
-            self._begun.add(self._part)
-            (self._parts.add_reasoning if self._part == "reasoning" else self._parts.add_text)(text)
-
-    def _close(self, marker: str) -> None:
-        header, body = self._header, self._body
+    begun: set[bool] = set()  # reasoning, or text
+    header = None if tail.endswith(_NEXT) else tail.rpartition(START)[2].partition(MESSAGE)[0].replace("to=", "")
+    if header and _ANALYSIS in header:
+        parts.continue_reasoning()
+    while cursor.text[cursor.at :] != END_OF_ANSWER:
+        start = cursor.at
+        if header is None:
+            marker = yield from until((MESSAGE, *_CLOSINGS), lambda _: None)
+            header = cursor.markers.spelled(cursor.since(start))
+            if marker != MESSAGE:
+                if "to=" in header or not (CHANNEL in header or START in header):  # it was no header
+                    parts.add_text(header if "to=" in header else header.removesuffix(marker))
+                header = None
+                continue
         if "to=" in header:
-            name = re.search(rf"to=functions\.({TOOL_NAME})", header)
-            self._parts.add_calls(lambda: [(name and name[1], body)], header + body + marker)
-        elif self._in_header and CHANNEL not in header and START not in header:  # it was no header
-            self._parts.add_text(header)
-        self._in_header, self._header, self._body = True, "", ""
+            yield from _read_call(header, start, cursor, parts, partial(until, _CLOSINGS))
+        else:
+            parts.in_reasoning = _ANALYSIS in header
+            add = parts.add_reasoning if parts.in_reasoning else parts.add_text
+            add("\n\n" * (parts.in_reasoning in begun))  # two messages of one kind make two paragraphs
+            begun.add(parts.in_reasoning)
+            while (marker := (yield from until(Harmony.markers, add))) in (MESSAGE, _CONSTRAIN):
+                pass
+            cursor.at -= len(cursor.markers.seen(marker)) if marker in (START, CHANNEL) else 0
+            parts.in_reasoning = False
+        header = None
+
+
+def _read_call(
+    header: str, start: int, cursor: Cursor, parts: Parts, to_its_end: Callable[[Callable[[str], object]], Reading[str]]
+) -> Reading[None]:
+    name = re.search(rf"to=functions\.({TOOL_NAME})", header)
+    parts.call = call = Call(name and name[1])
+    closings, openings = (
+        "|".join(re.escape(cursor.markers.seen(one)) for one in group) for group in (_CLOSINGS, (START, CHANNEL))
+    )
+    try:
+        yield from read_arguments(cursor, call)
+        yield from cursor.need(f"{GAP}(?:{closings})", f"{GAP}{HERE}(?:{openings}|{END_OF_ANSWER})")
+        parts.add_call(parts.checked(call))
+    except MALFORMED:
+        parts.call = None
+        yield from to_its_end(lambda _: None)
+        parts.add_text(cursor.since(start))

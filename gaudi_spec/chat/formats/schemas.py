@@ -1,8 +1,9 @@
-"""Reading a tool's JSON schema, for formats that write its arguments one by one."""
+"""Reading a tool's JSON schema, whose references and unions may stand at any level."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from gaudi_spec.chat.lark import TEXT, Lark, quoted, regex
@@ -19,16 +20,16 @@ KINDS = {
     type(None): "null",
 }
 _ANNOTATIONS = {
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$schema",
-    "$comment",
-    "$defs",
-    "definitions",
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"),
+    *("$schema", "$comment", "$defs", "definitions", "type"),
 }
+_KEYWORDS = {  # each limits only values of these types
+    ("object",): {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"},
+    ("array",): {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
+    ("string",): {"minLength", "maxLength", "pattern", "format"},
+    ("integer", "number"): {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+}
+_MOST_STEPS = 20_000  # unions and references can multiply without end
 
 
 class Arguments:
@@ -38,8 +39,28 @@ class Arguments:
         self.name: str = function["name"]
         self.strict = bool(function.get("strict"))
         self.schema: Json = {"type": "object"} | function.get("parameters", {"properties": {}})
-        if "properties" in self.schema:  # a model that is made to call must not make up arguments
-            self.schema.setdefault("additionalProperties", False)
+        self._steps = 0
+
+    def objects(self) -> Iterable[Json]:
+        """The alternatives for all the arguments together. A model that is made to call must not make up any."""
+        for one in self.alternatives(self.schema):
+            yield {"additionalProperties": False} | one if "properties" in one else one
+
+    def names(self) -> set[str]:
+        return set(self._properties)
+
+    def kinds(self, name: str) -> set[str]:
+        """The types that an argument may have."""
+        parts = self._properties.get(name) or [one.get("additionalProperties") for one in self.objects()]
+        return {one["type"] for part in parts for one in self.alternatives(part)}
+
+    @cached_property
+    def _properties(self) -> dict[str, list[Any]]:
+        properties: dict[str, list[Any]] = {}
+        for one in self.objects():
+            for name, part in one.get("properties", {}).items():
+                properties.setdefault(name, []).append(part)
+        return properties
 
     def placed_at(self, pointer: str) -> Json:
         """The schema with its references right for a place inside another one."""
@@ -47,6 +68,7 @@ class Arguments:
 
     def as_json(self, lark: Lark, part: Json) -> str:
         """An expression for a part of the schema, written as JSON."""
+        part = {key: value for key, value in part.items() if key == "type" or key not in _ANNOTATIONS}
         if (rebased := _rebased(part, "/$defs/arguments")) != part:
             rebased["$defs"] = {"arguments": self.placed_at("/$defs/arguments")}
         return lark.json(rebased, strict=self.strict)
@@ -61,38 +83,64 @@ class Arguments:
         require(reference.startswith("#") and found is not None, f"The schema of {self.name} lacks {reference:.100}.")
         return found
 
-    def alternatives(self, part: Any, seen: set[str] | None = None) -> Iterable[Json]:
+    def alternatives(self, part: Any, path: tuple[str, ...] = ()) -> Iterable[Json]:
         """Schemas of one type each, or of one constant, of which a value must match one."""
-        seen = set() if seen is None else seen  # references, which may form a cycle
-        part = part if isinstance(part, dict) else {}
-        branches = next((key for key in ("anyOf", "oneOf") if key in part), None)
-        if "$ref" in part or branches or len(part.get("allOf", ())) == 1:
-            key = "$ref" if "$ref" in part else branches or "allOf"
-            self.check(part, key, "type", "discriminator")
-            if key != "$ref":
-                for branch in part[key]:
-                    yield from self.alternatives(branch, seen)
-            elif part[key] not in seen:
-                seen.add(part[key])
-                yield from self.alternatives(self.target(part[key]), seen)
-        elif "const" in part or "enum" in part:
-            for value in [part["const"]] if "const" in part else part["enum"]:
-                yield {"type": KINDS[type(value)], "const": value}
-        else:
-            kinds = part.get("type", "object" if "properties" in part else list(KINDS.values()))
-            yield from (part | {"type": kind} for kind in ([kinds] if isinstance(kinds, str) else kinds))
+        for one in self._resolved(part, path):
+            if "const" in one or "enum" in one:
+                kinds = _types(one)
+                for value in [one["const"]] if "const" in one else one["enum"]:
+                    if KINDS[type(value)] in kinds or (KINDS[type(value)] == "integer" and "number" in kinds):
+                        yield {"type": KINDS[type(value)], "const": value}
+                continue
+            for kind in ["object"] if "properties" in one and "type" not in one else _types(one):
+                foreign = {key for kinds, keys in _KEYWORDS.items() if kind not in kinds for key in keys}
+                yield {key: value for key, value in one.items() if key not in foreign} | {"type": kind}
 
-    def properties(self, part: Json) -> Json:
-        """An object's keys, with their schemas. It gets no others."""
-        self.check(part, "type", "properties", "required", "additionalProperties")
-        listed = part.get("properties", {})
-        return listed | {name: {} for name in part.get("required", ()) if name not in listed}
+    def _resolved(self, part: Any, path: tuple[str, ...]) -> Iterable[Json]:
+        """Without references and unions at the top. `path` has the references on the way, which may form a cycle."""
+        self._steps += 1
+        require(self._steps < _MOST_STEPS, f"The schema of {self.name} has too many alternatives. Simplify it.")
+        part = part if isinstance(part, dict) else {}
+        key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in part), None)
+        if key is None:
+            yield part
+            return
+        rest, given = {name: value for name, value in part.items() if name != key}, part[key]
+        if key == "$ref":
+            branches, inner = [] if given in path else [self.target(given)], (*path, given)
+        elif key == "allOf":
+            branches, inner, rest = given[:1], path, rest | ({"allOf": given[1:]} if given[1:] else {})
+        else:
+            branches, inner = given, path
+        for branch in branches:
+            for first in self._resolved(branch, inner):
+                yield from (self._both(first, second) for second in self._resolved(rest, path))
+
+    def _both(self, first: Json, second: Json) -> Json:
+        merged = first | second
+        for key in first.keys() & second.keys():
+            a, b = first[key], second[key]
+            if key == "type":
+                whole = ["integer"] if "number" in _types(first) + _types(second) else []
+                both = [[*kinds, *whole] if "number" in kinds else kinds for kinds in (_types(first), _types(second))]
+                merged[key] = list(dict.fromkeys(kind for kind in both[0] if kind in both[1]))
+            elif key == "properties":
+                merged[key] = a | b | {name: {"allOf": [a[name], b[name]]} for name in a if name in b}
+            elif key == "required":
+                merged[key] = [*a, *b]
+            elif key == "enum":
+                merged[key] = [value for value in a if value in b]
+            elif key.startswith(("min", "max")):
+                merged[key] = max(a, b) if key.startswith("min") else min(a, b)
+            elif a != b:
+                self.check({key: a})
+        return merged
 
     def raw_string(self, lark: Lark, part: Json) -> str:
         """A terminal for a string that is written without quotes or escapes."""
         if "const" in part:
             return lark.terminal(quoted(part["const"]))
-        self.check(part, "type", "minLength", "maxLength", "pattern")
+        self.check(part, "minLength", "maxLength", "pattern")
         conditions = [TEXT]
         if "minLength" in part or "maxLength" in part:
             conditions = [f"/(?s:.{{{int(part.get('minLength', 0))},{part.get('maxLength', '')}}})/"]
@@ -100,13 +148,21 @@ class Arguments:
             conditions.append(_anywhere(part["pattern"]))
         return lark.terminal(" & ".join(conditions))
 
+    def unenforced(self, part: Json, *enforced: str) -> list[str]:
+        """The other keywords that limit a value, if the tool is strict."""
+        return sorted(part.keys() - _ANNOTATIONS - set(enforced)) if self.strict else []
+
     def check(self, part: Json, *enforced: str) -> None:
-        """A strict tool's schema may hold no other keyword that limits a value."""
-        if self.strict and (others := sorted(part.keys() - _ANNOTATIONS - set(enforced))):
+        if others := self.unenforced(part, *enforced):
             raise InputError(
                 f"The tool {self.name} is strict, but {others[0]:.40} cannot be enforced in this model's calls. "
                 "Drop that keyword, or strict."
             )
+
+
+def _types(part: Json) -> list[str]:
+    kinds = part.get("type", list(KINDS.values()))
+    return [kinds] if isinstance(kinds, str) else list(kinds)
 
 
 def _anywhere(pattern: str) -> str:

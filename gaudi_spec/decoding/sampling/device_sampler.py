@@ -51,7 +51,8 @@ class DeviceSampler:
     ) -> list[Iterator[Choice]]:
         ahead, self._ahead = self._ahead, None
         queue = self._queue_for(rows)
-        if not queue or any(row.request.processor for row in rows) or not all(map(_drawn_on_device, drafts)):
+        on_host = any(row.request.processor or row.preference for row in rows)
+        if not queue or on_host or not all(map(_drawn_on_device, drafts)):
             return self._host.verify(_settled(windows, drafts), rows, drafts, run_ahead=False)
         unread = _leave_on_device(rows, drafts)
         try_best = not (self._flat and any(len(row.completion.token_ids) < self._flat.get(row, 0) for row in rows))

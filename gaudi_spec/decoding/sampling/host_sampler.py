@@ -139,6 +139,8 @@ def _choices(window: np.ndarray, row: Row, draft: Draft) -> Iterator[Choice]:
 
 def _choice(logits: np.ndarray, row: Row, draft: Draft, depth: int) -> Choice:
     scores = penalize(logits, row)
+    if row.preference:
+        scores = row.preference.steer(logits, row.penalties.bias(), scores)
     if row.request.processor:
         scores = row.request.processor(row.ids, torch.tensor(scores)).detach().float().cpu().numpy()
     token = int(scores.argmax())

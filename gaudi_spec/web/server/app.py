@@ -19,10 +19,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from gaudi_spec.apis.answer import StreamWriter
-from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.errors import ApiError, ContextError
 from gaudi_spec.apis.generation import Generation
 from gaudi_spec.apis.messages import CountBody
 from gaudi_spec.apis.reading import APIS, Asked
+from gaudi_spec.apis.responses import ResponsesBody, ResponsesWriter, failed_stream
 from gaudi_spec.apis.schema import Body, BodyParser, Json
 from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
@@ -32,10 +33,11 @@ from gaudi_spec.host.memory import yield_to_other_threads
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.dispatcher import Dispatcher
 from gaudi_spec.web.server.errors import error_response
-from gaudi_spec.web.server.exchange import Exchange
+from gaudi_spec.web.server.exchange import Exchange, FailedStream
 from gaudi_spec.web.server.gate import Gate, api_key_of, read_body
 from gaudi_spec.web.server.log import ID_HEADERS, RequestLog
 from gaudi_spec.web.server.options import ServerOptions
+from gaudi_spec.web.server.responses import OwnResponses, ResponseStore
 from gaudi_spec.web.server.store import open_store
 from gaudi_spec.web.server.tokens import DetokenizeBody, TokenizeBody
 from gaudi_spec.web.service import Service
@@ -63,6 +65,8 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
     app.post("/v1/messages/count_tokens")(endpoints.encoding(CountBody))
     app.post("/tokenize")(endpoints.encoding(TokenizeBody))
     app.post("/detokenize")(endpoints.encoding(DetokenizeBody))
+    app.get("/v1/responses/{name}")(endpoints.response)
+    app.delete("/v1/responses/{name}")(endpoints.response)
     app.get("/v1/models")(endpoints.models)
     app.get("/v1/models/{name:path}")(endpoints.model)
     app.get("/health")(endpoints.health)
@@ -82,6 +86,7 @@ class _Endpoints:
         self._prompts, self._dispatcher, self._options = prompts, dispatcher, options
         self.draining = asyncio.Event()
         self._parser = BodyParser()
+        self._responses = ResponseStore()
         # A grammar may take a second, so grammars have threads of their own, and other requests do not wait for them.
         self._compilers = ThreadPoolExecutor(2, "grammar", yield_to_other_threads)
         self._spell = lru_cache(maxsize=1 << 14)(partial(token_bytes, prompts.tokenizer))
@@ -94,7 +99,9 @@ class _Endpoints:
         }
 
     def generating(self, api: str) -> _Endpoint:
-        def ask(body: Generation) -> Asked:
+        def ask(body: Generation, api_key: str | None) -> Asked:
+            if isinstance(body, ResponsesBody):
+                body = body.recalled(OwnResponses(self._responses, api_key, body.cache_salt))
             return Asked(api, body, body.query(self._options.drafting.given))
 
         def prepare(asked: Asked, api_key: str | None) -> StreamWriter:
@@ -102,12 +109,21 @@ class _Endpoints:
             self._dispatcher.check_room(query.samples * len(query.prompts))  # before the work of tokenizing
             writer = asked.writer(self._options.model_name, query.requests(self._prompts, api_key), self._spell)
             assert isinstance(writer, StreamWriter)
+            if isinstance(writer, ResponsesWriter):
+                writer.memory = OwnResponses(self._responses, api_key, query.cache_salt)
             return writer
 
         async def generate(request: Request) -> Response:
-            asked = await self._handle(request, APIS[api].body, ask)
+            asked = await self._handle(request, APIS[api].body, partial(ask, api_key=api_key_of(request)))
             threads = self._compilers if asked.query.compiles else None
-            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked, api_key_of(request))
+            try:
+                prepared = await asyncio.get_running_loop().run_in_executor(
+                    threads, prepare, asked, api_key_of(request)
+                )
+            except ContextError as error:
+                if api == "responses" and asked.query.streamed:
+                    return FailedStream(error, failed_stream(self._options.model_name, error))
+                raise
             return Exchange(self._dispatcher, prepared)
 
         return generate
@@ -118,12 +134,20 @@ class _Endpoints:
 
         return encode
 
+    def response(self, request: Request, name: str) -> Response:
+        remove = request.method == "DELETE"
+        found = OwnResponses(self._responses, api_key_of(request)).response(name, remove=remove)
+        if not found:
+            raise ApiError(404, f"Response with id {name!r:.100} not found. Only recent ones are kept.")
+        return JSONResponse({"id": name, "object": "response", "deleted": True} if remove else found)
+
     async def models(self) -> Json:
-        return {"object": "list", "data": [self._card]}
+        names = (self._options.model_name, *self._options.aliases)
+        return {"object": "list", "data": [self._card | {"id": name} for name in names]}
 
     async def model(self, name: str) -> Json:
         self._check_model(name)
-        return self._card
+        return self._card | {"id": name}
 
     async def health(self) -> Json:
         return {"status": "ok"}
@@ -144,8 +168,9 @@ class _Endpoints:
         return await asyncio.to_thread(work)
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._options.model_name):
-            message = f"This server has only the model {self._options.model_name!r}, not {name!r}."
+        if name not in (None, self._options.model_name, *self._options.aliases):
+            message = f"This server has only the model {self._options.model_name!r}, not {name!r:.200}."
+            message += " --served_model_name gives it more names."
             raise ApiError(404, message, code="model_not_found", param="model")
 
 

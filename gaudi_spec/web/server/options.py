@@ -24,6 +24,7 @@ def keys_in_environment() -> dict[str, list[str]]:
 @dataclass(frozen=True)
 class ServerOptions:
     model_name: str  # what clients call the model
+    aliases: tuple[str, ...] = ()  # its other names
     rows: int | None = None  # sequences decoded at once. Where a size is None, it follows from the memory at hand
     max_context: int | None = None  # tokens a row; the model's own limit also applies
     max_queue: int = 64  # sequences that may wait for a row

@@ -1,0 +1,145 @@
+"""Arguments that each stand between tags, with no quotes or escapes, so that only the schema tells their type."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from gaudi_spec.chat.formats import wording
+from gaudi_spec.chat.formats.base import Call
+from gaudi_spec.chat.formats.calls import NAME
+from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.literals import value_of
+from gaudi_spec.chat.formats.schemas import KINDS, Arguments
+from gaudi_spec.chat.formats.values import PythonValues
+from gaudi_spec.chat.lark import Lark, either, quoted
+from gaudi_spec.chat.options import Json
+
+_KEY = r'(?P<key>[^\n"<>\ud800-\udfff]{1,256}+)'
+
+
+@dataclass(frozen=True)
+class PairsBody:
+    """f><parameter=x>1</parameter>, as in Qwen3.5, or f<arg_key>x</arg_key><arg_value>1</arg_value>, as in GLM."""
+
+    after_name: str
+    before_key: str
+    before_string: str
+    before_other: str  # differs if the format says which values are strings
+    after_value: str
+    between: str  # white space, from one pair to the next
+    skipped: ClassVar = ""
+
+    @property
+    def wording(self) -> str:
+        return "\n".join((self.after_name, self.before_key, self.before_string, self.before_other, self.after_value))
+
+    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
+        call.name = (yield from cursor.need(NAME))[1]
+        yield from cursor.need(GAP + wording.pattern(self.after_name, cursor.markers))
+        arguments = Arguments(functions.get(call.name, {"name": call.name}))
+        while pair := (yield from cursor.take(GAP + self._key(cursor))):
+            call.key(key := pair["key"].strip())
+            kinds = arguments.kinds(key)
+            if self.before_string != self.before_other:
+                kinds = {"string"} if pair["string"] is not None else set()
+            if self.before_string.endswith("\n"):
+                yield from cursor.take("\n")
+            unwritten = arguments.names() - call.keys
+            if kinds == {"string"}:
+                call.quote()
+                yield from self._value(cursor, tails, unwritten, call.piece)
+                call.quote()
+            else:
+                pieces: list[str] = []
+                yield from self._value(cursor, tails, unwritten, pieces.append)
+                call.value(_typed("".join(pieces), kinds))
+
+    def _key(self, cursor: Cursor) -> str:
+        before, string, other = (
+            wording.pattern(text, cursor.markers) for text in (self.before_key, self.before_string, self.before_other)
+        )
+        return f"{before}{_KEY}(?:(?P<string>{string})|{other})"
+
+    def _value(
+        self, cursor: Cursor, tails: list[str], unwritten: set[str], sink: Callable[[str], object]
+    ) -> Reading[None]:
+        """A value may hold the format's own tags. Its closing tag is the one that the rest of the call follows.
+
+        If that is missing, the value ends where another of the tool's arguments begins, or where the turn ends.
+        """
+        seen, key = cursor.markers.seen, self._key(cursor)
+        closing = "\n?+" * self.after_value.startswith("\n") + wording.pattern(self.after_value, cursor.markers)
+        line = "\n" * ("\n" in self.after_value + self.between)
+        following = [one.replace(HERE, "") for one in (key, *tails)]
+        patterns = [
+            *(f"(?P<last>{closing}){HERE}{GAP}{one}" for one in following),
+            f"(?P<closing>{closing})",
+            f"(?P<line>{line}){key}",
+            key,
+            *(f"(?P<unclosed>\n?+){HERE}{one}{GAP}{END}" for one in following[1:2]),
+        ]
+        firsts = "\n<" + seen(self.after_value.strip())[0] + seen(self.before_key)[0]
+        firsts += "".join(filter(None, (re.sub(r"^\\", "", tail)[:1] for tail in tails)))
+        depth, nested = 0, False  # of pairs inside the value, and whether there were any
+
+        def add(text: str) -> None:
+            sink(cursor.markers.spelled(text))
+
+        while match := (yield from cursor.scan(firsts, patterns, add)):
+            found = match.groupdict()
+            if "last" in found or "closing" in found:
+                if "last" in found and not depth:
+                    return
+                depth = max(depth - 1, 0)
+            elif "unclosed" in found:
+                if nested:
+                    break
+                return
+            elif "line" in found and not nested and found["key"].strip() in unwritten:
+                cursor.at = match.start()
+                return
+            else:
+                depth, nested = depth + 1, True
+            add(cursor.since(match.start()))
+        raise ValueError("an argument is not closed")
+
+    def grammar(self, lark: Lark, arguments: Arguments, tail: str) -> str:
+        # A string ends at its closing tag only if that is followed by what both a pair and the tail begin with.
+        shared = wording.shared_start(lark.plain_start(self.between + self.before_key), lark.plain_start(tail))
+        exact = self.after_name.endswith(self.between) and self.between and tail.startswith(self.between)
+        shared = shared if exact else ""
+        name_end = self.after_name.removesuffix(self.between) + shared if shared else self.after_name.rstrip()
+        closing = self.after_value + shared
+        gap = "" if shared else '"\\n"?'
+        before_key, tail = (
+            text.removeprefix(shared) if shared else text.lstrip() for text in (self.between + self.before_key, tail)
+        )
+        values = PythonValues(lark, arguments)  # some templates print them as Python does
+
+        def value(part: Json) -> str:
+            if part["type"] == "string":
+                before, rest = self.before_string, lark.until(closing, arguments.raw_string(lark, part))
+            else:
+                before, rest = self.before_other, f"{values.of_one_type(part)} {lark.stepwise(closing)}"
+            return f"{wording.expression(lark, before)} {rest}"
+
+        def pair(key: str, schema: Any) -> str:
+            choices = either(*map(value, arguments.alternatives(schema)))
+            return f"{gap} {wording.expression(lark, before_key)} {key} {choices}"
+
+        pairs = either(*(lark.rule(values.members(one, quoted, r"/[\w.-]+/", pair, "")) for one in arguments.objects()))
+        start, end = wording.expression(lark, name_end), wording.expression(lark, tail)
+        return f"{quoted(arguments.name)} {start} {pairs} {gap} {end}"
+
+
+def _typed(text: str, kinds: set[str]) -> Any:
+    with suppress(ValueError):
+        value = value_of(text)
+        kind = KINDS[type(value)]
+        if "string" not in kinds or (kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))):
+            return value
+    return text

@@ -1,0 +1,37 @@
+"""A tokenizer as llguidance needs it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+@lru_cache(maxsize=4)  # it takes a second or so
+def vocabulary_of(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> LLTokenizer:
+    from llguidance import LLTokenizer, TokenizerWrapper
+    from llguidance.hf import from_tokenizer
+
+    usual = from_tokenizer(tokenizer, size, list(end_tokens))
+    return LLTokenizer(TokenizerWrapper(_AsText(usual)), n_vocab=size, eos_token=list(end_tokens))
+
+
+class _AsText:
+    """llguidance 1.9 tokenizes a forced text such as <think> to that token, which its own parser then refuses."""
+
+    bos_token_id = None
+
+    def __init__(self, usual: LLTokenizer) -> None:
+        self._usual, self.eos_token_id = usual, usual.eos_token
+        self.tokens = [usual.decode_bytes([token]) for token in range(usual.vocab_size)]
+        self.special_token_ids = list(filter(usual.is_special_token, range(usual.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._usual.tokenize_bytes(text):
+            spelling = self.tokens[token]
+            split = len(spelling) > 1 and self._usual.is_special_token(token)
+            tokens += self(spelling[:1]) + self(spelling[1:]) if split else [token]
+        return tokens
