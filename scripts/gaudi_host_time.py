@@ -50,7 +50,6 @@ class Recording:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--vocabulary", type=int, default=1009, help="the host's work does not depend on it")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--drafts", type=int, default=3, help="-1 lets the pacer choose, for Llama 8B with 1B")
     parser.add_argument("--rounds", type=int, default=31)
@@ -65,9 +64,9 @@ def main() -> None:
 
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as folder, pricing.Pricing(pricing.FITS["two-term"]).applied():
-        pair = (("Llama-3-8B", 1), ("Llama-3.2-1B", 0.8))
-        folders = [pricing.save_model(Path(folder, name), name, right, args.vocabulary) for name, right in pair]
+    with tempfile.TemporaryDirectory() as folder, pricing.Pricing().applied() as priced:
+        priced.follow(pricing.steady_record(0.8))
+        folders = [pricing.save_model(Path(folder, name), name) for name in ("Llama-3-8B", pricing.ASSISTANT)]
         loaded = gaudi_spec.load(*folders, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True))
         loaded.assistant.weight_bytes //= 6
         common = {"ignore_eos": True, "prompt_lookup": False, "seed": 0}

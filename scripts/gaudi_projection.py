@@ -1,22 +1,26 @@
 """Projects speeds on a Gaudi 2 from the simulated clock of the tests' stand-in card. Nothing here is a measurement.
 
-    .venv-gaudi/bin/python scripts/gaudi_projection.py
+    python scripts/gaudi_projection.py record pair.json TARGET ASSISTANT     a real pair's ranks, on this machine
+    .venv-gaudi/bin/python scripts/gaudi_projection.py decoding pair.json    our speed over optimum-habana's generate
 
-The first table checks the clock: optimum-habana's own `generate` against its published speeds. The second sets our
-decoding against that `generate`. `--tables drafters` does the same with trained drafters.
+`clock` holds that generate to its published speeds, `drafters` projects trained drafters, and `warm-up` the start.
 docs/gaudi-round.md has the inputs.
 """
 
 import argparse
+import json
 import logging
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from gaudi_spec.bench.measurements import FORMAT_VERSION, read_measurements
+from gaudi_spec.errors import GaudiSpecError, require
+from gaudi_spec.host.files import write_text
 from tests.gaudi.rig import insert_card
 
 # Tokens a second in optimum-habana's CI on Gaudi 2: bf16, 100 new tokens.
@@ -28,74 +32,108 @@ PUBLISHED = [
     ("Llama-2-7B", 512, 12808),
     ("Llama-2-70B", 1, 64),
 ]
-CASES = [  # target, batch size, the assistant's acceptance
-    ("Llama-3-8B", 1, 0.8),
-    ("Llama-3-8B", 1, 0.7),
-    ("Llama-3-8B", 1, 0.0),
-    ("Llama-3-8B", 32, 0.8),
-    ("Llama-3-8B", 32, 0.0),
-    ("Llama-3-70B", 1, 0.8),
-    ("Llama-3-70B", 1, 0.0),
-]
-# The same, and the kind. Held at every depth, these acceptances give the published tokens a round in chat and maths.
-DRAFTER_CASES = [
-    *(("Llama-3-8B", 1, acceptance, "dflash") for acceptance in (0.77, 0.85, 0.0)),
-    ("Llama-3-8B", 32, 0.77, "dflash"),
-    *(("Llama-3-8B", 1, acceptance, "eagle3") for acceptance in (0.59, 0.87, 0.0)),
-]
-ASSISTANT = "Llama-3.2-1B"
-MESSAGE = 150e-6  # for rank 0 to tell the other ranks of a step
-SHARING = 100e-6  # and for its card to share the tokens, where they are not in the message
+CASES = {  # target, batch size, a steady acceptance in the place of the record, and the kind of trained drafter
+    "decoding": [
+        ("Llama-3-8B", 1, None, None),
+        ("Llama-3-70B", 1, None, None),
+        ("Llama-3-8B", 32, None, None),
+        ("Llama-3-8B", 1, 0.0, None),
+        ("Llama-3-8B", 32, 0.0, None),
+    ],
+    # Held at every depth, these acceptances give the published tokens a round in chat and maths.
+    "drafters": [
+        *(("Llama-3-8B", 1, acceptance, "dflash") for acceptance in (0.77, 0.85, 0.0)),
+        ("Llama-3-8B", 32, 0.77, "dflash"),
+        *(("Llama-3-8B", 1, acceptance, "eagle3") for acceptance in (0.59, 0.87, 0.0)),
+    ],
+}
+CACHES = [(1, 128), (8, 4096)]  # the README's command, and a server
+PROMPT_TOKENS, NEW_TOKENS = 128, 250
+TOP_P = 0.999  # any costs the same, and a sampled record has had its own cut
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--source", help="another checkout of gaudi_spec to project")
-    parser.add_argument("--fit", choices=["two-term", "bandwidth"], default="two-term")
-    parser.add_argument("--tables", nargs="+", choices=["clock", "decoding", "drafters"], default=["clock", "decoding"])
-    parser.add_argument("--cases", type=int, nargs="+", help="lines of the second or third table")
-    parser.add_argument("--top_p", type=float, help="sample, on both sides")
-    parser.add_argument("--prompt_tokens", type=int, default=128)
-    parser.add_argument("--new_tokens", type=int, default=256)
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("record").add_argument
+    for name in ("file", "target", "assistant"):
+        add(name)
+    add("--quantize", default="none", help="the target's")
+    add("--top_p", type=float, help="sample")
+    add("--prompt_file", help="as for gaudi-spec bench")
+    add("--per_category", type=int)
+    for name in ("clock", "decoding", "drafters", "warm-up"):
+        add = commands.add_parser(name).add_argument
+        add(
+            "file",
+            nargs=None if name == "decoding" else "?",
+            help="a record, or a doctor's report: it refits the clock",
+        )
+        add("--assumed", type=float, default=1, help="multiplies the prices that nobody has measured")
+        if name in CASES:
+            add("--cases", type=int, nargs="+", choices=range(len(CASES[name])), help="lines of the table")
     args = parser.parse_args()
+    try:
+        (record if args.command == "record" else simulate)(args)
+    except GaudiSpecError as error:
+        sys.exit(str(error))
+
+
+def record(args: argparse.Namespace) -> None:
+    from gaudi_spec.bench.ranks import record_ranks, same_tokenizer
+    from gaudi_spec.bench.workload import read_cases
+    from gaudi_spec.loading.prepare import prepare
+    from gaudi_spec.options import LoadOptions
+    from gaudi_spec.runners.trained import TrainedRunner
+
+    require(Path(args.file).parent.is_dir(), f"The folder of {args.file} does not exist.")
+    require(not Path(args.file).exists(), f"{args.file} exists. Delete it, or give another name.")
+    prompts = [case.prompt for case in read_cases(args.prompt_file, None, args.per_category)]
+    prepared = prepare(args.target, args.assistant, LoadOptions(quantize=args.quantize, assistant_quantize="none"))
+    needed = "A record needs an assistant model with the target's tokenizer."
+    require(same_tokenizer(prepared), needed)
+    sampling = {"top_p": args.top_p, "top_k": 0, "temperature": 1.0, "seed": 0} if args.top_p else {}
+    settings = {"max_new_tokens": 128, "num_assistant_tokens": 0, "do_sample": bool(sampling), **sampling}
+    with prepared.load() as engine:
+        assistant = getattr(engine, "assistant", None)
+        require(assistant and not isinstance(assistant, TrainedRunner), needed)
+        answers = engine.generate(prompts, chat=bool(engine.tokenizer.chat_template), batch_size=13, **settings)
+        ranks = record_ranks(assistant, answers)
+    write_text(Path(args.file), json.dumps({"format_version": FORMAT_VERSION, "record": ranks}))
+    print(f"{len(ranks['ranks'])} tokens, of which {ranks['ranks'].count(0)} were the assistant's first choice.")
+
+
+def simulate(args: argparse.Namespace) -> None:
+    measured = read_measurements(args.file) if args.file else {}
+    require(
+        args.command != "decoding" or measured.get("record"),
+        f"{args.file} has no record. Run the doctor with an assistant model that has the target's tokenizer.",
+    )
     insert_card()
     import habana_frameworks.torch  # noqa: F401
     import torch
-    from habana_frameworks.clock import clock
+    from habana_frameworks.clock import ASSUMED, clock, prices
 
-    from tests.gaudi.pricing import FITS, Pricing
+    from gaudi_spec.gaudi.classes import adapt_transformers
+    from tests.gaudi.drafter_pricing import DrafterPricing
+    from tests.gaudi.pricing import Pricing
+    from tests.gaudi.refit import refit
 
+    vars(prices).update({name: args.assumed * getattr(prices, name) for name in ASSUMED})
+    if "timings" in measured:
+        vars(prices).update(fitted := refit(measured["timings"]))
+        print("Refitted:", ", ".join(f"{name} {value:.3g}" for name, value in fitted.items()))
     torch.set_num_threads(1)  # the clock counts this thread's time
     logging.disable(logging.INFO)
-    time.perf_counter = clock.now  # the pacer's
-    if args.source:
-        sys.path.insert(0, args.source)
-        allow_short_rope_tables()
-    from gaudi_spec.gaudi.classes import adapt_transformers
-
+    time.perf_counter = clock.now  # the engine's
     adapt_transformers()
-    with tempfile.TemporaryDirectory() as folder:
-        with Pricing(FITS[args.fit]).applied():
-            if "clock" in args.tables:
-                check_clock(Path(folder))
-            if "decoding" in args.tables:
-                project(Path(folder), CASES, args)
-        if "drafters" in args.tables:
-            from tests.gaudi.drafter_pricing import DrafterPricing
-
-            with (pricing := DrafterPricing(FITS[args.fit])).applied():
-                project(Path(folder), DRAFTER_CASES, args, pricing.drafting)
-
-
-def allow_short_rope_tables() -> None:
-    """The first release gives the fused kernel such a table in its self-check, which is not timed."""
-    from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2 as kernel
-
-    def apply(states, cos, sin, positions, strict=kernel.apply):
-        copies = -(-states.shape[2] // cos.shape[2])
-        return strict(states, cos.repeat(1, 1, copies, 1), sin.repeat(1, 1, copies, 1), positions)
-
-    kernel.apply = staticmethod(apply)
+    pricing = DrafterPricing() if args.command == "drafters" else Pricing()
+    with tempfile.TemporaryDirectory() as name, nullcontext() if args.command == "warm-up" else pricing.applied():
+        if cases := CASES.get(args.command):
+            chosen = [cases[at] for at in args.cases or range(len(cases))]
+            project(Path(name), chosen, pricing, measured.get("record"))
+        else:
+            (check_clock if args.command == "clock" else project_warm_up)(Path(name))
 
 
 def check_clock(folder: Path) -> None:
@@ -107,63 +145,90 @@ def check_clock(folder: Path) -> None:
         print(f"{name:14}{batch:7}{published:11g}{speed:11.1f}{speed / published - 1:+7.0%}", flush=True)
 
 
-def project(folder: Path, cases: list, args: argparse.Namespace, drafting: Callable | None = None) -> None:
-    """`drafting` turns the assistant into a trained drafter of a case's kind."""
-    from tests.gaudi.pricing import save_model, upstream_speed
+def project(folder: Path, cases: list, pricing, pair: dict | None) -> None:
+    from tests.gaudi.pricing import ASSISTANT, save_model, steady_record, upstream_speed
 
-    print("target       batch  acceptance  upstream    ours  ratio  launches  uploads  blocking  read-backs  (a round)")
-    upstream = {}
-    for name, batch, acceptance, *kind in (cases[index] for index in args.cases or range(len(cases))):
+    print("target       batch  acceptance  upstream    ours  ratio  tokens  card's ms  launches  read-backs  (a round)")
+    upstream, top_p = {}, TOP_P if pair and pair["sampled"] else None
+    for name, batch, acceptance, kind in cases:
         if (name, batch) not in upstream:
-            upstream[name, batch] = upstream_speed(folder, name, batch, args.prompt_tokens, args.new_tokens, args.top_p)
-        assistant = save_model(folder / ASSISTANT, ASSISTANT, acceptance)
-        with drafting(*kind, assistant) if drafting else nullcontext(assistant) as drafter:
-            theirs, (ours, counts) = upstream[name, batch], our_speed(folder, name, batch, drafter, args)
-        widths = {"launches": 10, "uploads": 9, "blocking_uploads": 10, "read_backs": 12}
-        spent = "".join(f"{counts[key]:{width}.1f}" for key, width in widths.items())
+            upstream[name, batch] = upstream_speed(folder, name, batch, PROMPT_TOKENS, NEW_TOKENS, top_p)
+        pricing.follow(pair if acceptance is None else steady_record(acceptance))
+        assistant = save_model(folder / ASSISTANT, ASSISTANT)
+        with pricing.drafting(kind, assistant) if kind else nullcontext(assistant) as drafter:
+            theirs, (ours, each) = upstream[name, batch], our_speed(folder, name, batch, drafter, top_p)
+        accepted = "recorded" if acceptance is None else f"{acceptance:.0%}"
         print(
-            f"{name:12}{batch:6}{acceptance:12.0%}{theirs:10.1f}{ours:8.1f}{ours / theirs:7.2f}{spent}",
-            *kind,
+            f"{name:12}{batch:6}{accepted:>12}{theirs:10.1f}{ours:8.1f}{ours / theirs:7.2f}{each['tokens']:8.2f}"
+            f"{1e3 * each['busy']:11.1f}{each['launches']:10.1f}{each['read_backs']:12.1f}  {kind or ''}",
             flush=True,
         )
 
 
-def our_speed(folder: Path, name: str, batch: int, assistant: str, args: argparse.Namespace) -> tuple[float, dict]:
-    """Paced, with prefill, after a first answer. At batch 1, four answers go once round the models' cycle."""
-    from habana_frameworks import meter
-    from habana_frameworks.clock import clock
-
+def load(folder: Path, name: str, assistant: str):
     import gaudi_spec
-    from tests.gaudi.pricing import CYCLE, SIZES, prompts, save_model
+    from tests.gaudi.pricing import ASSISTANT, SIZES, save_model
 
-    target = save_model(folder / name, name)
-    settings = {"batch_size": batch, "max_new_tokens": args.new_tokens, "ignore_eos": True, "prompt_lookup": False}
-    if args.top_p:
-        settings |= {"do_sample": True, "top_p": args.top_p, "seed": 0}
-    with gaudi_spec.load(target, assistant, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
-        for runner, size in ((engine.target, SIZES[name]), (engine.assistant, SIZES[ASSISTANT])):
-            runner.weight_bytes = size.bytes_a_card
-        engine = gaudi_spec.Engine(engine.target, engine.prompts, engine.assistant, engine.tokenizer)
-        if SIZES[name].cards > 1:
-            charge_for_messages(engine.target)
-        engine.generate(prompts(batch, args.prompt_tokens, 5), **settings)
-        began, before = clock.now(), meter.counts.copy()
-        shifts = range(0, len(CYCLE), len(CYCLE) // 4) if batch == 1 else [0]
-        answers = [
-            one for shift in shifts for one in engine.generate(prompts(batch, args.prompt_tokens, shift), **settings)
-        ]
+    engine = gaudi_spec.load(
+        save_model(folder / name, name), assistant, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)
+    )
+    for runner, size in ((engine.target, SIZES[name]), (engine.assistant, SIZES[ASSISTANT])):
+        runner.weight_bytes = size.bytes_a_card
+    return gaudi_spec.Engine(engine.target, engine.prompts, engine.assistant, engine.tokenizer)
+
+
+def our_speed(folder: Path, name: str, batch: int, assistant: str, top_p: float | None) -> tuple[float, dict]:
+    """Paced, with prefill, after a first answer. At batch 1, the answers go once round the models' cycle."""
+    from habana_frameworks import meter
+    from habana_frameworks.clock import clock, prices
+
+    from tests.gaudi.pricing import CYCLE, SIZES, prompts
+
+    settings = {"batch_size": batch, "max_new_tokens": NEW_TOKENS, "ignore_eos": True, "prompt_lookup": False}
+    settings |= {"do_sample": True, "top_p": top_p, "top_k": 0, "seed": 0} if top_p else {"do_sample": False}
+    with load(folder, name, assistant) as engine:
+        if SIZES[name].cards > 1:  # one process stands for all the ranks
+            launch = engine.target.launch
+            engine.target.launch = lambda *arguments: clock.spend(prices.message) or launch(*arguments)
+        engine.generate(prompts(batch, PROMPT_TOKENS, 5), **settings)
+        began, busy, before = clock.now(), clock.card_busy, meter.counts.copy()
+        shifts = range(0, len(CYCLE) - NEW_TOKENS, NEW_TOKENS) if batch == 1 else [0]
+        answers = [one for at in shifts for one in engine.generate(prompts(batch, PROMPT_TOKENS, at), **settings)]
         seconds, rounds = clock.now() - began, sum(one.rounds for one in answers) / batch
-    spent = {key: (count - before[key]) / rounds for key, count in meter.counts.items()}
-    return sum(len(one.token_ids) for one in answers) / seconds, spent
+    tokens = sum(len(one.token_ids) for one in answers)
+    totals = {**(meter.counts - before), "tokens": tokens / batch, "busy": clock.card_busy - busy}
+    return tokens / seconds, {key: total / rounds for key, total in totals.items()}
 
 
-def charge_for_messages(runner) -> None:
-    """One process stands for all the ranks."""
-    from habana_frameworks.clock import clock
+def project_warm_up(folder: Path) -> None:
+    """Loads and warms up in lazy mode, and prices the graphs that this takes. torch.compile meets the same shapes."""
+    from habana_frameworks.clock import prices
 
-    method, seconds = ("launch", MESSAGE + SHARING) if hasattr(runner, "launch") else ("step", MESSAGE)
-    step = getattr(runner, method)
-    setattr(runner, method, lambda *arguments: clock.spend(seconds) or step(*arguments))
+    from gaudi_spec.gaudi.compiling import DRAFTING_WIDTH
+    from gaudi_spec.gaudi.launch import GraphLauncher
+    from tests.gaudi.pricing import ASSISTANT, SIZES, save_model
+
+    captured, capture = [], GraphLauncher._capture
+
+    def noting(launcher, function, *arguments):
+        captured.append((launcher.assistant, arguments[0]) if function is launcher.step else None)
+        return capture(launcher, function, *arguments)
+
+    print("rows  tokens  steps  others  HPU graphs, s  torch.compile, s  with --regional_compile, s")
+    for rows, capacity in CACHES:
+        captured.clear()
+        with mock.patch.object(GraphLauncher, "_capture", noting):
+            load(folder, "Llama-3-8B", save_model(folder / ASSISTANT, ASSISTANT)).reserve(rows, capacity)
+        steps, others = list(filter(None, captured)), captured.count(None)
+        graphs = len(steps) + prices.small_graph * others
+        # To check them, an assistant's steps also run without graphs, in other recipes. So do two uncached passes.
+        ungraphed = 2 + sum(assistant for assistant, _ in steps)
+        whole = sum(assistant and shape.width <= DRAFTING_WIDTH for assistant, shape in steps)
+        lazy = graphs * (prices.recipes + prices.capture) + ungraphed * prices.recipes
+        compiled = (graphs + whole * (SIZES[ASSISTANT].layers - 1)) * prices.tracing
+        print(
+            f"{rows:4}{capacity:8}{len(steps):7}{others:8}{lazy:15.0f}{compiled:18.0f}{graphs * prices.tracing:28.0f}"
+        )
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ import platform
 import re
 import traceback
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
 from gaudi_spec import __version__
+from gaudi_spec.bench.measurements import TOPIC
 from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.errors import GaudiSpecError, first_line, require
 from gaudi_spec.gaudi import detect, software
@@ -53,15 +55,40 @@ def run(args: argparse.Namespace) -> int:
     wants_trial = args.model_name_or_path or args.assistant_model or args.torch_compile
     require(on_gaudi or not wants_trial, "The doctor tries models only on a Gaudi. On a CPU, use gaudi-spec bench.")
     report = args.report or ("gaudi-spec-report.txt" if on_gaudi else None)
+    if report:
+        _check_report(Path(report))
     findings: list[Finding] = []
     for finding in _examine(args, on_gaudi):
-        findings.append(finding)
-        print(finding, flush=True)
+        findings.append(finding._replace(text=_without_names(finding.text, args)))
+        print(Finding(TOPIC, "in the report, for a projection") if finding.topic == TOPIC else finding, flush=True)
         if report:  # after each line, since the bridge can end the process without an exception
             write_text(Path(report), "".join(f"{line}\n" for line in findings))
     problems = sum(finding.problem for finding in findings)
     print(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'}." + (f" Report: {report}" if report else ""))
     return int(problems > 0)
+
+
+def _check_report(path: Path) -> None:
+    """Only an earlier report is replaced."""
+    if path.exists():
+        opening = str(Finding("gaudi-spec", "")).encode()
+        with path.open("rb") if path.is_file() else BytesIO(b"another kind") as file:
+            ours = file.read(len(opening)) in (opening, b"")
+        require(ours, f"{path} exists, and is not a report of the doctor's. Give --report another name.")
+
+
+def _without_names(text: str, args: argparse.Namespace) -> str:
+    """A report is meant to be posted, and the names of folders and of private models say whose machine it is."""
+    if text.startswith("{"):  # the measurements, which are numbers
+        return text
+    names = {args.assistant_model: "the assistant", args.model_name_or_path: "the target"}
+    for name in sorted(names.keys() - {None, "", "auto", "self", "mtp", *_PAIR}, key=len, reverse=True):
+        for spelling in (os.path.abspath(name), name, f"models--{name.replace('/', '--')}"):
+            text = re.sub(rf"(?<![\w.-]){re.escape(spelling)}(?![\w-])", names[name], text)
+    text = re.sub(r'(?<=File ")[^"]*(/site-packages/|/dist-packages/|/(?=gaudi_spec/))', "", text)
+    for folder in {os.getcwd(), str(Path.home())} - {os.sep}:  # these may hold spaces
+        text = text.replace(folder, "/folder")
+    return re.sub(r"(?<![\w:/.])/[^\s,\"']*/", ".../", text)
 
 
 def _examine(args: argparse.Namespace, on_gaudi: bool) -> Iterator[Finding]:
@@ -75,7 +102,7 @@ def _examine(args: argparse.Namespace, on_gaudi: bool) -> Iterator[Finding]:
         yield Finding("Gaudi", "not examined" if detect.card_count() else "none found, so the CPU decodes")
     yield from _kernels(needed=not on_gaudi and os.name == "posix")
     for name in sorted(filter(_VARIABLES.fullmatch, os.environ)):
-        yield Finding("Environment", f"{name}={os.environ[name]}")
+        yield Finding("Environment", f"{name}={'(a path)' if os.sep in os.environ[name] else os.environ[name]}")
 
 
 def _packages() -> Iterator[Finding]:
@@ -148,8 +175,7 @@ def _race(model: str, assistant: str | None, args: argparse.Namespace) -> Iterat
         detect.prepare_environment(options)
         from gaudi_spec.bench.trial import trial
 
-        for topic, text in trial(model, assistant, options, args.max_new_tokens):
-            yield Finding(topic, text)
+        yield from map(Finding._make, trial(model, assistant, options, args.max_new_tokens))
         yield _cpu_fallbacks()
     except GaudiSpecError as error:
         yield Finding("Trial", str(error), True)

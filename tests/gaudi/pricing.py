@@ -1,35 +1,32 @@
 """Tiny models that are charged for as real ones, on the stand-in's simulated clock.
 
 Each has one layer, which stands for all of the real model's, and its next token depends on the last one alone. So an
-assistant's acceptance can be set. docs/gaudi-round.md gives the source of each figure.
+assistant's logits can follow a real pair's record. docs/gaudi-round.md gives the source of each figure.
 """
 
 import contextlib
+import functools
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
-from habana_frameworks import meter
-from habana_frameworks.clock import clock
+from habana_frameworks import card, meter
+from habana_frameworks.clock import clock, prices
+from habana_frameworks.graph import Recording
 from habana_frameworks.torch import hpu
 from torch.nn.modules import module as hooks
+from torch.utils._python_dispatch import _disable_current_modes
 
+from gaudi_spec.bench.ranks import CHOICES
+from gaudi_spec.decoding.sampling import graphs
 from tests.support.tiny import tiny_tokenizer
 
-VOCABULARY = 1009  # a prime, so that no other dimension is taken for it
-FLOPS = 260e12
-ALL_REDUCE = 29e-6  # of the card
+VOCABULARY = 2003  # a prime, so that no other dimension is taken for it
+ASSISTANT = "Llama-3.2-1B"
 LAUNCHES_A_SHARDED_LAYER = 5
-PAGING = 12 * meter.NODE  # the operations that attention over pages has beyond that over whole rows
-
-
-class Fit(NamedTuple):
-    bandwidth: float
-    layer: float  # seconds that a layer takes besides reading memory
-
-
-FITS = {"two-term": Fit(2.375e12, 45e-6), "bandwidth": Fit(1.935e12, 0)}
+PAGING = 12  # the operations that attention over pages has beyond that over whole rows
 
 
 class Size(NamedTuple):
@@ -50,7 +47,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "Llama-3.2-1B": Size(16, 2048, 8192, 512, 128256),
+    ASSISTANT: Size(16, 2048, 8192, 512, 128256),
     "Llama-2-7B": Size(32, 4096, 11008, 4096, 32000),
     "Mistral-7B": Size(32, 4096, 14336, 1024, 32000),
     "Llama-3-8B": Size(32, 4096, 14336, 1024, 128256),
@@ -61,11 +58,11 @@ SIZES = {
 CYCLE = random.Random(0).sample(range(1, VOCABULARY), VOCABULARY - 1)  # every text is a stretch of this
 
 
-def save_model(folder, name, acceptance=1.0, vocabulary=VOCABULARY):
-    """It continues `CYCLE` after this share of the tokens."""
+def save_model(folder, name):
+    """It continues `CYCLE`."""
     shape = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(
-        vocab_size=max(vocabulary, VOCABULARY),
+        vocab_size=VOCABULARY,
         num_hidden_layers=1,
         max_position_embeddings=8192,
         eos_token_id=0,
@@ -74,9 +71,8 @@ def save_model(folder, name, acceptance=1.0, vocabulary=VOCABULARY):
     )
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     table = torch.nn.functional.normalize(torch.randn(VOCABULARY, 64, generator=torch.Generator().manual_seed(0)))
-    wrong = set(random.Random(1).sample(CYCLE, round((1 - acceptance) * len(CYCLE))))
-    following = [CYCLE[(at + (2 if token in wrong else 1)) % len(CYCLE)] for at, token in enumerate(CYCLE)]
-    model.model.embed_tokens.weight[:VOCABULARY].copy_(table)
+    following = CYCLE[1:] + CYCLE[:1]
+    model.model.embed_tokens.weight.copy_(table)
     model.lm_head.weight.zero_().index_add_(0, torch.tensor(following), 6 * table[CYCLE])
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
@@ -86,9 +82,34 @@ def save_model(folder, name, acceptance=1.0, vocabulary=VOCABULARY):
     return str(folder)
 
 
-def prompts(count, length, shift=0):
+def steady_record(acceptance):
+    """Of a drafter that is always sure, and right at this share of the places."""
+    ranks = [0 if at < acceptance * len(CYCLE) else CHOICES for at in range(len(CYCLE))]
+    random.Random(1).shuffle(ranks)
+    return {"sampled": False, "ranks": ranks, "shares": [[0.99]] * len(ranks)}
 
-    starts = [(shift + 31 * row) % len(CYCLE) for row in range(count)]
+
+def scripted_logits(record):
+    """[right token, vocabulary]: the record's shares, with that token at its rank and random ones at the others.
+
+    A long record is thinned in stretches of 16 places, so that hits and misses still come in runs.
+    """
+    draw, length = random.Random(2), len(record["ranks"])
+    table = torch.full((VOCABULARY, VOCABULARY), 1e-12)
+    for at, right in enumerate(CYCLE):
+        place = (int(at // 16 * 16 * max(length / len(CYCLE), 1)) + at % 16) % length
+        rank, shares = record["ranks"][place], torch.tensor(record["shares"][place])
+        shares = (shares * 0.999 ** torch.arange(len(shares))).clamp(min=1e-9)  # rounding has made ties
+        tokens = [token for token in draw.sample(CYCLE, CHOICES + 1) if token != right]
+        tokens.insert(rank, right)
+        table[right] = ((1 - shares.sum()) / VOCABULARY).clamp(1e-12, shares[-1] / 2)
+        table[right, right] = 1e-12
+        table[right, tokens[: len(shares)]] = shares
+    return table.log()
+
+
+def prompts(count, length, shift=0):
+    starts = [(shift + 61 * row) % len(CYCLE) for row in range(count)]
     return [(CYCLE + CYCLE)[start : start + length] for start in starts]
 
 
@@ -109,17 +130,63 @@ def upstream_speed(folder, name, batch, prompt_tokens, new_tokens, top_p=None):
     return batch * new_tokens / (clock.now() - began)
 
 
+@contextlib.contextmanager
+def prepaid():
+    before, meter.state.prepaid = meter.state.prepaid, True
+    try:
+        yield
+    finally:
+        meter.state.prepaid = before
+
+
+def product(weights, positions, bandwidth=None):
+    times = 2 * weights / (bandwidth or prices.bandwidth), 2 * weights * positions / prices.flops
+    return max(times) + prices.unhidden * min(times)
+
+
+@functools.cache
+def _real_seconds(function, shape, *arguments):
+    """What it takes on a tensor of this shape, aside from the capture that is under way."""
+    with _disable_current_modes(), mock.patch.object(meter, "state", type(meter.state)()):
+        meter.state.recipe, recording = meter.Recipe(), Recording()
+        recording.record(function, card.place(torch.zeros(shape)), *arguments)
+    return sum(recipe.seconds for recipe in recording.recipes)
+
+
 class Pricing:
     """Hooks on every module. They run when a graph is captured, and its recipes keep the price."""
 
-    def __init__(self, fit):
-        self.fit, self.size = fit, None
+    def __init__(self):
+        self.size = self._script = None
+
+    def follow(self, record):
+        """From the next capture on, the assistant's logits are this record's."""
+        self._script = scripted_logits(record).to("hpu")
 
     @contextlib.contextmanager
     def applied(self):
-        with hooks.register_module_forward_pre_hook(self._before), hooks.register_module_forward_hook(self._after):
-            yield
+        with (
+            hooks.register_module_forward_pre_hook(self._before),
+            hooks.register_module_forward_hook(self._after),
+            mock.patch.object(graphs, "best", functools.partial(self._best, graphs.best)),
+            mock.patch.object(graphs, "exponentials", functools.partial(self._no_noise, graphs.exponentials)),
+            mock.patch("gaudi_spec.engine.engine.warm_up_sampler"),  # its check would miss the noise
+        ):
+            yield self
         meter.stretch.clear()
+
+    def _best(self, best, scores, count):
+        """Its shapes are not in proportion to the vocabulary, so it is priced at the real one."""
+        with clock:
+            meter.charge(_real_seconds(best, (len(scores), self.size.vocabulary), count))
+        with prepaid():
+            return best(scores, count)
+
+    def _no_noise(self, exponentials, *arguments):
+        """It is paid for and left out, since a sampled record has the noise in its shares."""
+        draws = exponentials(*arguments)
+        with prepaid():
+            return draws * 0 + 1
 
     def _before(self, module, arguments):
         if type(module).__name__.endswith("DecoderLayer"):
@@ -129,31 +196,34 @@ class Pricing:
         if _is_priced(module):
             meter.state.prepaid = True
 
-    def _after(self, module, arguments, _):
-        if _is_priced(module):
-            meter.state.prepaid = False
-            with clock:
-                (self._charge_head if isinstance(module, torch.nn.Linear) else self._charge_layers)(*arguments[:2])
+    def _after(self, module, arguments, output):
+        if not _is_priced(module):
+            return None
+        is_head = isinstance(module, torch.nn.Linear)
+        if is_head and self.size is SIZES[ASSISTANT] and self._script is not None:
+            output = self._script.index_select(0, output.argmax(-1).flatten()).view(output.shape)
+        meter.state.prepaid = False
+        with clock:
+            (self._charge_head if is_head else self._charge_layers)(*arguments[:2])
+        return output
 
     def _charge_head(self, hidden):
-        meter.charge(self._product(self.size.hidden * self.size.vocabulary, hidden.shape[:-1].numel()))
+        meter.charge(product(self.size.hidden * self.size.vocabulary, hidden.shape[:-1].numel(), prices.head_bandwidth))
 
     def _charge_layers(self, hidden, mask):
         size, (batch, width, _) = self.size, hidden.shape
         span, paged = mask.shape[-1] * len(mask) / batch, len(mask) > batch  # a mask for each page, or for each row
-        cache = 4 * batch * span * size.keys / size.cards / self.fit.bandwidth
-        scores = 4 * batch * width * span * size.hidden / size.cards / FLOPS
-        layer = self._product(size.layer_weights, batch * width) + max(cache, scores) + self.fit.layer + PAGING * paged
+        cache = 4 * batch * span * size.keys / size.cards / prices.bandwidth
+        scores = 4 * batch * width * span * size.hidden / size.cards / prices.flops
+        layer = product(size.layer_weights, batch * width) + max(cache, scores) + prices.layer
+        layer += paged * PAGING * prices.node
         recipes = size.layers if self._marked else 1
         if size.cards > 1:  # each collective ends a recipe, with or without `mark_step`
-            layer, recipes = layer + 2 * ALL_REDUCE, size.layers * LAUNCHES_A_SHARDED_LAYER
+            layer, recipes = layer + 2 * prices.all_reduce, size.layers * LAUNCHES_A_SHARDED_LAYER
         for index in range(recipes):
             if index:
                 meter.flush()
             meter.charge(layer * size.layers / recipes)
-
-    def _product(self, weights, positions):
-        return max(2 * weights / self.fit.bandwidth, 2 * weights * positions / FLOPS)
 
 
 def _is_priced(module):

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from gaudi_spec.cli import main
+from gaudi_spec.cli import doctor, main
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.gaudi import detect, signals, software, statistics
@@ -267,3 +267,12 @@ def test_the_setup_script_suits_the_image_and_pins_its_torch(tmp_path, torch_ver
 def test_the_setup_script_refuses_a_python_without_the_bridge():
     done = script("setup_gaudi.sh", PYTHON=sys.executable)
     assert done.returncode == 1 and "has no habana-torch-plugin" in done.stderr
+
+
+def test_the_doctor_replaces_only_a_report_of_its_own(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_kernels", lambda needed: ())
+    notes, report = tmp_path / "notes", tmp_path / "report"
+    notes.write_text("mine")
+    codes = [main(["doctor", "-d", "cpu", "--report", str(path)]) for path in (notes, tmp_path, report, report)]
+    assert (codes, notes.read_text()) == ([2, 2, 0, 0], "mine")
+    assert capsys.readouterr().err.count("Give --report another name") == 2

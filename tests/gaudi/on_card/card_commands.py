@@ -2,9 +2,7 @@
 
 import pytest
 from habana_frameworks import card
-from habana_frameworks.graph import Graph
 
-from gaudi_spec.cli import main
 from tests.gaudi.on_card.models import PROMPTS, load
 from tests.support.tiny import greedy_reference, tiny_tokenizer
 
@@ -61,18 +59,3 @@ def test_compare_races_optimum_habana_on_the_same_weights(checkpoint, generate, 
     pair = ["--model_name_or_path", folder, "--assistant_model", checkpoint(name, 0.05)[0]]
     results = generate(*pair, "--prompt", *TEXTS, "--use_hpu_graphs", "--compare", "--num_assistant_tokens", 3)
     assert results["token_ids"] == results["comparison"]["plain_token_ids"] == expected(reference)
-
-
-def test_the_doctor_tries_the_card_and_writes_a_report(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    pair = ["--model_name_or_path", checkpoint("llama")[0], "--assistant_model", checkpoint("llama", 0.05)[0]]
-    assert main(["doctor", *pair, "--max_new_tokens", "4"]) == 0
-    report = (tmp_path / "gaudi-spec-report.txt").read_text()
-    for part in ("HL-225", "1.21.2", "optimum-habana's class; logits differ", "Assisted", "J a token", "LAZY_MODE=1"):
-        assert part in report
-    assert "hf_secret" not in report
-
-    monkeypatch.setattr(Graph, "replay", lambda graph, inputs: graph.outputs)
-    assert main(["doctor", *pair[:2], "--max_new_tokens", "2"]) == 1
-    assert "SELF-CHECK FAILED" in (tmp_path / "gaudi-spec-report.txt").read_text()

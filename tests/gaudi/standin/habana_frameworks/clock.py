@@ -4,10 +4,38 @@ docs/gaudi-round.md gives the source of each figure.
 """
 
 import time
+from dataclasses import dataclass
 
-LAUNCH = 37e-6  # of the host, to queue a recipe or a transfer
-OPERATION = 10e-6  # of the host, to hand the bridge an operation outside a graph
-TRANSFER = 25e-6  # until a small transfer has arrived
+
+@dataclass
+class Prices:
+    """In seconds, on a Gaudi 2 in bf16."""
+
+    launch: float = 37e-6  # of the host, to queue a recipe or a transfer
+    node: float = 2.2e-6  # of the card, for the smallest operation of a recipe
+    memory: float = 2.46e12  # bytes a second, for such operations
+    bandwidth: float = 2.375e12  # for a layer's weights and cache
+    head_bandwidth: float = 2.25e12  # for the output layer's weights
+    layer: float = 44e-6  # besides reading memory
+    flops: float = 270e12
+    ranking: float = 55e-6  # for a `topk` or a sort, besides its elements
+    top_k_element: float = 0.69e-9
+    sort_element: float = 0.8e-9
+    all_reduce: float = 29e-6  # of the card
+    recipes: float = 0.4  # to compile those of one shape in lazy mode
+    capture: float = 0.3
+    tracing: float = 0.62  # with torch.compile, for each layer in a graph
+
+    # Nobody has published these. `ASSUMED` names them.
+    operation: float = 10e-6  # of the host, to hand the bridge an operation outside a graph
+    transfer: float = 25e-6  # until a small transfer has arrived
+    unhidden: float = 0.2  # of a product's arithmetic or its reading, the share that the longer one does not hide
+    message: float = 250e-6  # for rank 0 to tell the other ranks of a step, and for its card to share the tokens
+    small_graph: float = 1.0  # the warm-up of a graph without a layer, as a share of one with a layer
+
+
+ASSUMED = ("operation", "transfer", "unhidden", "message", "small_graph")
+prices = Prices()
 
 
 class Clock:
@@ -41,12 +69,12 @@ class Clock:
         self.waited += seconds
 
     def queue(self, seconds):
-        self.spend(LAUNCH)
+        self.spend(prices.launch)
         self.card_free = max(self.card_free, self.now()) + seconds
         self.card_busy += seconds
 
     def wait_until(self, moment):
-        self.spend(max(moment - self.now(), 0) + TRANSFER)
+        self.spend(max(moment - self.now(), 0) + prices.transfer)
 
 
 clock = Clock()

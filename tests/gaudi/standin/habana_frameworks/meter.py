@@ -5,13 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import habana_frameworks
-from habana_frameworks.clock import LAUNCH, OPERATION, TRANSFER, clock
-
-NODE = 2.2e-6  # of the card, for the smallest operation of a recipe
-BANDWIDTH = 2.46e12
+from habana_frameworks.clock import clock, prices
 
 # graphs, replays, launches, operations (outside graphs), uploads, blocking_uploads, bytes_up, read_backs, bytes_down,
-# cache_bytes (read from buffers that `index_copy_` has written), sorted (elements)
+# cache_bytes (read from buffers that `index_copy_` has written), sorted and ranked (elements, by `sort` and `topk`)
 counts = Counter()
 recipes = set()  # each distinct run of operations between two flushes, which lazy mode would compile
 capturing = []  # for each capture under way, its recipes so far
@@ -46,7 +43,7 @@ def note(name, inputs, outputs, detail=None):
         _price(recipe, name, inputs, outputs)
     if not capturing:
         counts["operations"] += 1
-        clock.spend(OPERATION)
+        clock.spend(prices.operation)
         if not (habana_frameworks.lazy or is_view):
             flush()
 
@@ -75,13 +72,13 @@ def launch(recipe):
 def upload(nbytes, blocking):
     """It has a queue of its own, so even a blocking one does not wait for the recipes."""
     counts.update(uploads=1, blocking_uploads=int(blocking), bytes_up=nbytes)
-    clock.spend(LAUNCH + TRANSFER * blocking)
+    clock.spend(prices.launch + prices.transfer * blocking)
 
 
 def read_back(nbytes, blocking):
     flush()
     counts.update(read_backs=1, bytes_down=nbytes)
-    clock.spend(LAUNCH)
+    clock.spend(prices.launch)
     if blocking:
         clock.wait_until(clock.card_free)
 
@@ -95,13 +92,13 @@ def _price(recipe, name, inputs, outputs):
             recipe.counts["cache_bytes"] += outputs[0].nbytes
         inputs = outputs
     recipe.counts["cache_bytes"] += sum(_bytes(tensor) for tensor in inputs if _is_cache(tensor))
-    passes = 1
-    if name in ("sort", "argsort"):
-        recipe.counts["sorted"] += inputs[0].numel()
-        passes = math.log2(_real(inputs[0].shape[-1]))
+    seconds = prices.node + sum(_bytes(tensor, _real) for tensor in (*inputs, *outputs)) / prices.memory
+    if name in ("sort", "argsort", "topk"):
+        recipe.counts["ranked" if name == "topk" else "sorted"] += inputs[0].numel()
+        element = prices.top_k_element if name == "topk" else prices.sort_element
+        seconds = prices.ranking + element * math.prod(map(_real, inputs[0].shape))
     if not state.prepaid:
-        moved = sum(_bytes(tensor, _real) for tensor in (*inputs, *outputs))
-        recipe.seconds += NODE + passes * moved / BANDWIDTH
+        recipe.seconds += seconds
 
 
 def _is_cache(tensor):
