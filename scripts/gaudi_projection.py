@@ -94,6 +94,7 @@ def record(args: argparse.Namespace) -> None:
     require(same_tokenizer(prepared), needed)
     sampling = {"top_p": args.top_p, "top_k": 0, "temperature": 1.0, "seed": 0} if args.top_p else {}
     settings = {"max_new_tokens": 128, "num_assistant_tokens": 0, "do_sample": bool(sampling), **sampling}
+    settings["repetition_penalty"] = 1.0  # a checkpoint may have its own, which a record would not follow
     with prepared.load() as engine:
         assistant = getattr(engine, "assistant", None)
         require(assistant and not isinstance(assistant, TrainedRunner), needed)

@@ -27,7 +27,7 @@ from gaudi_spec.runners.torch.self_check import TOLERANCES
 from gaudi_spec.runners.trained import TrainedRunner
 
 _REPEATS = 2
-_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "seed": 0}
+_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "top_k": 0, "seed": 0}
 
 
 class Line(NamedTuple):
@@ -41,8 +41,8 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
     prepared = prepare(model, assistant, replace(options, runner="torch"))
     prompts, chat = prepared.prompts, bool(prepared.prompts.tokenizer.chat_template)
     texts = [prompts.encode(case.prompt, chat=chat) for case in BUILT_IN]
-    greedy, sampled = (
-        [prompts.request(ids, Settings(max_new_tokens=new_tokens, **changes)) for ids in texts]
+    greedy, sampled = (  # without a checkpoint's own penalty, which optimum-habana gets wrong
+        [prompts.request(ids, Settings(max_new_tokens=new_tokens, repetition_penalty=1.0, **changes)) for ids in texts]
         for changes in ({"do_sample": False}, _SAMPLING)
     )
     with prepared.load() as engine:

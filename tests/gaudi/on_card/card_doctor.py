@@ -1,6 +1,7 @@
 """The owner's one command, and the projection that its report refits."""
 
 import json
+import shutil
 import time
 from dataclasses import asdict
 
@@ -27,7 +28,9 @@ def test_the_doctor_tries_the_card_and_its_report_holds_nothing_private(checkpoi
     monkeypatch.setattr(trial, "BUILT_IN", trial.BUILT_IN[3:5])
     monkeypatch.setattr(trial, "_REPEATS", 1)
     monkeypatch.setattr(timings, "_REPEATS", 1)
-    pair = ["--model_name_or_path", checkpoint("llama")[0], "--assistant_model", checkpoint("llama", 0.05)[0]]
+    target = shutil.copytree(checkpoint("llama")[0], tmp_path / "target")
+    (target / "generation_config.json").write_text('{"do_sample": true, "repetition_penalty": 1.1}')
+    pair = ["--model_name_or_path", str(target), "--assistant_model", checkpoint("llama", 0.05)[0]]
     assert main(["doctor", *pair, "--max_new_tokens", "3"]) == 0
     report = (tmp_path / "gaudi-spec-report.txt").read_text()
     for part in ("HL-225", "1.21.2", "optimum-habana's class; logits differ", "J a token", "LAZY_MODE=1", "64: "):
