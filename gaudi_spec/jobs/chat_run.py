@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves. A line that ends in \\ goes on."
+# Of other terminal chats. Any other word after a slash may open a message, as in "/tmp is full".
+_OTHERS_COMMANDS = "save|load|set|show|help|model|system|read|export|clear|reset|exit|quit|bye"
 
 
 def talk(engine: BaseEngine, conversation: Conversation) -> int:
@@ -37,7 +39,7 @@ def talk(engine: BaseEngine, conversation: Conversation) -> int:
         if command in ("/clear", "/reset"):
             conversation.clear()
             _aside("The conversation is cleared.\n")
-        elif re.fullmatch(r"/(\w+|\?)", command):
+        elif re.fullmatch(rf"/(\w+|\?|({_OTHERS_COMMANDS})\s.*)", command):
             _aside(f"{_HELP}\n")
         elif command:
             try:

@@ -202,7 +202,7 @@ def _complete(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A setting that a run does not record was added since. Its default is what the program did without it."""
     defaults = Job("", None, LoadOptions(), Settings()).record()
     complete: dict[str, Any] = json.loads(json.dumps(defaults | dict(settings)))  # tuples become lists
-    return complete
+    return complete | ({"peft_model": None} if complete["peft_model"] == "none" else {})
 
 
 def _without_effect(settings: Mapping[str, Any]) -> set[str]:

@@ -114,9 +114,11 @@ def under_header(
         while not key or key in keys:
             key = f"{key or 'column'}_{number}"
         keys[key] = None
+    unnamed = {key for key, given in zip(keys, header.names, strict=False) if not given}
     for where, cells in rows:
         record: dict[str, Any] = dict(zip(keys, cells + [""] * len(keys), strict=False))
         record |= {f"column_{at}": cell for at, cell in enumerate(cells, 1) if at > len(keys) and cell.strip()}
+        record = {key: cell for key, cell in record.items() if cell or key not in unnamed}
         yield where, record | {field: _parsed(record[field], field, where) for field in used}
 
 
@@ -142,7 +144,7 @@ def _has_quoting(text: TextIO, name: str, header: Header, width: int, tabs: bool
     bare = _rows(text, name, header.separator, after=header.line, quoted=False)
     each_line_is_a_row = all(row.width <= width <= len(row.cells) and row.cells[0].strip() for row in bare)
     if tabs and each_line_is_a_row and (doubt or width > 1):
-        logger.info("Each line of %s is a whole row, so its quotes are read as text.", name)
+        logger.warning("Each line of %s is a whole row, so its quotes are read as text.", name)
         return False
     require(
         doubt is None,

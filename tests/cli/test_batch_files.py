@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from anthropic.types.messages import MessageBatchIndividualResponse
-from openai.types import Completion
-from openai.types.chat import ChatCompletion
-from openai.types.responses import Response
 
 import gaudi_spec
 from tests.web.rig import serving
+
+# Only the main environment has both.
+anthropic, chat, responses = map(
+    pytest.importorskip, ("anthropic.types.messages", "openai.types.chat", "openai.types.responses")
+)
+Completion = pytest.importorskip("openai.types").Completion
 
 CHAT = [{"role": "user", "content": "The quick"}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
@@ -21,7 +23,11 @@ OPENAI = [
     ("/v1/completions", {"prompt": ["The quick", "A cheap"], "seed": 3, "temperature": 0.5}),
     ("/v1/responses", {"input": "The quick", "instructions": "Be brief.", "max_output_tokens": 7, "seed": 4}),
 ]
-TYPES = {"/v1/chat/completions": ChatCompletion, "/v1/completions": Completion, "/v1/responses": Response}
+TYPES = {
+    "/v1/chat/completions": chat.ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": responses.Response,
+}
 ANTHROPIC = [
     {"system": "Be brief.", "messages": CHAT, "max_tokens": 9, "seed": 5},
     {"messages": [*CHAT, {"role": "assistant", "content": '{"city":'}], "max_tokens": 6, "temperature": 0},
@@ -66,7 +72,7 @@ def test_openais_lines_get_the_servers_answers(batch, served):
 def test_anthropics_lines_get_the_servers_answers(batch, served):
     lines = [{"custom_id": f"a{n}", "params": body} for n, body in enumerate([*ANTHROPIC, {"messages": 1}])]
     run, results = batch(lines)
-    *good, bad = map(MessageBatchIndividualResponse.model_validate, results)
+    *good, bad = map(anthropic.MessageBatchIndividualResponse.model_validate, results)
     for body, result in zip(ANTHROPIC, good, strict=True):
         assert result.result.message.content[0].text == served("/v1/messages", body)["content"][0]["text"]
     assert (bad.custom_id, bad.result.error.error.type) == ("a2", "invalid_request_error")

@@ -31,7 +31,7 @@ def chat(tiny_target, monkeypatch, capsys):
 
 def test_with_no_flag_it_takes_the_template_int8_and_drafts_and_reuses_the_cache(chat, tiny_target):
     code, out, err, (first, second, cleared) = chat(
-        "The quick\\\nfox\n\nAgain\n/clear\nThe quick\\\nfox\n/exit\nNever\n"
+        "The quick\\\nfox\n\nAgain\n/save x\n/clear\nThe quick\\\nfox\n/exit\nNever\n"
     )
     expected = gaudi_spec.load(tiny_target, quantize="int8").generate("The quick\nfox", chat=True, max_new_tokens=8)
     assert code == 0 and out.startswith(chat_run.harmless(expected.text) + "\n")

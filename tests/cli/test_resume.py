@@ -69,6 +69,7 @@ def test_a_setting_that_is_newer_than_the_run_counts_as_its_default(resume, monk
 @pytest.mark.parametrize(
     ("first", "then"),
     [
+        ([], ["--peft_model", "none"]),
         ([], ["--assistant_model", "assistant", "--seed", 1, "--temperature", 0.5, "--top_k", 3]),
         (["--do_sample", "--assistant_model", "assistant"], ["--num_assistant_tokens", 2, "--no-prompt_lookup"]),
     ],

@@ -3,12 +3,12 @@
 import csv
 import json
 
-import openpyxl
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from gaudi_spec.cli import main
+
+# Only the main environment has them.
+openpyxl, pyarrow, parquet = map(pytest.importorskip, ("openpyxl", "pyarrow", "pyarrow.parquet"))
 
 TICKETS = [
     ["id", "subject", "body"],
@@ -36,7 +36,7 @@ def save(path, rows):
         book.save(path)
     else:
         records = [dict(zip(rows[0], row, strict=True)) for row in rows[1:] if any(row)]
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+        parquet.write_table(pyarrow.Table.from_pylist(records), path)
     return ["--prompt_file", path]
 
 
@@ -50,7 +50,7 @@ def load(path):
         names, *rows = sheet.values
         return [dict(zip(names, row, strict=True)) for row in rows]
     if path.suffix == ".parquet":
-        return pyarrow.parquet.read_table(path).to_pylist()
+        return parquet.read_table(path).to_pylist()
     return list(map(json.loads, path.read_bytes().splitlines()))
 
 

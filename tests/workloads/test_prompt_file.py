@@ -7,7 +7,7 @@ import re
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gaudi_spec.errors import InputError
@@ -275,6 +275,7 @@ def test_limit_and_records(read, tmp_path):
     separator=st.sampled_from(",;\t|"),
 )
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, prompts, separator):
+    assume(separator != "\t" or not any("\n" in one and "\t" in one for one in prompts))  # each line may be a row
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(table([["id", "prompt"], *enumerate(prompts)], separator).encode())
     assert [(row.fields["id"], row.prompt) for row in read_prompt_file(path)] == [

@@ -1,10 +1,11 @@
 import datetime
 
-import openpyxl
 import pytest
 
 from gaudi_spec.errors import InputError
 from gaudi_spec.workloads import read_prompt_file, text_file
+
+openpyxl = pytest.importorskip("openpyxl")  # only the main environment has it
 
 
 @pytest.fixture
@@ -43,6 +44,11 @@ def read(book, tmp_path):
 def test_a_cell_is_read_as_text(book, read, value, form, text):
     book.active["A4"], book.active["A4"].number_format = value, form
     assert read() == [{"id": text, "prompt": "Hi"}]
+
+
+def test_a_table_may_stand_anywhere_on_its_sheet(book, read):
+    book.active.move_range("A3:B4", rows=2, cols=2)
+    assert read() == [{"id": "1", "prompt": "Hi"}]
 
 
 def test_the_sheet_is_found_or_asked_for(book, read):
