@@ -140,6 +140,8 @@ def make_recipe(job: Job, settings: Mapping[str, Any], target: Checkpoint, began
         paths["peft_model"] = (target.adapter.path,)
     if settings["runner"] == "native" and (options.quantize == "int4" or target.quantized):
         settings = {**settings, "rounding": _ROUNDING}
+    if options.chat_template:
+        paths["chat_template"] = (user_path(options.chat_template),)
     if options.gaudi.quant_config:
         paths["quant_config"] = (user_path(options.gaudi.quant_config),)
     files = {name: _digests(*places) for name, places in paths.items()}

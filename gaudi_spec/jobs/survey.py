@@ -13,6 +13,7 @@ from gaudi_spec.jobs.inputs import Input, Inputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
 from gaudi_spec.jobs.resume import START_OVER
+from gaudi_spec.workloads import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,12 @@ def survey(job: Job, inputs: Inputs, journal: Journal | None) -> Survey:
         found.sequences += inputs.count(item)
         if journal is not None:
             found.stale += [(index, sample) for sample in _stale(item, inputs, journal)]
+    if journal is not None and job.rules < Rules.CURRENT and job.settings.stop:
+        require(
+            not any(generation.reasoning for generation in journal),
+            "Cannot resume: the run's release let --stop end an answer within its reasoning, and this one does not. "
+            f"Finish it with gaudi-spec 0.1.0. {START_OVER}",
+        )
     require(found.capacity, f"No prompt can be decoded. {''.join(named[:1])}")
     for message in named:
         logger.warning("%s", message)

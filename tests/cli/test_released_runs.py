@@ -62,6 +62,17 @@ def test_it_is_finished_as_it_would_have_been_also_after_another_break(release, 
         journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:4]))
 
 
+@pytest.mark.parametrize(("least", "message"), [(2, "before --min_new_tokens"), (0, "within its reasoning")])
+def test_it_is_refused_where_a_stop_string_now_means_something_else(release, capsys, least, message):
+    recipe = json.loads((path := Path("out/generations.settings.json")).read_text())
+    recipe["settings"] |= {"stop": ["never"], "min_new_tokens": least}
+    path.write_text(json.dumps(recipe))
+    first = json.loads((journal := Path("out/generations.jsonl")).read_bytes().splitlines()[0])
+    journal.write_text(json.dumps(first | {"reasoning": "Hm."}) + "\n")
+    assert resume(release, "--stop", "never", "--min_new_tokens", str(least)) == 2
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("key", "message"), [("token_ids", "name that one in GAUDI_SPEC_ISA"), ("output", "read prompt 1 otherwise")]
 )

@@ -121,6 +121,12 @@ def test_a_run_keeps_its_templates_date(resume, monkeypatch):
     assert resumed.results["output"][-1][0].startswith("29 Feb 2020")
 
 
+def test_a_template_file_that_was_edited_is_refused(resume):
+    (template := Path("mine.jinja")).write_text(CHAT_TEMPLATE)
+    resumed = resume(["--chat_template", template], between=lambda: template.write_text(CHAT_TEMPLATE + "{# new #}"))
+    assert "has another mine.jinja" in resumed.error
+
+
 def test_the_model_may_move_and_gain_notes(resume):
     def move():
         (shutil.copytree("target", Path("moved"), copy_function=shutil.copy) / "README.md").write_text("Notes")
