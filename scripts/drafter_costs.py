@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import transformers
 from family_speed import CAPACITY, CONTEXT, Text, random_runner, random_weights, sizes_of, tensor_shapes
 
-from gaudi_spec.decoding.drafter import Budget
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.engine.engine import Engine
@@ -98,7 +98,11 @@ def drafting_timer(runner: TrainedRunner, clock: Callable[[], float]) -> Callabl
         row.cached = len(row.ids) - 1
         began = clock()
         drafter.room(row)
-        drafter.propose([row], Budget([drafts]))
+        node = (tree := Tree(row, drafts, 0)).root
+        for _ in range(1 if drafter.whole_branch else drafts):
+            drafter.grow([node], drafts)
+            node = next(iter(node.children.values()))
+        tree.settle()
         return clock() - began
 
     seconds(1)

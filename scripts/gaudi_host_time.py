@@ -51,7 +51,7 @@ class Recording:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--drafts", type=int, default=3, help="-1 lets the pacer choose, for Llama 8B with 1B")
+    parser.add_argument("--drafts", type=int, default=3, help="-1 lets the planner choose, for Llama 8B with 1B")
     parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--text", action="store_true", help="turn the tokens into text too")
     args = parser.parse_args()

@@ -14,10 +14,10 @@ from functools import partial
 from statistics import median
 
 import gaudi_spec
-from gaudi_spec.decoding.drafter import Budget
 from gaudi_spec.decoding.request import Choice, Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import Settings
+from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.excerpt import excerpt_limit
@@ -37,10 +37,14 @@ def window_seconds(target: Runner, row: Row, width: int) -> float:
 
 def drafting_seconds(drafter: AssistantModel, row: Row) -> float:
     began = time.perf_counter()
-    (draft,), steps = drafter.propose([row], Budget([min(DRAFTS, drafter.room(row))]))
-    draft.settle()
+    steps = min(DRAFTS, drafter.room(row))
+    node = (tree := Tree(row, steps, 0)).root
+    for _ in range(1 if drafter.whole_branch else steps):
+        drafter.grow([node], steps)
+        node = next(iter(node.children.values()))
+    tree.settle()
     seconds = time.perf_counter() - began
-    row.commit(Choice(draft.tokens[0]), "assistant")
+    row.commit(Choice(next(iter(tree.root.children))), "assistant")
     return seconds / steps
 
 
@@ -73,7 +77,7 @@ def main() -> None:
         target, assistant = engine.target, engine.assistant
         engine.reserve(len(args.contexts), max(args.contexts) + args.turns + 2 * DRAFTS)
         bridge = partial(SameIds, vocab_size=assistant.vocab_size)
-        drafter = AssistantModel(assistant, target.vocab_size, bridge, (), excerpt_limit(assistant, target))
+        drafter = AssistantModel(assistant, target.vocab_size, bridge, excerpt_limit(assistant, target))
         cases = {context: timers(target, drafter, index, context) for index, context in enumerate(args.contexts)}
         times = defaultdict(list)
         for _ in range(args.turns):

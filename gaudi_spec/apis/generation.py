@@ -15,7 +15,7 @@ from gaudi_spec.apis.schema import Body, Items, Json, Object
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.settings import CONSTRAINTS, MAX_BIAS, MAX_LOGPROBS, Settings
 from gaudi_spec.errors import first_line
-from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.base import MAX_DRAFTS, MAX_TREE_SIZE
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.prompts import Prompt
@@ -25,7 +25,7 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256  # they are matched at every token, on the 
 _LONGEST_GBNF = 1 << 14  # the converter is Python, and its time grows with the square of the number of rules
 _AS_IN_SETTINGS = {  # fields of both
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "num_assistant_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "tree_size"),
 }
 
 
@@ -144,6 +144,7 @@ class Generation(Body):
     frequency_penalty: _Penalty = 0.0
     logit_bias: _Bias = {}
     num_assistant_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFTS)] | None = None
+    tree_size: Annotated[int, Field(ge=1, le=MAX_TREE_SIZE)] | None = None
     # vLLM's
     top_k: Annotated[int, Field(ge=-1, le=UNLIMITED)] = 0
     min_p: _Share = 0.0

@@ -99,7 +99,7 @@ def load_benchmark(base: Engine, assistants: Mapping[str, AnyAssistant], batches
     longest = max(len(one.prompt_ids) + one.settings.max_new_tokens for batch in batches for one in batch.requests)
     for engine in benchmark.engines[1:]:
         engine.reserve(rows, longest)
-        # Touches the weights and starts the threads. A fixed length leaves the pacer to learn on the clock.
+        # Touches the weights and starts the threads. A fixed length leaves the planner to learn on the clock.
         brief = Settings(max_new_tokens=_WARM_UP_TOKENS, num_assistant_tokens=1, ignore_eos=True)
         engine.generate(first.prompt_ids[:1], brief)
     return benchmark

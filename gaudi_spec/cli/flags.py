@@ -13,7 +13,7 @@ from gaudi_spec.errors import first_line
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.host.files import user_path
 from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
-from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.base import MAX_DRAFTS, MAX_TREE_SIZE
 
 _MAX_SCHEMA_BYTES = 4 << 20
 
@@ -73,12 +73,18 @@ def add_drafting_arguments(
         "--num_assistant_tokens",
         type=_draft_length,
         metavar="auto|N",
-        help=f"drafts a round, up to {MAX_DRAFTS}; 0 is plain decoding (default: auto, paced by measured time)",
+        help=f"a chain of N drafts a round, up to {MAX_DRAFTS}; 0 is plain decoding (default: auto, a paced tree)",
+    )
+    add(
+        "--tree_size",
+        type=whole_number(1, MAX_TREE_SIZE),
+        metavar="N",
+        help=f"the most drafts in a round's tree, up to {MAX_TREE_SIZE}; --num_assistant_tokens is then its depth",
     )
     add(
         "--prompt_lookup",
         action=argparse.BooleanOptionalAction,
-        help=f"also draft from matches earlier in the text (default: {lookup})",
+        help=f"also draft from the text so far and from recycled tokens (default: {lookup})",
     )
     add(
         "--past_answers",

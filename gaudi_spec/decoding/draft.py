@@ -1,58 +1,52 @@
-"""What a drafter proposes for one row."""
+"""Drafts as flat lists, which is how samplers take them and make them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from gaudi_spec.decoding.request import Origin
 
-RunnerUp = tuple[int, int]  # (depth, token)
-
-
-class Vote(NamedTuple):
-    """A free drafter's say in an assistant's next draft."""
-
-    token: int
-    weight: float  # its share of the probability; the assistant's own guesses share the rest
+ROOT = -1  # as a parent: the last committed token
 
 
 class Unread(Protocol):
     """Where drafts wait on a device."""
 
-    def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
-        """Their tokens and their evidence."""
+    def read(self, tokens: Sequence[int]) -> tuple[list[int], list[float]]:
+        """The tokens with the placeholders among them resolved, and the confidences of those."""
 
 
 @dataclass(slots=True)
 class Draft:
-    """Guesses at a row's next tokens."""
+    """One row's: a chain that a model has drafted in one go, or the part of a tree that the target verifies."""
 
-    origin: Origin = "target"
     tokens: list[int] = field(default_factory=list)
-    # For each token, the drafter's own evidence, such as a model's confidence or the length of a match.
-    evidence: list[float] = field(default_factory=list)
-    # Under the rejection rule, the distribution that each token was drawn from: an array or a tensor,
-    # [vocabulary]. Empty means one-hot, as for greedy, looked-up and re-tokenized drafts.
+    confidences: list[float] = field(default_factory=list)  # of a model's chain
+    # Under the rejection rule, the distribution that each of the first tokens was drawn from: an array or a tensor,
+    # [vocabulary]. The others count as one-hot, as greedy, looked-up and re-tokenized drafts do.
     drawn_from: list[Any] = field(default_factory=list)
-    # Second choices for `tokens`, with their probabilities. Nothing is drafted after them.
-    runner_ups: dict[RunnerUp, float] = field(default_factory=dict)
-    # Until `settle`, the tokens are placeholders, which the target's runner takes, and the evidence means nothing.
+    # Until `settle`, tokens may be placeholders, which the target's runner takes, and the confidences mean nothing.
     unread: Unread | None = None
+    # These are for drafts to verify.
+    parents: list[int] = field(default_factory=list)  # as in `Window.parents`
+    origins: list[Origin] = field(default_factory=list)
+    logits: Any = None  # once verified, if the host has them: the target's after the root and after each token
 
     @property
-    def size(self) -> int:
-        """The positions that it takes in a window."""
-        return len(self.tokens) + len(self.runner_ups)
+    def depth(self) -> int:
+        depths = {ROOT: 0}
+        for at, parent in enumerate(self.parents):
+            depths[at] = depths[parent] + 1
+        return max(depths.values())
 
-    def head(self, count: int, runner_ups: Iterable[RunnerUp] = ()) -> "Draft":
-        if count >= len(self.tokens) and not self.runner_ups:
-            return self
-        kept = {runner_up: self.runner_ups[runner_up] for runner_up in runner_ups}
-        return Draft(
-            self.origin, self.tokens[:count], self.evidence[:count], self.drawn_from[:count], kept, self.unread
-        )
+    def child(self, parent: int, token: int) -> int | None:
+        """The place of this token after that one, if it was drafted there."""
+        for at in range(parent + 1, len(self.tokens)):
+            if self.tokens[at] == token and self.parents[at] == parent:
+                return at
+        return None
 
     def settle(self) -> None:
-        """Bring it to the host. After the target has verified a draft of the same proposal, this costs nothing."""
+        """Bring it to the host. After the target has verified a draft of the same device, this costs nothing."""
         if self.unread:
-            (self.tokens, self.evidence), self.unread = self.unread.read(self.tokens), None
+            (self.tokens, self.confidences), self.unread = self.unread.read(self.tokens), None

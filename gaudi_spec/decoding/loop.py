@@ -1,18 +1,18 @@
-"""The one loop: schedule, draft, verify, commit. Plain decoding is a round with no drafts.
+"""The one loop: schedule, plan, verify, commit. Plain decoding is a round with no drafts.
 
 target     the model whose answer the user wants
 drafter    anything that proposes tokens, such as an assistant model or a lookup in the text so far
-row        one sequence of the KV cache; a slot is a token's position in its row
+row        one sequence of the KV cache; a slot is a token's place in its row
 prefill    reading a prompt into the cache, a chunk at a time
-window     the last committed token followed by the drafts: what the target reads in one step
-runner-up  a second choice for a draft, verified in a spare position of the window and never stored in the cache
+tree       a row's drafts: its root is the last committed token, and each node may follow its parent
+window     the root followed by the drafts that are worth verifying: what the target reads in one step
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.pacing.pacer import Pacer
+from gaudi_spec.decoding.draft import ROOT, Draft
+from gaudi_spec.decoding.planning.planner import Planner
 from gaudi_spec.decoding.request import Choice, Request, Token
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.host_sampler import with_logprobs
@@ -20,18 +20,23 @@ from gaudi_spec.decoding.sampling.sampler import sampler_for
 from gaudi_spec.decoding.scheduler import Scheduler
 from gaudi_spec.errors import require
 from gaudi_spec.prefixes.store import PrefixStore
-from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+from gaudi_spec.runners.base import Path, Runner, Window, unless_chain
 
 
 class Loop:
     """Decodes up to `target.rows` requests at once. Requests come and go between calls to `advance`."""
 
     def __init__(
-        self, target: Runner, pacer: Pacer, tokenizer: Any, clock: Callable[[], float], store: PrefixStore | None = None
+        self,
+        target: Runner,
+        planner: Planner,
+        tokenizer: Any,
+        clock: Callable[[], float],
+        store: PrefixStore | None = None,
     ) -> None:
         self.closed = False  # no further request will come, so the run lasts as long as its slowest row
         self._target = target
-        self._pacer = pacer
+        self._planner = planner
         self._tokenizer = tokenizer
         self._clock = clock
         self._sampler = sampler_for(target)
@@ -77,40 +82,29 @@ class Loop:
         if not (decoding or prefill):
             return []
         closed = self.closed and not self._scheduler.queue
-        drafts = self._pacer.draft(decoding, list(map(self._room, decoding)), closed, bool(prefill), under_way)
+        drafts = self._planner.plan(decoding, closed, beside=bool(prefill), launched=under_way)
         windows = [*map(_window, decoding, drafts), *prefill.values()]
         rows = decoding + [row for row, chunk in prefill.items() if chunk.wanted]
-        drafts += [Draft()] * (len(rows) - len(decoding))
-        run_ahead = self._pacer.stays_plain and len(decoding) == len(self._scheduler.rows)
+        drafts += [Draft() for _ in rows[len(decoding) :]]
+        run_ahead = not self._planner.wants_drafts and len(decoding) == len(self._scheduler.rows)
 
-        with self._pacer.timing(windows, run_ahead):
-            choices = self._sampler.verify(windows, rows, drafts, run_ahead)
-            for row, chunk in prefill.items():
-                row.cached, row.prefilling = chunk.end, not chunk.wanted
-            blocks = [self._commit(*outcome) for outcome in zip(rows, drafts, choices, strict=True)]
-
-        for row, draft in zip(decoding, drafts, strict=False):
+        choices = self._sampler.verify(windows, rows, drafts, run_ahead)
+        for row, chunk in prefill.items():
+            row.cached, row.prefilling = chunk.end, not chunk.wanted
+        outcomes = list(map(_commit, rows, drafts, choices))
+        paths = [path for _, path in outcomes[: len(decoding)]]
+        self._target.keep(paths)
+        for row, draft, path in zip(decoding, drafts, paths, strict=False):
+            row.cached = path.start + len(path.drafts)  # later slots hold rejected drafts, and are overwritten
             row.completion.rounds += 1
-            row.completion.drafted += len(draft.tokens)
-        self._pacer.learn([[token.id for token in block] for block in blocks[: len(decoding)]])
+            row.completion.drafted += draft.depth
+        committed = [[token.id for token in tokens] for tokens, _ in outcomes]
+        self._planner.observe(windows, drafts, committed, overlapped=under_way or self._sampler.under_way)
+
         for row in rows:
             if row.completion.finish_reason:
                 self._end(row)
-        return [token for block in blocks for token in block]
-
-    def _commit(self, row: Row, draft: Draft, choices: Iterator[Choice]) -> list[Token]:
-        """Commit the target's tokens for as long as they are the drafts, and then one more."""
-        tokens = []
-        for depth, guess in enumerate([*draft.tokens, None]):
-            row.cached = len(row.ids)  # slots past this hold rejected drafts, and are overwritten later
-            choice = next(choices)
-            runner_up = draft.runner_ups and (depth, choice.token) in draft.runner_ups
-            tokens.append(row.commit(choice, draft.origin if choice.token == guess or runner_up else "target"))
-            if runner_up and not row.completion.finish_reason:  # the next window reads it again, to store it
-                tokens.append(row.commit(next(choices), "target"))
-            if row.completion.finish_reason or choice.token != guess:
-                break
-        return tokens
+        return [token for tokens, _ in outcomes for token in tokens]
 
     def _score(self, chunks: dict[Row, Window]) -> None:
         """Prefill the chunks, and keep the log-probability of the prompt's next token at each position."""
@@ -120,25 +114,28 @@ class Loop:
                 row.completion.prompt_logprobs.append(with_logprobs(token, next(logits), row.settings.logprobs or 0))
             row.cached = chunk.end
 
-    def _room(self, row: Row) -> int:
-        """How many drafts could be of use: the target adds a token of its own."""
-        traits = self._target.traits
-        room = min(row.remaining - 1, MAX_DRAFTS * traits.drafts, traits.chunk - row.uncached)
-        if traits.rope_switch is not None and not row.long:
-            room = min(room, traits.rope_switch - len(row.ids))
-        return room
-
     def _begin(self, request: Request, index: int) -> Row:
         row = Row(request, index, self._tokenizer, self._target.vocab_size, self._clock)
-        self._pacer.begin(row)
+        self._planner.begin(row)
         return row
 
     def _end(self, row: Row) -> None:
         self._scheduler.release(row)
-        self._pacer.end(row)
+        self._planner.end(row)
 
 
 def _window(row: Row, draft: Draft) -> Window:
     tokens, drafts = row.ids[row.cached :] + draft.tokens, len(draft.tokens)
-    runner_ups = [(len(row.ids) + depth, token) for depth, token in draft.runner_ups] if draft.runner_ups else []
-    return Window(row.index, row.cached, tokens, drafts + 1, row.long, runner_ups, drafts)
+    return Window(row.index, row.cached, tokens, drafts + 1, row.long, unless_chain(draft.parents), drafts)
+
+
+def _commit(row: Row, draft: Draft, choices: Iterator[Choice]) -> tuple[list[Token], Path]:
+    """Commit the target's tokens, down the tree for as long as they were drafted there, and then one more."""
+    tokens, path, start = list[Token](), list[int](), len(row.ids)
+    while True:
+        choice = next(choices)
+        child = draft.child(path[-1] if path else ROOT, choice.token)
+        tokens.append(row.commit(choice, "target" if child is None else draft.origins[child]))
+        if child is None or row.completion.finish_reason:
+            return tokens, Path(row.index, start, path)
+        path.append(child)

@@ -67,7 +67,7 @@ class Row:
     def draft_key(self, depth: int) -> bytes:
         """The assistant's noise for the token `depth` places ahead."""
         position = len(self.ids) + depth
-        if self.uses_rejection:  # fresh each round: the pacer has seen the drafts that were thrown away
+        if self.uses_rejection:  # fresh each round: the planner has seen the drafts that were thrown away
             return self.noise.key(position, Use.DRAFT, attempt=len(self.ids))
         return self.noise.key(position)
 

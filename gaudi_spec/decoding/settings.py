@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from gaudi_spec.errors import require
-from gaudi_spec.runners.base import MAX_DRAFTS
+from gaudi_spec.runners.base import MAX_DRAFTS, MAX_TREE_SIZE
 
 ACCEPTANCE_RULES = ("coupled", "rejection")
 # New tokens, where no limit is given. The first is for a bare continuation, as in optimum-habana's script. The second
@@ -66,6 +66,7 @@ class Settings:
     choices: Sequence[str] = ()
     grammar: str | None = None  # in llguidance's dialect of Lark
     past_answers: bool | None = None  # draft from the engine's earlier answers; None: wherever lookup drafts
+    tree_size: int | None = None  # the most drafts in a round's tree. Without it, a fixed draft length is a chain
 
     def __post_init__(self) -> None:
         self._whole("max_new_tokens", 0)
@@ -81,6 +82,7 @@ class Settings:
             ("seed", -(2**63), 2**64 - 1),
             ("logprobs", 0, MAX_LOGPROBS),
             ("num_assistant_tokens", 0, MAX_DRAFTS),
+            ("tree_size", 1, MAX_TREE_SIZE),
         )
         for name, low, high in optional:
             if getattr(self, name) is not None:

@@ -1,27 +1,29 @@
 """Drafts with a small model that has its own runner and cache."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
 
-from gaudi_spec.decoding.draft import Draft, Vote
-from gaudi_spec.decoding.drafter import CONFIDENCE, Budget, Drafter, Proposal
+import numpy as np
+
+from gaudi_spec.decoding.draft import ROOT, Draft
+from gaudi_spec.decoding.drafter import ModelDrafter
 from gaudi_spec.decoding.request import scope_of
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.host_sampler import HostChain
-from gaudi_spec.decoding.sampling.sampler import Chain, sampler_for
+from gaudi_spec.decoding.sampling import host_sampler
+from gaudi_spec.decoding.sampling.sampler import sampler_for
+from gaudi_spec.decoding.tree import Node, Tree
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.excerpt import Excerpt, Gap
-from gaudi_spec.drafters.guesser import Guesser
-from gaudi_spec.drafters.tally import Tally
 from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
 from gaudi_spec.prefixes.matching import Scope, common_prefix
 from gaudi_spec.prefixes.store import PrefixStore
-from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
+from gaudi_spec.runners.base import MAX_DRAFTS, Path, Runner, Window, unless_chain
 
 _LEAST_EXCERPT = 48  # tokens
 _SLACK = 1.5  # a backlog that is not this many times the allowance is read whole, as a gap in it would save little
+_IN_DOUBT = 0.3  # a chain in another vocabulary ends where the product of its confidences falls below this
 
 
 @dataclass
@@ -32,48 +34,38 @@ class _State:
     shared: int | None = None  # the prefix that another row holds or will read, once that has been looked for
     kept: int | None = None  # the slots of its row that no window may go back into; None until it has read any
     agreed: int = 0  # how far that row is known to agree with the text
-    unread: tuple[int, Draft] | None = None  # from this slot on, its row is recorded with that draft's placeholders
+    # What it has read in this round, in the slots after the text: some nodes, or a chain but for its last token.
+    nodes: dict[Node, int] = field(default_factory=dict)
+    chain: Draft | None = None
 
 
-class AssistantModel(Drafter):
-    calibration = CONFIDENCE
-    runner: Runner
+class AssistantModel(ModelDrafter):
+    reads_paths = True
     store: PrefixStore | None = None  # from the next `forget` on
 
     def __init__(
-        self,
-        runner: Runner,
-        target_vocab_size: int,
-        bridge: Callable[[list[int]], SameIds],
-        hints: Sequence[Guesser],
-        limit: int | None = None,
+        self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds], limit: int | None = None
     ) -> None:
-        """`hints` guess at its next drafts. It reads them beside its latest token, and each right one saves a step.
-        On the host they also vote on each draft.
-
-        With a `limit`, it reads an excerpt of a text that is longer than that, or than the pacer has time for.
-        """
+        """With a `limit`, it reads an excerpt of a text that is longer than that, or than the planner has time for."""
         self.runner = runner
         self._limit = limit
         self._bridge = bridge
         self._translates = bridge([]).translates
         self._target_vocab_size = None if self._translates else target_vocab_size
         self.choices = min(self._target_vocab_size or runner.vocab_size, runner.vocab_size)  # the ids that it may draft
-        self._hints = () if self._translates else hints
+        # The target's nodes are not its tokens, or it would have to wait for its device after each step.
+        self.whole_branch = self._translates or bool(runner.queue)
+        self.tree_size = runner.traits.tree_size
         self._sampler = sampler_for(runner)
         self._states: dict[Row, _State] = {}
-        self.tally = Tally()
+        # By depth: how often its first choices were right up to there, and how often the next one was too.
+        self.tries, self.hits = Counter[int](), Counter[int]()
         self.forget()
-
-    @property
-    def takes_hints(self) -> bool:
-        """Only where a wider window cannot change the drafts."""
-        return bool(self._hints) and self.runner.traits.width_invariant
 
     def capacity(self, target_capacity: int) -> int:
         """The slots that a row of its cache needs. Another tokenizer may spend more tokens on the same text."""
         slots = min(target_capacity * (3 if self._translates else 1), self.runner.max_context)
-        return min(slots, self._limit + MAX_DRAFTS + 1) if self._limit else slots
+        return min(slots, self._limit + max(self.tree_size, MAX_DRAFTS) + 1) if self._limit else slots
 
     def begin(self, row: Row) -> None:
         self._states[row] = _State(Excerpt(self._bridge(row.ids), self._limit))
@@ -84,7 +76,6 @@ class AssistantModel(Drafter):
         self._prefixes.save(row.index, text.places(row.checkpoints))
         if text.gap.size:
             self._last_excerpts[row.index] = row, text
-        self.tally.end(row)
 
     def forget(self) -> None:
         self._prefixes = PrefixCache(self.runner, self.store)
@@ -130,26 +121,38 @@ class AssistantModel(Drafter):
             self._prefill([row], 1, steps=most // self.runner.traits.chunk)
         return behind
 
-    def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
-        texts, length = [self._states[row].text for row in rows], max(budget.lengths)
-        chain = self._sampler.chain(rows, self._target_vocab_size, budget.runner_ups and not self._translates)
-        if isinstance(chain, HostChain):
-            chain.votes = self._votes
-        widest = self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1
-        reads = self._catch_up(rows, widest)
-        steps = depth = 0
-        while True:
-            hinted = self._hint(rows, chain, min(length - depth - 1, widest - len(reads[0][1])), budget.spare_width)
-            pairs = zip(rows, reads, strict=True)
-            depth += chain.extend(
-                [self._window(row, start, ids + hinted, 1 + len(hinted)) for row, (start, ids) in pairs]
-            )
-            steps += 1
-            if depth == length or not (self.runner.queue or budget.go_on(chain.drafts())):
+    def grow(self, nodes: Sequence[Node], depth: int) -> None:
+        if self.whole_branch:
+            rows = [node.row for node in nodes]
+            for node, chain in zip(nodes, self._chains(rows, depth), strict=True):
+                state = self._states[node.row]
+                state.chain = chain
+                node.tree.graft(state.text.whole.to_target(chain), self, self.room(node.row))
+            return
+        by_row: dict[Row, list[Node]] = {}
+        for node in nodes:
+            by_row.setdefault(node.row, []).append(node)
+        starting = [row for row, own in by_row.items() if own[0].parent is None]
+        widest = self.runner.traits.chunk if len(by_row) == 1 else MAX_DRAFTS + 1
+        spare = max(widest - max(map(len, by_row.values())) + 1, 1)
+        backlogs = dict(zip(starting, self._catch_up(starting, spare), strict=True))
+        logits = self.runner.step([self._opening(row, own, backlogs.get(row)) for row, own in by_row.items()]).numpy()
+        self._note_read(starting)
+        for node, scores in zip([node for own in by_row.values() for node in own], logits, strict=True):
+            guesses, drawn_from = host_sampler.guess(scores[: self.choices], node.row, node.path)
+            node.add(guesses[0][0], self, guesses[0][1], drawn_from)
+            node.add_likely(guesses[1:], self)
+
+    def observe(self, tree: Tree, committed: Sequence[int], logits: np.ndarray | None) -> None:
+        self._count(tree, committed)
+        state = self._states[tree.row]
+        nodes, chain, state.nodes, state.chain = state.nodes, state.chain, {}, None
+        path, node = [], tree.root
+        for token in committed[:-1]:
+            if (node := node.children[token]) not in nodes:
                 break
-            slots = [min(len(text.ids) + depth - 1, self.runner.capacity - 1) for text in texts]
-            reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
-        return self._proposal(rows, chain.drafts(), steps)
+            path.append(nodes[node])
+        self._keep(tree.row, path, chain.tokens[:-1] if chain else committed[: len(path)])
 
     def warning(self) -> str | None:
         """What looks wrong with it, whether or not it pays."""
@@ -169,31 +172,63 @@ class AssistantModel(Drafter):
             text.cut(gap, brief)
             self._states[row] = _State(text)
 
-    def _proposal(self, rows: Sequence[Row], drafts: Sequence[Draft], steps: int) -> Proposal:
-        proposal = Proposal([], steps)
-        for row, draft in zip(rows, drafts, strict=True):
-            self._record(row, draft)
-            proposal.drafts.append(self._states[row].text.whole.to_target(draft))
-            self.tally.add(row, proposal.drafts[-1])
-        return proposal
+    def _opening(self, row: Row, nodes: list[Node], backlog: tuple[int, list[int]] | None) -> Window:
+        """The window that reads these nodes. If the root is among them, the `backlog` ends in it."""
+        state, drafts = self._states[row], nodes[1:] if backlog else nodes
+        if backlog:
+            state.nodes = {}
+        elif not self.tree_size:  # it holds one branch, so the nodes take the place of any others at their depth
+            state.nodes = {node: at for node, at in state.nodes.items() if at < len(nodes[0].path) - 1}
+        start, tokens = backlog or (len(state.text.ids) + len(state.nodes), [])
+        state.nodes |= {node: at for at, node in enumerate(drafts, len(state.nodes))}
+        tokens = tokens + [node.path[-1] if node.path[-1] < self.runner.vocab_size else 0 for node in drafts]
+        parents = [state.nodes.get(node.parent, ROOT) for node in state.nodes]  # type: ignore[arg-type]
+        state.kept = len(state.text.ids)
+        return Window(
+            row.index,
+            start,
+            tokens,
+            len(nodes),
+            parents=unless_chain(parents) if self.tree_size else (),
+            drafts=len(state.nodes),
+        )
 
-    def _record(self, row: Row, draft: Draft) -> None:
-        """Its row now holds the text, and all of the draft but the last token."""
-        state, cached = self._states[row], self._prefixes.tokens(row.index)
-        cached += state.text.ids[len(cached) :] + draft.tokens[:-1]
+    def _chains(self, rows: Sequence[Row], depth: int) -> list[Draft]:
+        texts, chain = [self._states[row].text for row in rows], self._sampler.chain(rows, self._target_vocab_size)
+        reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1)
+        may_stop = not (self.runner.queue or any(row.fixed_length for row in rows))
+        for done in range(depth):
+            chain.extend([self._window(row, start, ids, 1) for row, (start, ids) in zip(rows, reads, strict=True)])
+            if may_stop and all(math.prod(draft.confidences) < _IN_DOUBT for draft in chain.drafts()):
+                break
+            slots = [min(len(text.ids) + done, self.runner.capacity - 1) for text in texts]
+            reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
+        drafts = chain.drafts()
+        self._note_read(rows)
+        return drafts
+
+    def _note_read(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            cached = self._prefixes.tokens(row.index)
+            cached += self._states[row].text.ids[len(cached) :]
+
+    def _keep(self, row: Row, path: list[int], tokens: Sequence[int]) -> None:
+        """Its row holds these tokens after the text, once the path has been moved there."""
+        cached = self._prefixes.tokens(row.index)
+        self.runner.keep([Path(row.index, len(cached), path)])
+        cached += tokens
         del cached[self.runner.capacity - 1 :]
-        state.unread = (len(state.text.ids), draft) if draft.unread else None
 
-    def _hint(self, rows: Sequence[Row], chain: Chain, limit: int, spare_width: int) -> list[int]:
-        if len(rows) > 1 or limit < 1 or not self.takes_hints:
-            return []
-        row, drafted = rows[0], chain.drafts()[0].tokens
-        hints = (guesser.hint(row, limit, drafted, spare_width) for guesser in self._hints if guesser.room(row))
-        return list(takewhile(lambda token: token < self.runner.vocab_size, next(filter(None, hints), [])))
-
-    def _votes(self, row: Row, drafted: list[int]) -> list[Vote]:
-        excerpted = self._states[row].text.gap.size > 0
-        return [vote for one in self._hints if one.room(row) and (vote := one.vote(row, drafted, excerpted))]
+    def _count(self, tree: Tree, committed: Sequence[int]) -> None:
+        node = tree.root
+        for depth, token in enumerate(committed):
+            own = {child: child.evidence[self] for child in node.children.values() if self in child.evidence}
+            if not own:
+                return
+            self.tries[depth] += 1
+            if (node := max(own, key=own.__getitem__)).path[-1] != token:
+                return
+            self.hits[depth] += 1
 
     def _catch_up(self, rows: Sequence[Row], widest: int) -> list[tuple[int, list[int]]]:
         """Prefill each backlog until the rest fits a window, and return where each rest starts, and its tokens.
@@ -261,11 +296,8 @@ class AssistantModel(Drafter):
     def _rewind(self, row: Row) -> int:
         """Drop the cached tokens that the text does not have, and its last one. Returns how many stay."""
         state, cached = self._states[row], self._prefixes.tokens(row.index)
-        if not state.unread and (state.kept or 0) <= len(cached) == state.agreed < len(state.text.ids):
+        if (state.kept or 0) <= len(cached) == state.agreed < len(state.text.ids):
             return state.agreed  # it is asked several times in a round
-        if state.unread:
-            (start, draft), state.unread = state.unread, None
-            cached[start:] = draft.tokens[: len(cached[start:])]
         ids, kept = state.text.ids, state.kept or 0
         shared = min(common_prefix(cached, ids, state.agreed), len(ids) - 1)
         if shared < kept:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gaudi_spec.decoding.drafter import Budget, Proposal
+from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.device_chain import DeviceChain
 from gaudi_spec.decoding.sampling.host_sampler import HostChain
@@ -22,7 +22,7 @@ class BlockDrafter(TrainedDrafter):
 
     def __init__(self, runner: TrainedRunner) -> None:
         super().__init__(runner)
-        spec = runner.spec
+        spec, self.whole_branch = runner.spec, True
         assert isinstance(spec, DFlash)
         self._heads = BlockHeads(spec, runner.host_heads, runner.token_ids)
         self._estimates = spec.confidence_head and not runner.queue
@@ -33,30 +33,31 @@ class BlockDrafter(TrainedDrafter):
     def room(self, row: Row) -> int:
         return min(super().room(row), self._size(row))
 
-    def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
+    def _chains(self, rows: Sequence[Row], depth: int) -> list[Draft]:
+        """The host drafts the whole block, whatever the `depth`, since its confidences say how much to verify."""
         runner, size = self.runner, max(map(self._size, rows))
         reads = self._catch_up(rows, runner.traits.chunk if len(rows) == 1 and not runner.queue else MAX_DRAFTS + 1)
         windows = [self._window(row, start, ids, 0) for row, (start, ids) in zip(rows, reads, strict=True)]
-        chain = self._sampler.chain(rows, runner.vocab_size, runner_ups=False)
+        chain = self._sampler.chain(rows, runner.vocab_size)
         if isinstance(chain, DeviceChain):
-            return self._proposal(rows, chain.blocks(*runner.plan_blocks(windows, size), budget.lengths), steps=1)
-        assert isinstance(chain, HostChain)
-        logits, hidden = runner.draft_blocks(windows, size)
-        drafts, memories = chain.drafts(), [self._heads.begin() for _ in rows]
-        drafting = list(range(len(rows)))
-        for depth in range(min(max(budget.lengths), logits.shape[1])):
-            # Under the rejection rule all drafts are verified, so the pacer has its say before each one is drawn.
-            if depth and any(rows[at].uses_rejection for at in drafting) and not budget.go_on(drafts):
-                drafting = [at for at in drafting if not rows[at].uses_rejection]
-            for at in (drafting := [at for at in drafting if depth < budget.lengths[at]]):
-                row, draft, scores = rows[at], drafts[at], logits[at, depth]
-                previous = torch.tensor((draft.tokens or row.ids)[-1])
-                if not runner.queue:  # a card has applied the heads itself
-                    scores = self._heads.score(scores, hidden[at, depth], previous, memories[at])
-                chain.append(row, draft, scores.numpy())
-                if self._estimates:
-                    draft.evidence[-1] = float(self._heads.confidence(hidden[at, depth], previous))
-        return self._proposal(rows, drafts, steps=1)
+            drafts = chain.blocks(*runner.plan_blocks(windows, size), [min(depth, self._size(row)) for row in rows])
+        else:
+            assert isinstance(chain, HostChain)
+            drafts = chain.drafts()
+            for row, draft, logits, hidden in zip(rows, drafts, *runner.draft_blocks(windows, size), strict=True):
+                memory = self._heads.begin()
+                # Under the rejection rule all drafts are verified.
+                for at, scores in enumerate(
+                    logits[: depth if row.uses_rejection or row.fixed_length else None][: self._size(row)]
+                ):
+                    previous = torch.tensor((draft.tokens or row.ids)[-1])
+                    if not runner.queue:  # a card has applied the heads itself
+                        scores = self._heads.score(scores, hidden[at], previous, memory)
+                    chain.append(row, draft, scores.numpy())
+                    if self._estimates:
+                        draft.confidences[-1] = float(self._heads.confidence(hidden[at], previous))
+        self._note_read(rows)
+        return drafts
 
     def _size(self, row: Row) -> int:
         return min(max(self._usual, row.settings.num_assistant_tokens or 0), self._most)

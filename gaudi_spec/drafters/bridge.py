@@ -65,9 +65,8 @@ class ThroughText(SameIds):
         text = _decode(self._assistant, ids, len(ids) - len(draft.tokens), len(ids)).split(BROKEN)[0]
         tokens = _encode_continuation(self._target, text)
         if max(tokens, default=0) >= self._target_vocab_size:
-            return Draft(draft.origin)
-        evidence = [draft.evidence[at * len(draft.tokens) // len(tokens)] for at in range(len(tokens))]
-        return Draft(draft.origin, tokens, evidence)
+            return Draft()
+        return Draft(tokens, [draft.confidences[at * len(draft.tokens) // len(tokens)] for at in range(len(tokens))])
 
     def _settle(self) -> None:
         """Translate for good up to a late token: the start of a word if there is one, else of a character."""

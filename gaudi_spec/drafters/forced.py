@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 
-from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.drafter import Calibration
+from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.drafters.guesser import Guesser
+from gaudi_spec.decoding.tree import Node
+
+_SURE = 0.98  # the text is forced, but the target may spell it with other tokens
 
 
-class ForcedTokens(Guesser):
-    calibration = Calibration(lambda _: 0, [0.99])
+class ForcedTokens(Drafter):
+    origin = "grammar"
 
     def room(self, row: Row) -> int:
         return row.remaining if row.penalties.constraint else 0
 
-    def guess(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
-        tokens = row.penalties.constraint.forced(after)[:limit] if row.penalties.constraint else []
-        return Draft("grammar", tokens, [1.0] * len(tokens))
-
-    def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
-        """All of them: a position costs less than the step that it is sure to save."""
-        return self.guess(row, limit, after).tokens
+    def grow(self, nodes: Sequence[Node], depth: int) -> None:
+        for node in nodes:
+            if (constraint := node.row.penalties.constraint) and (forced := constraint.forced(node.path)):
+                node.add(forced[0], self, _SURE)

@@ -1,60 +1,67 @@
-"""Drafts by suffix lookup: what followed the last time that the text ended this way."""
+"""Drafts what followed when a text ended the same way before: this one, or an answer that the engine has given."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
-from gaudi_spec.decoding.draft import Draft, Vote
-from gaudi_spec.decoding.drafter import Calibration
+from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.drafters.guesser import Guesser
-from gaudi_spec.drafters.suffix_index import LONGEST_MATCH, SuffixIndex
+from gaudi_spec.decoding.tree import Node
+from gaudi_spec.drafters.suffix_index import END, LONGEST_MATCH, SuffixIndex
 
-_MOST_HINTS = 3
-_VOTES = (0.05, 0.15, 0.3)  # by the length of the match
-
-
-def _match_grade(evidence: float) -> int:
-    length = int(evidence)
-    return length - 1 if length < 8 else 7 + (length >= 12) + (length >= 20)
+_CAPACITY = 1 << 16  # tokens of one owner's answers; past this, the older half is forgotten
+_OWNERS = 8  # the latest, whose answers are kept
+_LEAD_IN = 8  # tokens of each prompt's end, by which the start of its answer is found
 
 
-class SuffixLookup(Guesser):
-    """Its evidence is the length of the match."""
-
-    calibration = Calibration(_match_grade, (0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9))
-
+class SuffixLookup(Drafter):
     def __init__(self, by_default: bool) -> None:
         """`by_default` says whether it drafts for requests that leave `prompt_lookup` open."""
         self._by_default = by_default
         self._indexes: dict[Row, SuffixIndex] = {}
 
-    def begin(self, row: Row) -> None:
-        self._indexes[row] = SuffixIndex(row.ids)
-
-    def end(self, row: Row) -> None:
-        del self._indexes[row]
-
     def serves(self, row: Row) -> bool:
         return self._by_default if row.settings.prompt_lookup is None else row.settings.prompt_lookup
+
+    def shares(self, row: Row) -> bool:
+        """Whether the request drafts from its owner's earlier ones, and later ones from it."""
+        return self.serves(row) if row.settings.past_answers is None else row.settings.past_answers
+
+    def begin(self, row: Row) -> None:
+        self._indexes[row] = SuffixIndex(row.ids)
 
     def room(self, row: Row) -> int:
         return row.remaining if self.serves(row) else 0
 
-    def hint(self, row: Row, limit: int, after: Sequence[int], spare_width: int) -> list[int]:
-        """No more tokens than have matched."""
-        match = self.guess(row, min(limit, spare_width, _MOST_HINTS), after)
-        return match.tokens[: int(match.evidence[0])] if match.tokens else []
+    def grow(self, nodes: Sequence[Node], depth: int) -> None:
+        for node in nodes:
+            node.add_likely(self._indexes[node.row].followers(node.tail(LONGEST_MATCH), even=3.5), self)
 
-    def vote(self, row: Row, after: Sequence[int], excerpted: bool) -> Vote | None:
-        """An assistant that has read the whole text copies from it better than this does."""
-        if not (excerpted and (match := self.guess(row, 1, after)).tokens):
-            return None
-        return Vote(match.tokens[0], _VOTES[min(int(match.evidence[0]), len(_VOTES)) - 1])
+    def end(self, row: Row) -> None:
+        del self._indexes[row]
 
-    def guess(self, row: Row, limit: int, after: Sequence[int] = ()) -> Draft:
-        length, end = max(self._indexes[row].matches([*row.ids[-LONGEST_MATCH:], *after]), default=(0, 0))
-        if not length:
-            return Draft("lookup")
-        # A match that runs into the end of the text is a repetition, which goes on with the same period.
-        period = [*row.ids[end : end + limit], *after]
-        tokens = [period[depth % len(period)] for depth in range(limit)]
-        return Draft("lookup", tokens, [length + depth for depth in range(limit)])
+
+class PastAnswers(Drafter):
+    """For repetitive work, such as agents and extraction."""
+
+    def __init__(self, lookup: SuffixLookup) -> None:
+        self._lookup = lookup
+        self._indexes: OrderedDict[str | None, SuffixIndex] = OrderedDict()
+
+    def room(self, row: Row) -> int:
+        return row.remaining if row.request.owner in self._indexes and self._lookup.shares(row) else 0
+
+    def grow(self, nodes: Sequence[Node], depth: int) -> None:
+        for node in nodes:
+            node.add_likely(self._indexes[node.row.request.owner].followers(node.tail(LONGEST_MATCH), even=6), self)
+
+    def end(self, row: Row) -> None:
+        if self._lookup.shares(row) and row.completion.token_ids:
+            index = self._indexes.pop(row.request.owner, None) or SuffixIndex([])
+            index.ids += [*row.ids[-len(row.completion.token_ids) - _LEAD_IN :], END]
+            full = len(index.ids) > _CAPACITY
+            self._indexes[row.request.owner] = SuffixIndex(index.ids[-_CAPACITY // 2 :]) if full else index
+            if len(self._indexes) > _OWNERS:
+                self._indexes.popitem(last=False)
+
+    def forget(self) -> None:
+        self._indexes.clear()

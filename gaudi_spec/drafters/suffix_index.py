@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+END = -1  # stands between texts
 LONGEST_MATCH = 24
 _KEY_LENGTHS = (4, 2, 1)
 _CANDIDATES = 8  # the latest occurrences of a key that are compared, so a round's cost does not grow with the text
@@ -15,19 +16,27 @@ class SuffixIndex:
         self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._indexed = 1
 
-    def matches(self, tail: list[int]) -> list[tuple[int, int]]:
-        """The latest places that share the longest key with the end of `tail`, as (length of the match, its end)."""
+    def followers(self, tail: tuple[int, ...], even: float) -> list[tuple[int, float]]:
+        """What came next at the latest places that end like `tail`, with confidences.
+
+        A match weighs the square of its length. One of length `even`, with no rival, is right half of the time.
+        """
         ids = self.ids
         for end in range(self._indexed, len(ids)):
             for length in _KEY_LENGTHS:
                 if length <= end:
                     self._ends[tuple(ids[end - length : end])].append(end)
         self._indexed = max(len(ids), 1)
-        for length in _KEY_LENGTHS:
-            if ends := self._ends.get(tuple(tail[-length:])):
-                return [(self._match_length(end, tail), end) for end in ends[-_CANDIDATES:]]
-        return []
-
-    def _match_length(self, end: int, tail: list[int]) -> int:
-        most = min(end, len(tail), LONGEST_MATCH)
-        return next((back for back in range(most) if self.ids[end - 1 - back] != tail[-1 - back]), most)
+        for key in (tail[-length:] for length in _KEY_LENGTHS):
+            if ends := self._ends.get(key):
+                break
+        else:
+            return []
+        weights: dict[int, int] = {}
+        for end in ends[-_CANDIDATES:]:
+            length, most = len(key), min(end, len(tail))
+            while length < most and ids[end - 1 - length] == tail[-1 - length]:
+                length += 1
+            weights[ids[end]] = weights.get(ids[end], 0) + length * length
+        total = sum(weights.values()) + even * even
+        return [(token, weight / total) for token, weight in weights.items() if token != END]

@@ -1,11 +1,9 @@
-"""Drafts with a small network that reads the target's hidden states, a token a step."""
+"""Drafts with a small network that reads the target's hidden states, a level a step."""
 
 import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.drafter import Budget, Proposal
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import SameIds
@@ -18,15 +16,12 @@ class TrainedDrafter(AssistantModel):
     """The target keeps the states that it needs, so it can lag and catch up as an assistant does."""
 
     runner: TrainedRunner
+    reads_paths = False  # a node is read with its parent's output
 
     def __init__(self, runner: TrainedRunner) -> None:
-        super().__init__(runner, runner.vocab_size, partial(SameIds, vocab_size=runner.vocab_size), hints=())
+        super().__init__(runner, runner.vocab_size, partial(SameIds, vocab_size=runner.vocab_size))
         self.prefill_share = runner.prefill_bytes / runner.step_bytes
         self._has_cache = not isinstance(runner.spec, Gemma4Assistant)
-
-    def room(self, row: Row) -> int:
-        """It needs the state of the token before the last, which the target lacks if that was a runner-up."""
-        return super().room(row) if row.uncached == 1 else 0
 
     def backlog(self, row: Row) -> int:
         """Reading the last round's tokens again is part of what every round costs, so it counts with the step."""
@@ -36,11 +31,8 @@ class TrainedDrafter(AssistantModel):
     def prefill(self, rows: Sequence[Row], most: int) -> Collection[Row]:
         return super().prefill(rows, most) if self._has_cache else ()
 
-    def propose(self, rows: Sequence[Row], budget: Budget) -> Proposal:
-        return super().propose(rows, budget._replace(runner_ups=False))
-
     def warning(self) -> str | None:
-        spec, tries, hits = self.runner.spec, self.tally.tries[0], self.tally.hits[0]
+        spec, tries, hits = self.runner.spec, self.tries[0], self.hits[0]
         # Half of the usual, as sampling and hard texts cost some; and two deviations less, as the tries may be few.
         least = tries * spec.usual_acceptance / 2
         if hits >= least - 2 * math.sqrt(least * (1 - spec.usual_acceptance / 2)):
@@ -51,6 +43,5 @@ class TrainedDrafter(AssistantModel):
             "and that prompts go through the chat template."
         )
 
-    def _record(self, row: Row, draft: Draft) -> None:
+    def _keep(self, row: Row, path: list[int], tokens: Sequence[int]) -> None:
         """Drafts were read with guessed states, so even those that are accepted must be read again."""
-        super()._record(row, Draft())

@@ -11,9 +11,9 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gaudi_spec.decoding.drafter import Drafter
+from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
 from gaudi_spec.decoding.loop import Loop
-from gaudi_spec.decoding.pacing.pacer import Pacer
+from gaudi_spec.decoding.planning.planner import Planner
 from gaudi_spec.decoding.request import Request, Token
 from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.drafters.assistant import AssistantModel
@@ -21,9 +21,8 @@ from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
 from gaudi_spec.drafters.excerpt import excerpt_limit
 from gaudi_spec.drafters.forced import ForcedTokens
-from gaudi_spec.drafters.lookup import SuffixLookup
-from gaudi_spec.drafters.past_answers import PastAnswers
-from gaudi_spec.drafters.tally import Tally
+from gaudi_spec.drafters.lookup import PastAnswers, SuffixLookup
+from gaudi_spec.drafters.recycled import RecycledTokens
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.engine.arguments import check_batch_size
 from gaudi_spec.engine.base import BaseEngine
@@ -61,17 +60,17 @@ class Engine(BaseEngine):
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
         own_text = SuffixLookup(by_default=lookup or assistant is not None)
-        guessers = [ForcedTokens(), PastAnswers(own_text), own_text]
+        free = [ForcedTokens(), own_text, PastAnswers(own_text), RecycledTokens(own_text)]
         self._drafter: AssistantModel | None = None
         if isinstance(assistant, TrainedRunner):
             self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)
         elif assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
             limit = excerpt_limit(assistant, target)
-            self._drafter = AssistantModel(assistant, target.vocab_size, bridge, guessers, limit)
-        self._drafters = [*guessers, *filter(None, [self._drafter]), *drafters]
+            self._drafter = AssistantModel(assistant, target.vocab_size, bridge, limit)
+        self._drafters = [*free, *filter(None, [self._drafter]), *drafters]
         self._clock = clock
-        self._pacer = Pacer(target, self._drafters, clock)
+        self._planner = Planner(target, self._drafters, clock)
         self._lock = _locks.setdefault(target, threading.Lock())
         self._mark = object()  # stands for this engine, without keeping it alive
         self._closed = False
@@ -154,20 +153,22 @@ class Engine(BaseEngine):
     def reset(self) -> None:
         """Start clean: no cached prefix, past answers, record of drafts or statistics. What steps cost is kept."""
         self.statistics = Statistics()
-        self._pacer.forget()
+        self._planner.forget()
         for drafter in self._drafters:
             drafter.forget()
         if self._drafter:
-            self._drafter.tally = Tally()
+            self._drafter.tries.clear()
+            self._drafter.hits.clear()
         self._forget_caches()
 
     def advice(self) -> str | None:
         """Why the assistant did not pay in the latest run, or None if it did, or if it is too early to say."""
-        return (self._drafter and self._drafter.warning()) or self._pacer.advice()
+        return (self._drafter and self._drafter.warning()) or self._planner.advice()
 
     def acceptance_by_depth(self) -> list[float]:
         """Since `reset`: how often the assistant's first draft was right, its second after a right first, and so on."""
-        return self._drafter.tally.acceptance if self._drafter else []
+        model = self._drafter
+        return [model.hits[depth] / model.tries[depth] for depth in range(len(model.tries))] if model else []
 
     def close(self) -> None:
         if not self._closed:
@@ -208,9 +209,9 @@ class Engine(BaseEngine):
                 runner.last_user = self._mark
 
     def _forget_caches(self) -> None:
-        self._loop = Loop(self.target, self._pacer, self.prompts.tokenizer, self._clock, self._store)
+        self._loop = Loop(self.target, self._planner, self.prompts.tokenizer, self._clock, self._store)
         for drafter in self._drafters:
-            if drafter.runner:
+            if isinstance(drafter, ModelDrafter):
                 drafter.forget()
 
 

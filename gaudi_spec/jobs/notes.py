@@ -35,7 +35,7 @@ def unneeded(job: Job, device: str, runner: str, has_lines: bool) -> Iterator[st
         yield from unneeded_sampling(settings, spared="top_k" if job.search.penalty_alpha else None)
     if job.search.flag or runner == "stock":
         names = ["assistant_model"] * bool(job.assistant_model) + _given(
-            settings, "prompt_lookup", "num_assistant_tokens"
+            settings, "prompt_lookup", "num_assistant_tokens", "tree_size"
         )
         if names:
             yield not_needed(f"{job.search.flag or 'the stock runner'} decodes without drafts", *names)

@@ -124,7 +124,7 @@ def draft_length(arguments: Mapping[str, Any], config: Any, assistant: Any) -> i
         for name in ("num_assistant_tokens", "num_assistant_tokens_schedule")
     )
     if count is None or schedule not in (None, "constant"):
-        return None  # transformers' heuristic schedules ask for what the pacer does
+        return None  # transformers' heuristic schedules ask for what the planner does
     if isinstance(count, int) and count > MAX_DRAFTS:
         log.warning("num_assistant_tokens=%d is over the limit, so a round drafts %d tokens.", count, MAX_DRAFTS)
         return MAX_DRAFTS

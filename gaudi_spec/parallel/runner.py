@@ -12,7 +12,7 @@ from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.host import launch
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.parallel.group import Group
-from gaudi_spec.runners.base import Pass, Runner, Window
+from gaudi_spec.runners.base import Pass, Path, Runner, Window
 from gaudi_spec.runners.queue import Queue
 
 Result = TypeVar("Result")
@@ -129,6 +129,9 @@ class ShardedRunner(Runner):
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         return self._call("step", list(windows))
+
+    def _keep(self, paths: Sequence[Path]) -> None:
+        self._call("keep", list(paths))
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._call("copy_prefix", source, row, length)

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from gaudi_spec.runners.queue import Queue
     from gaudi_spec.runners.row_memory import RowMemory
 
-MAX_DRAFTS = 15  # so a verified window is at most 16 wide
+MAX_DRAFTS = 15  # in a chain, and so the depth of a tree
+MAX_TREE_SIZE = 31  # drafts
 
 
 def power_of_two(number: int) -> int:
@@ -23,19 +24,24 @@ def power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
+def unless_chain(parents: Sequence[int]) -> Sequence[int]:
+    """For `Window.parents`, which every runner takes if they are empty."""
+    return () if all(parent == at - 1 for at, parent in enumerate(parents)) else parents
+
+
 class Window(NamedTuple):
-    """Consecutive tokens of one row, read in one step."""
+    """Tokens that one step reads into consecutive slots of one row."""
 
     row: int  # which sequence of the cache
     start: int  # the slot of the first token
     tokens: list[int]
     wanted: int  # logits for this many of the last positions; 0 for none
     long: bool = False  # the whole text is past `Traits.rope_switch`
-    # Second choices, as (slot, token). Each is read as if it stood in that slot of the window, but is not stored.
-    # Their logits follow the window's own.
-    runner_ups: Sequence[tuple[int, int]] = ()
-    # How many of the row's last tokens, up to this window's end, are drafts: at most MAX_DRAFTS. The next window may
-    # start anywhere among them. All before them is kept, so a recurrent layer may fold it into its state.
+    # If the `drafts` are a tree: for each, the earlier one that it follows, or -1 for the last kept token. A draft
+    # stands at its depth, and sees the kept slots and then its ancestors. Without `parents` they are a chain.
+    parents: Sequence[int] = ()
+    # How many of the row's last tokens, up to this window's end, are drafts. The next window may start anywhere among
+    # them. All before them is kept, so a recurrent layer may fold it into its state.
     drafts: int = 0
     # Save the state at this window's end, so that a prefix of that length stays `reusable`. It has no drafts.
     checkpoint: bool = False
@@ -48,6 +54,28 @@ class Window(NamedTuple):
     def kept(self) -> int:
         """The slots that no later window goes back into."""
         return self.end - self.drafts
+
+    def positions(self) -> Sequence[int]:
+        """Each token's place in its own text. It is its slot, except in a tree."""
+        if not self.parents:
+            return range(self.start, self.end)
+        kept = self.kept
+        return [kept + bits.bit_count() - 1 if bits else at for at, bits in enumerate(self.branches(), self.start)]
+
+    def branches(self) -> list[int]:
+        """For each token, the drafts from the root down to it, as bits: bit i is slot `kept` + i. 0 outside a tree."""
+        bits: list[int] = []
+        for at, parent in enumerate(self.parents):
+            bits.append(1 << at | (bits[parent] if parent >= 0 else 0))
+        return ([0] * len(self.tokens) + bits)[len(bits) :]
+
+
+class Path(NamedTuple):
+    """The drafts of a tree that were accepted."""
+
+    row: int
+    start: int  # the slot of the tree's first draft
+    drafts: Sequence[int]  # from the root down, as `Window.parents` numbers them
 
 
 class Pass(NamedTuple):
@@ -68,7 +96,7 @@ class Traits:
     accelerator: bool = False  # the cache is in the device's memory, and a chunk costs about as much as two tokens
     width_invariant: bool = False  # a token's logits are the same bits in any window
     drafts: bool = True  # it can take drafts back; otherwise every round is plain
-    runner_ups: bool = False  # it honours `Window.runner_ups`
+    tree_size: int = 0  # the most drafts that may have `Window.parents`; 0 if it takes only chains
     copies_prefix: bool = True  # `copy_prefix` works between different rows
     checkpoints: bool = False  # only some prefixes are `reusable`, so it wants `Window.checkpoint`
     reads_capacity: bool = False  # every step pays for all the slots of a row, however few are used
@@ -80,7 +108,7 @@ class Runner(ABC):
 
     A step writes each token at its slot, and a token sees the slots up to its own in its own row. A window starts at
     slot 0, or where the row's last one ended, or among that one's drafts: rejected drafts are simply overwritten. To
-    start anywhere else, call `copy_prefix` first.
+    start anywhere else, call `copy_prefix` first. To go on from a path in a tree, call `keep` first.
     """
 
     name: str  # as in --runner
@@ -115,6 +143,15 @@ class Runner(ABC):
         """Read the windows and return the wanted logits, in order: float32 [positions, vocab_size], on the host."""
         self._check_all(windows, least_id=0)
         return self._step(windows)
+
+    def keep(self, paths: Sequence[Path]) -> None:
+        """Move each path to the first slots of its tree, as if it had been read as a chain."""
+        if moved := [path for path in paths if path.drafts and path.drafts[-1] >= len(path.drafts)]:
+            for row, start, drafts in moved:
+                inside = 0 <= row < self.rows and 0 <= start < self.capacity - drafts[-1]
+                if not (inside and list(drafts) == sorted({at for at in drafts if 0 <= at < self.traits.tree_size})):
+                    raise ValueError(f"row {row} cannot hold a tree with the path {drafts} from slot {start}")
+            self._keep(moved)
 
     def plan(self, windows: Sequence[Window]) -> list[Pass]:
         """The launches that make up a step. Tokens may be placeholders for those on the device (runners/tape.py)."""
@@ -171,6 +208,9 @@ class Runner(ABC):
     @abstractmethod
     def _copy_prefix(self, source: int, row: int, length: int) -> None: ...
 
+    def _keep(self, paths: Sequence[Path]) -> None:
+        raise NotImplementedError
+
     def _passes(self, windows: Sequence[Window]) -> list[Pass]:
         raise NotImplementedError
 
@@ -181,18 +221,16 @@ class Runner(ABC):
             self._check(window, least_id)
 
     def _check(self, window: Window, least_id: float) -> None:
-        row, start, tokens, wanted, _, runner_ups, drafts, checkpoint = window
-        width, end = len(tokens), start + len(tokens)
+        row, start, tokens, wanted, _, parents, drafts, checkpoint = window
+        width, end, most = len(tokens), start + len(tokens), self.traits.tree_size if parents else MAX_DRAFTS
         if not (0 <= row < self.rows and start >= 0 and end <= self.capacity):
             raise ValueError(f"row {row}, slots {start}+{width}: outside {self.rows} by {self.capacity}")
-        if not (0 < width <= self.traits.chunk and 0 <= wanted <= width and wanted <= MAX_DRAFTS + 1):
+        if not (0 < width <= self.traits.chunk and 0 <= wanted <= width and wanted <= max(most, MAX_DRAFTS) + 1):
             raise ValueError(f"cannot take {wanted} logits from a window of {width} tokens")
-        if not (0 <= drafts <= (0 if checkpoint else MAX_DRAFTS) and drafts <= end):
+        if not (0 <= drafts <= (0 if checkpoint else most) and drafts <= end):
             raise ValueError(f"this window cannot end in {drafts} drafts")
-        if runner_ups:
-            if not all(self.traits.runner_ups and start <= slot < end for slot, _ in runner_ups):
-                raise ValueError("a runner-up needs a runner that takes them, and a slot of its window")
-            tokens = [*tokens, *(token for _, token in runner_ups)]
+        if parents and not (len(parents) == drafts and all(-1 <= one < at for at, one in enumerate(parents))):
+            raise ValueError("each draft of a tree needs a parent before it")
         for token in tokens:  # quicker than min and max, for the few of a round
             if not least_id <= token < self.vocab_size:
                 raise ValueError(f"a token id is outside the vocabulary of {self.vocab_size}")

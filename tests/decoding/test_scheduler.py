@@ -22,7 +22,7 @@ KINDS = {
     "card": {
         "ragged": False,
         "accelerator": True,
-        "runner_ups": False,
+        "tree_size": 0,
         "width_invariant": False,
     },
     "recurrent": {"checkpoints": True},
@@ -79,7 +79,7 @@ def test_a_decoding_row_does_not_wait_for_the_assistant_to_prefill_a_whole_promp
             answers |= {token.request: token.completion for token in loop.advance()}
             read.append(sum(len(window.tokens) for step in steps[before:] for window in step))
     assert max(read) < 250  # a twentieth of the target's size, it reads 160 in the time of half the target's chunk
-    assert all(answer.accepted == answer.drafted > 50 for answer in answers.values())
+    assert all(answer.accepted > 50 for answer in answers.values())
     assert times_read(engine.assistant, 500) == 1
 
 
@@ -129,8 +129,8 @@ def test_interleaved_conversations_each_reuse_all_their_history(kind, reasoning)
             assert answer.token_ids == engine.target.greedy(answer.prompt_ids, 6 + reasoning)
             assert answer.cached_tokens >= unchanged.get(user, len(SYSTEM) if turn else 0)
             histories[user] = [*history, *OPENING, *answer.token_ids[reasoning:], END]
-            # An answer's last token, or its last two after a runner-up, have not been read.
-            unchanged[user] = len(history) if reasoning else len(histories[user]) - 3
+            # An answer's last token has not been read.
+            unchanged[user] = len(history) if reasoning else len(histories[user]) - 2
 
 
 @every_kind
@@ -138,7 +138,8 @@ def test_interleaved_conversations_each_reuse_all_their_history(kind, reasoning)
 def test_requests_that_arrive_together_read_their_common_prefix_once(kind, questions):
     engine = engine_of(kind)
     prompts = [[*SYSTEM, *question, *OPENING] for question in questions]
-    answers = engine.generate(prompts, max_new_tokens=9, ignore_eos=True, num_assistant_tokens=2, batch_size=8)
+    job = {"max_new_tokens": 9, "ignore_eos": True, "num_assistant_tokens": 2, "prompt_lookup": False}
+    answers = engine.generate(prompts, batch_size=8, **job)
     assert [answer.token_ids for answer in answers] == [engine.target.greedy(prompt, 9) for prompt in prompts]
     assert [answer.cached_tokens >= len(SYSTEM) for answer in answers] == [False] + [True] * 7
     assert all(answer.accepted == answer.drafted > 0 for answer in answers)

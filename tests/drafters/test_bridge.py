@@ -40,6 +40,6 @@ def test_drafts_come_back_as_the_same_text_without_a_broken_end(first, second, c
     bridge = choose_bridge(target, assistant, len(target), len(assistant))(ids)
     assert bridge.update()
     guesses = assistant.encode(f"A dog.{continuation} 中")[len(bridge.ids) : -1]
-    draft = bridge.to_target(Draft("assistant", guesses, [0.5] * len(guesses)))
+    draft = bridge.to_target(Draft(guesses, [0.5] * len(guesses)))
     assert target.decode(ids + draft.tokens) == f"A dog.{continuation} "
-    assert len(draft.evidence) == len(draft.tokens)
+    assert len(draft.confidences) == len(draft.tokens)

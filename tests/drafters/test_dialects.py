@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import gaudi_spec
-from gaudi_spec.decoding.sampling.host_sampler import HostChain
+from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.models.config import rope_type
 from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
@@ -144,8 +144,8 @@ def _with_mtp_in_fp8(source, folder, scales):
 
 @pytest.mark.parametrize("runner", ["native", "torch"])
 def test_an_fp8_mtp_layer_is_expanded_with_its_scales_or_refused(runner, case_named, tmp_path, monkeypatch, caplog):
-    seen, append = [], HostChain.append
-    monkeypatch.setattr(HostChain, "append", lambda *args: (seen.append(args[3].copy()), append(*args)))
+    seen, guess = [], host_sampler.guess
+    monkeypatch.setattr(host_sampler, "guess", lambda scores, *rest: seen.append(scores.copy()) or guess(scores, *rest))
 
     def draft_logits(scales):
         target = _with_mtp_in_fp8(case_named("mtp-moe").target, tmp_path, scales)

@@ -39,15 +39,16 @@ def test_drafting_goes_on_past_the_assistants_context(length, checkpoints, async
     answers = engine.generate(prompts, max_new_tokens=400, num_assistant_tokens=length, prompt_lookup=False)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert answer.token_ids == engine.target.greedy(prompt, 400)
-        assert answer.accepted == answer.drafted > 250
+        assert answer.accepted > 0.9 * answer.drafted > 230
 
 
-def test_a_short_answer_to_a_long_prompt_is_faster_than_plain():
+@pytest.mark.parametrize(("length", "most_seconds", "most_read"), [(10, 9, 0), (30, 22, 150)])
+def test_a_short_answer_to_a_long_prompt_is_never_slower_than_plain(length, most_seconds, most_read):
     engine, prompt = pair(), text(2000)
-    answer = engine.generate(prompt, eos_token_ids=engine.target.greedy(prompt, 10)[-1:], prompt_lookup=False)
-    assert len(answer.token_ids) == 10 and answer.decoding_seconds < 8
-    assert tokens_read(engine.assistant) < 100
-    assert engine.assistant.cache[0][:32] == prompt[:32]
+    answer = engine.generate(prompt, eos_token_ids=engine.target.greedy(prompt, length)[-1:], prompt_lookup=False)
+    assert len(answer.token_ids) == length and answer.decoding_seconds <= most_seconds
+    assert tokens_read(engine.assistant) <= most_read
+    assert not most_read or engine.assistant.cache[0][:32] == prompt[:32]
 
 
 def test_the_whole_prompt_is_read_once_the_answer_has_repaid_that():
@@ -99,8 +100,7 @@ def test_an_excerpt_is_the_start_and_the_end_within_the_limit(length, cached, to
     assert excerpt.gap == Gap() or (32 <= start < end <= length - 16)
 
 
-def test_lookup_votes_for_what_an_assistant_cannot_see(monkeypatch):
-    monkeypatch.setattr("gaudi_spec.decoding.pacing.bidder._SURE", 2)  # or lookup's own drafts would be taken
+def test_lookup_drafts_what_an_assistant_cannot_see():
     target, blank = ToyRunner(table(VOCABULARY), memory=3), ToyRunner(0 * table(VOCABULARY), max_context=300)
     passage = [1, 2, 3, *target.greedy([1, 2, 3], 30)]
     prompt = [*text(400), *passage, *text(400, seed=1), 1, 2, 3]

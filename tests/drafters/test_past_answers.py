@@ -3,39 +3,45 @@ import pytest
 from gaudi_spec import Settings
 from gaudi_spec.cli import serve
 from gaudi_spec.cli.parser import Parser
-from gaudi_spec.decoding.request import Choice, Request
-from gaudi_spec.decoding.row import Row
-from gaudi_spec.drafters import past_answers
-from gaudi_spec.drafters.lookup import SuffixLookup
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.drafters import lookup
 from tests.support.toy import ToyRunner, table, toy_engine
+from tests.support.trees import follow, row_of
 
 OPENING = [90, 91, 92, 93]
 
 
-def row_of(answer):
-    row = Row(Request((answer[-1] if answer else 0, *OPENING), Settings()), 0, None, 100, lambda: 0.0)
+def answered(answer, owner=None):
+    row = row_of((answer[-1] if answer else 0, *OPENING), owner)
     for token in answer:
         row.commit(Choice(token), "target")
     return row
 
 
-def remembering(*answers):
-    drafter = past_answers.PastAnswers(SuffixLookup(by_default=True))
+def remembering(*answers, owner=None):
+    drafter = lookup.PastAnswers(lookup.SuffixLookup(by_default=True))
     for answer in answers:
-        drafter.end(row_of(answer))
+        drafter.end(answered(answer, owner))
     return drafter
 
 
 def test_boilerplate_is_drafted_with_confidence_and_what_varies_is_not():
-    draft = remembering(*([1, 2, value, 3] for value in range(10, 18))).guess(row_of([]), 9)
-    assert draft.tokens[:2] == [1, 2] and draft.tokens[3:] == [3]  # and nothing past an answer's end
-    assert min(draft.evidence[:2]) > 0.8 > 0.2 > draft.evidence[2]
+    tokens, confidences = follow(remembering(*([1, 2, value, 3] for value in range(10, 18))), answered([]), 9)
+    assert tokens[:2] == [1, 2] and tokens[3:] == [3]  # and nothing past an answer's end
+    assert min(confidences[:2]) > 0.8 > 0.2 > confidences[2]
 
 
 def test_the_oldest_answers_are_forgotten(monkeypatch):
-    monkeypatch.setattr(past_answers, "_CAPACITY", 40)
+    monkeypatch.setattr(lookup, "_CAPACITY", 40)
     drafter = remembering([50, 51, 52], *[[1, 2, 3]] * 5)
-    assert not drafter.guess(row_of([50]), 2).tokens and drafter.guess(row_of([1]), 2).tokens == [2, 3]
+    assert not follow(drafter, answered([50]), 2)[0] and follow(drafter, answered([1]), 2)[0] == [2, 3]
+
+
+def test_one_owners_answers_never_draft_for_another():
+    drafter = remembering([1, 2, 3], owner="ann")
+    assert not drafter.room(answered([], "bob"))
+    drafter.end(answered([4], "bob"))
+    assert follow(drafter, answered([], "bob"), 3)[0] == [4] and follow(drafter, answered([], "ann"), 3)[0] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -71,14 +77,13 @@ def assisted():
 
 
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.01, "seed": 0}])
-def test_their_votes_mend_an_assistants_drafts_and_their_hints_save_its_steps(sampling, monkeypatch):
-    monkeypatch.setattr("gaudi_spec.decoding.pacing.bidder._SURE", 2)  # or their own drafts would be taken
+def test_they_mend_an_assistants_drafts_and_save_its_steps(sampling):
     engine, job = assisted(), Settings(max_new_tokens=60, num_assistant_tokens=6, **sampling)
     first, *_ = engine.generate([[5, 6, 7, 8]] * 4, job)
     engine.assistant.steps.clear()
-    tokens = list(engine.stream([5, 6, 7, 8], job))
-    assert [token.id for token in tokens] == first.token_ids
-    assert first.accepted < 40 and sum(token.origin == "assistant" for token in tokens) >= 50
+    again = engine.generate([5, 6, 7, 8], job)
+    assert again.token_ids == first.token_ids
+    assert first.accepted < 40 and again.accepted >= 50
     assert len(engine.assistant.steps) < 15
 
 
@@ -89,5 +94,5 @@ def test_an_assistant_drafts_on_from_where_past_answers_end():
     engine.generate([[5, 6, 7, 8]] * 8, max_new_tokens=9)
     engine.assistant.steps.clear()
     first_round = [token for token in engine.stream([5, 6, 7, 8], max_new_tokens=17) if token.completion.rounds == 1]
-    assert sum(token.origin == "assistant" for token in first_round) > 8
-    assert engine.assistant.steps[0][0].wanted == 9
+    assert len(first_round) > 10 and first_round[-2].origin == "assistant"
+    assert engine.assistant.steps[0][0].wanted >= 9

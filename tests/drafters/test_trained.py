@@ -4,12 +4,13 @@ import itertools
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 import gaudi_spec
-from gaudi_spec.decoding.sampling.host_sampler import HostChain
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.sampling import host_sampler
+from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.loading.trained import PreparedDrafter
@@ -38,37 +39,49 @@ def _load(case, runner, **options):
 
 
 def _rounds(engine, case, monkeypatch, prompts):
-    """Each round's text, drafts and logits. Drafts are swapped for the right tokens, up to a depth that varies."""
+    """The text, the path and the logits of each node that was opened, in trees unless the drafter drafts blocks.
+
+    Its guesses are swapped for two of which one is right, up to a depth that varies.
+    """
     same = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "prompt_lookup": False}
     plain = engine.generate(prompts, num_assistant_tokens=0, **same)
     texts = {tuple(prompt): prompt + answer.token_ids for prompt, answer in zip(prompts, plain, strict=True)}
-    rounds, right, append = {}, itertools.cycle([2, 0, 9, 1]), HostChain.append
+    opened, blocks, depths, right, graft = [], [], {}, itertools.cycle([2, 0, 9, 1]), Tree.graft
 
-    def steered(chain, row, draft, scores):
-        if not draft.tokens:
-            rounds[id(draft)] = (list(row.ids), draft, [], next(right))
-        _, _, logits, depth = rounds[id(draft)]
-        logits.append(scores.copy())
-        append(chain, row, draft, scores)
-        following = texts[tuple(row.request.prompt_ids)][len(row.ids) + len(draft.tokens) - 1 :] or [1]
-        draft.tokens[-1] = following[0] ^ (len(draft.tokens) > depth)
+    def steered(scores, row, path):
+        opened.append((list(row.ids), list(path), torch.from_numpy(scores.copy())))
+        if not path:
+            depths[row] = next(right)
+        token, *_ = texts[tuple(row.request.prompt_ids)][len(row.ids) + len(path) :] or [1]
+        guesses = [token ^ (len(path) >= depths[row]), token ^ 2]
+        second = not engine._drafter.drafts_blocks and len(row.ids) % 2
+        return list(zip(guesses[:: -1 if second else 1], (0.5, 0.4), strict=True)), None
 
-    monkeypatch.setattr(HostChain, "append", steered)
+    def noting(tree, chain, *rest):
+        blocks.append((list(tree.row.ids), chain))
+        graft(tree, chain, *rest)
+
+    monkeypatch.setattr(host_sampler, "guess", steered)
+    monkeypatch.setattr(Tree, "graft", noting)
     engine.reset()
-    answers = engine.generate(prompts, num_assistant_tokens=case.drafts, batch_size=2, **same)
+    answers = engine.generate(prompts, num_assistant_tokens=case.drafts, tree_size=9, batch_size=2, **same)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in plain]
     assert 0 < sum(answer.accepted for answer in answers) < sum(answer.drafted for answer in answers)
     assert len(prompts) == 1 or answers[1].cached_tokens or engine.target.traits.checkpoints
-    return [(ids, draft, torch.from_numpy(np.stack(logits))) for ids, draft, logits, _ in rounds.values()]
+    if blocks:  # one pass of the oracle gives a whole block
+        lines = iter(logits for *_, logits in opened)
+        return [(ids, chain, torch.stack([next(lines) for _ in chain.tokens])) for ids, chain in blocks]
+    assert any(len(path) > 1 for _, path, _ in opened)
+    return [(ids, Draft([*path, 0]), logits[None]) for ids, path, logits in opened[:: len(opened) // 40 + 1]]
 
 
 @torch.no_grad()
 def _compare(case, rounds):
     for ids, draft, logits in rounds:
-        torch.testing.assert_close(logits, case.oracle(ids, draft.tokens), atol=2e-3, rtol=1e-3)
+        torch.testing.assert_close(logits, case.oracle(ids, draft.tokens)[-len(logits) :], atol=2e-3, rtol=1e-3)
         if case.confidences:
             torch.testing.assert_close(
-                torch.tensor(draft.evidence), case.confidences(ids, draft.tokens), atol=1e-3, rtol=0
+                torch.tensor(draft.confidences), case.confidences(ids, draft.tokens), atol=1e-3, rtol=0
             )
 
 
@@ -118,7 +131,10 @@ def _sights(**changes):
 
 
 def _keep_accepted_slots(monkeypatch):
-    monkeypatch.setattr(TrainedDrafter, "_record", AssistantModel._record)
+    def keep(drafter, row, path, tokens):
+        AssistantModel._keep(drafter, row, [], tokens)
+
+    monkeypatch.setattr(TrainedDrafter, "_keep", keep)
 
 
 def _feed_back_the_residual(monkeypatch):

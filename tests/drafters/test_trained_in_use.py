@@ -169,7 +169,7 @@ def test_the_advice_names_a_drafter_that_is_far_below_its_kind(drafter, monkeypa
     def right_twice(chain, row, draft, scores):
         following = [*text, 0, 0, 0][len(row.completion.token_ids) + len(draft.tokens)]
         draft.tokens.append(following ^ (len(draft.tokens) == 2))
-        draft.evidence.append(0.9)
+        draft.confidences.append(0.9)
 
     monkeypatch.setattr(HostChain, "append", right_twice)
     engine.reset()

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from gaudi_spec.drafters.tally import Tally
+from gaudi_spec.drafters.assistant import AssistantModel
 
 KINDS = ("eagle3", "dflash", "dspark", "dflash2")
 _HEADS, _HEAD, _INNER, _RANK = 2, 8, 24, 6
@@ -55,13 +55,21 @@ def drafts_of(engine, prompts, **settings):
     """The answers, and every draft by the text that it follows."""
     drafts = {}
     settings = {"max_new_tokens": 8, "ignore_eos": True, "prompt_lookup": False, "num_assistant_tokens": 4} | settings
-    with mock.patch.object(Tally, "add", lambda _, row, draft: drafts.update({tuple(row.ids): draft})):
+    observe = AssistantModel.observe
+
+    def noting(drafter, tree, committed, logits):
+        tokens, node = [], tree.root
+        while own := {child: child.evidence[drafter] for child in node.children.values() if drafter in child.evidence}:
+            node = max(own, key=own.get)
+            tokens.append(node.path[-1])
+        drafts[tuple(tree.row.ids[: -len(committed)])] = tokens
+        observe(drafter, tree, committed, logits)
+
+    with mock.patch.object(AssistantModel, "observe", noting):
         answers = engine.generate(prompts, **settings)
     return [answer.token_ids for answer in answers], drafts
 
 
 def same_drafts(got, expected):
-    """A card drafts as many for each row as for the one with most room, and may leave a round's drafts unread."""
-    common = [text for text in got.keys() & expected.keys() if not got[text].unread]
-    pairs = [pair for text in common for pair in zip(got[text].tokens, expected[text].tokens, strict=False)]
+    pairs = [pair for text in got.keys() & expected.keys() for pair in zip(got[text], expected[text], strict=False)]
     return len(pairs) > 12 and all(ours == theirs for ours, theirs in pairs)

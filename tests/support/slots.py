@@ -1,6 +1,7 @@
 """Scaled-down model families, and a workout for any runner's cache."""
 
 import copy
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,6 +13,7 @@ from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.shapes import FixedShapes
 from gaudi_spec.runners.torch.step import Step
 from tests.support.tiny import VOCAB_SIZE, tiny_model
+from tests.support.trees import read_trees
 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [3.0, 7.0] * 4}
@@ -90,7 +92,19 @@ def check_against(model, runner, draw, lengths=(100, 38, 29), tolerance=2e-4):
         for got, truth in zip(logits, right, strict=False):
             if truth is not None:
                 torch.testing.assert_close(got, truth, atol=tolerance, rtol=tolerance)
+    if runner.traits.tree_size and not runner.traits.rope_switch:
+        _check_trees(model, runner, draw, [text[:29] for text in texts[:2]], expected, tolerance)
     _check_prefixes(runner, texts[0], expected[0], is_long[0], tolerance)
+
+
+def _check_trees(model, runner, draw, texts, expected, tolerance):
+    known = {tuple(text[:end]): expected[row][end - 1] for row, text in enumerate(texts) for end in range(1, 30)}
+
+    def logits_after(ids):
+        return known[tuple(ids)] if tuple(ids) in known else model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+
+    close = partial(torch.testing.assert_close, atol=tolerance, rtol=tolerance)
+    read_trees(runner, texts, draw, [0] * len(texts), logits_after, close)
 
 
 def _check_prefixes(runner, text, expected, is_long, tolerance):

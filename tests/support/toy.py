@@ -8,7 +8,7 @@ import torch
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.runners import tape as tapes
-from gaudi_spec.runners.base import Pass, Runner, Traits, power_of_two
+from gaudi_spec.runners.base import MAX_TREE_SIZE, Pass, Runner, Traits, power_of_two
 from gaudi_spec.runners.queue import Queue
 
 _STATES = 997
@@ -37,8 +37,8 @@ class ToyRunner(Runner):
     def __init__(self, logits, *, memory=None, max_context=8192, chunk=24, asynchronous=False, clock=None, cost=None):
         self.logits, self.memory = logits, memory
         self.vocab_size, self.max_context = logits.shape[1], max_context
-        exact = dict.fromkeys(("ragged", "width_invariant", "runner_ups"), not asynchronous)
-        self.traits = Traits(chunk, accelerator=asynchronous, **exact)
+        exact = dict.fromkeys(("ragged", "width_invariant"), not asynchronous)
+        self.traits = Traits(chunk, accelerator=asynchronous, tree_size=0 if asynchronous else MAX_TREE_SIZE, **exact)
         self._queue = Queue()
         self.clock, self.cost = clock, cost or (lambda size: 1.0)
         self.weight_bytes = round(1e6 * self.cost(1))
@@ -78,6 +78,12 @@ class ToyRunner(Runner):
         self.cache[row] = self.cache[source][:length] + [-1] * (self.capacity - length)
         self.open[row], self.saved[row] = range(length, length + 1), {at for at in self.saved[source] if at <= length}
 
+    def _keep(self, paths):
+        for row, start, drafts in paths:
+            assert start == self.open[row].start and start + drafts[-1] + 1 in self.open[row]
+            self.cache[row][start : start + len(drafts)] = [self.cache[row][start + at] for at in drafts]
+            self.open[row] = range(start, start + len(drafts) + 1)
+
     def _hold_to_the_contract(self, window):
         assert window.start == 0 or window.start in self.open[window.row], (window, self.open[window.row])
         assert window.start == 0 or window.kept >= min(self.open[window.row].start, window.start), window
@@ -98,20 +104,21 @@ class ToyRunner(Runner):
     def _step(self, windows):
         self.steps.append(list(windows))
         if self.clock:
-            self.clock.now += self.cost(sum(len(window.tokens) + len(window.runner_ups) for window in windows))
+            self.clock.now += self.cost(sum(len(window.tokens) for window in windows))
         wanted = []
-        for at, (row, start, tokens, count, _, runner_ups, *_) in enumerate(windows):
-            end = start + len(tokens)
-            self._hold_to_the_contract(windows[at])
-            self.cache[row][start:end] = tokens
-            wanted += [self.next_logits(self.cache[row][:stop]) for stop in range(end - count + 1, end + 1)]
-            wanted += [self.next_logits([*self.cache[row][:slot], token]) for slot, token in runner_ups]
+        for window in windows:
+            self._hold_to_the_contract(window)
+            cache, kept = self.cache[window.row], window.kept
+            cache[window.start : window.end] = window.tokens
+            for slot, bits in list(enumerate(window.branches(), window.start))[len(window.tokens) - window.wanted :]:
+                branch = [cache[kept + at] for at in range(bits.bit_length()) if bits >> at & 1]
+                wanted.append(self.next_logits(cache[:kept] + branch if bits else cache[: slot + 1]))
         return torch.tensor(np.array(wanted, np.float32).reshape(-1, self.vocab_size))
 
 
 def toy_engine(target, assistant=None, tokenizer=None, assistant_tokenizer=None, eos=()):
     prompts = PromptEncoder(tokenizer, target.max_context, eos)
-    if target.clock is None:  # so that the pacer sees the runners' costs
+    if target.clock is None:  # so that the planner sees the runners' costs
         target.clock = Clock()
         if assistant:
             assistant.clock = target.clock

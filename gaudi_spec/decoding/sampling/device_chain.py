@@ -36,14 +36,12 @@ class UnreadRecord:
         self.cells: list[float] | None = None
         self._queue, self._result, self._lanes = queue, result, lanes
 
-    def read(self, placeholders: Sequence[int]) -> tuple[list[int], list[float]]:
+    def read(self, tokens: Sequence[int]) -> tuple[list[int], list[float]]:
         if self.cells is None:
             self.cells = self._queue.fetch(self._result)().tolist()
-        cells, lanes, tokens, evidence = self.cells, self._lanes, [], []
-        for token in placeholders:
-            tokens.append(int(cells[-1 - token]))
-            evidence.append(cells[lanes - 1 - token])
-        return tokens, evidence
+        cells, lanes = self.cells, self._lanes
+        confidences = [cells[lanes - 1 - token] for token in tokens if token < 0]
+        return [int(cells[-1 - token]) if token < 0 else token for token in tokens], confidences
 
 
 class DeviceChain:
@@ -65,12 +63,11 @@ class DeviceChain:
         self._depth = 0  # the steps that have been launched
         self._record: UnreadRecord | None = None
 
-    def extend(self, windows: Sequence[Window]) -> int:
+    def extend(self, windows: Sequence[Window]) -> None:
         if self._constrained and self._noted:  # the next mask cannot do without the drafts so far
             self._launch()
         (step,) = self._runner.plan(windows)
         self._noted.append(step)
-        return 1
 
     def latest(self) -> list[int]:
         return list(range(placeholder(0), placeholder(len(self._rows)), -1))
@@ -101,7 +98,7 @@ class DeviceChain:
         record = UnreadRecord(
             queue, *queue.run(graphs.draft, scores, tape, self._mode, table, count, self._size), count
         )
-        drafts = [Draft("assistant", list(map(placeholder, run)), [0.0] * len(run), unread=record) for run in runs]
+        drafts = [Draft(list(map(placeholder, run)), [0.0] * len(run), unread=record) for run in runs]
         for row, run, draft in zip(rows, runs, drafts, strict=True):
             if table is not None and row.uses_rejection:
                 draft.drawn_from = [Line(table, at) for at in run]
@@ -151,7 +148,7 @@ class DeviceChain:
         depth, count, table = self._depth, self._lanes, self._drawn_from
         tokens = [placeholder(2 * count * age) for age in reversed(range(depth))]
         drafts = [
-            Draft("assistant", [token - lane for token in tokens], [0.0] * depth, unread=self._record)
+            Draft([token - lane for token in tokens], [0.0] * depth, unread=self._record)
             for lane in range(len(self._rows))
         ]
         for lane, row in enumerate(self._rows):

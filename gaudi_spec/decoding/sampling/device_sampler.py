@@ -53,7 +53,7 @@ class DeviceSampler:
         queue = self._queue_for(rows)
         on_host = any(row.request.processor or row.preference for row in rows)
         if not queue or on_host or not all(map(_drawn_on_device, drafts)):
-            return self._host.verify(_settled(windows, drafts), rows, drafts, run_ahead=False)
+            return self._host.verify(windows, rows, drafts, run_ahead=False)
         unread = _leave_on_device(rows, drafts)
         try_best = not (self._flat and any(len(row.completion.token_ids) < self._flat.get(row, 0) for row in rows))
 
@@ -75,9 +75,9 @@ class DeviceSampler:
             draft.settle()
         return [choices[row] for row in rows]
 
-    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> DeviceChain | HostChain:
+    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> DeviceChain | HostChain:
         if not (queue := self._queue_for(rows)):
-            return self._host.chain(rows, vocab_size, runner_ups)
+            return self._host.chain(rows, vocab_size)
         if vocab_size is None or not any(row.uses_rejection for row in rows):
             return DeviceChain(self._runner, queue, rows, vocab_size, None)
         shape = (MAX_DRAFTS * power_of_two(queue.rows), min(vocab_size, self._runner.vocab_size))
@@ -157,13 +157,3 @@ def _next_window(row: Row, run: range) -> Window:
 
 def _drawn_on_device(draft: Draft) -> bool:
     return not draft.drawn_from or isinstance(draft.drawn_from[0], Line)
-
-
-def _settled(windows: Sequence[Window], drafts: Sequence[Draft]) -> list[Window]:
-    """Windows with drafts come first, in the order of the drafts."""
-    settled = list(windows)
-    for at, draft in enumerate(drafts):
-        if draft.unread and draft.tokens:
-            draft.settle()
-            settled[at] = windows[at]._replace(tokens=windows[at].tokens[: -len(draft.tokens)] + draft.tokens)
-    return settled

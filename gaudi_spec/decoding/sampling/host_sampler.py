@@ -1,32 +1,36 @@
 """Chooses tokens in numpy, one position at a time, so that a choice never depends on the rest of the window."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
-from gaudi_spec.decoding.draft import Draft, Vote
+from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.runners.base import Runner, Window
 
-_LEAST_RUNNER_UP = 0.02  # a runner-up with less confidence is hardly ever right
-_TAIL = 10  # it begins where a token is e to this power less likely than the best
+_GUESSES = 8  # the most children that a model gives a node; the right token is among so many 96% of the time
+_LEAST_GUESS = 0.003  # one with less confidence is hardly ever right
+_TAIL = 5  # it begins where a token is e to this power less likely than the best
+_SHARPER = 1.25  # the target's best token is more often an assistant's best than that one's probability says
 
 
 def choose(logits: torch.Tensor, rows: Sequence[Row], drafts: Sequence[Draft]) -> list[Iterator[Choice]]:
-    """For each row, the target's token at each position of its window.
+    """For each row, the target's tokens down its tree.
 
     A choice is made only when it is asked for, after the one before it was committed.
     """
     if not rows:
         return []
-    lines, bounds = logits.cpu().numpy(), pairwise(accumulate((draft.size + 1 for draft in drafts), initial=0))
-    return [_choices(lines[a:b], row, draft) for (a, b), row, draft in zip(bounds, rows, drafts, strict=True)]
+    lines, bounds = logits.cpu().numpy(), pairwise(accumulate((len(draft.tokens) + 1 for draft in drafts), initial=0))
+    for draft, (start, end) in zip(drafts, bounds, strict=True):
+        draft.logits = lines[start:end]
+    return list(map(_choices, rows, drafts))
 
 
 class HostSampler:
@@ -38,28 +42,26 @@ class HostSampler:
     def verify(
         self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft], run_ahead: bool
     ) -> list[Iterator[Choice]]:
+        windows = list(windows)
+        for at, draft in enumerate(drafts):  # windows with drafts come first
+            if draft.unread and draft.tokens:
+                draft.settle()
+                windows[at] = windows[at]._replace(tokens=windows[at].tokens[: -len(draft.tokens)] + draft.tokens)
         return choose(self._runner.step(windows), rows, drafts)
 
-    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> "HostChain":
-        return HostChain(self._runner, rows, vocab_size, runner_ups)
+    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> "HostChain":
+        return HostChain(self._runner, rows, vocab_size)
 
 
 class HostChain:
-    def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> None:
-        self._runner, self._rows, self._vocab_size, self._runner_ups = runner, rows, vocab_size, runner_ups
-        self._drafts = [Draft("assistant") for _ in rows]
-        # Given a row and its drafts so far, the free drafters' votes on the next.
-        self.votes: Callable[[Row, list[int]], Sequence[Vote]] = lambda *_: ()
+    def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None) -> None:
+        self._runner, self._rows, self._vocab_size = runner, rows, vocab_size
+        self._drafts = [Draft() for _ in rows]
 
-    def extend(self, windows: Sequence[Window]) -> int:
+    def extend(self, windows: Sequence[Window]) -> None:
         logits = self._runner.step(windows).numpy()[:, : self._vocab_size]
-        for row, draft, scores in zip(self._rows, self._drafts, logits, strict=False):
+        for row, draft, scores in zip(self._rows, self._drafts, logits, strict=True):
             self.append(row, draft, scores)
-        gained, (row, draft, window) = 1, (self._rows[0], self._drafts[0], windows[0])
-        while gained < window.wanted and draft.tokens[-1] == window.tokens[gained - window.wanted]:
-            self.append(row, draft, logits[gained])
-            gained += 1
-        return gained
 
     def latest(self) -> list[int]:
         return [draft.tokens[-1] for draft in self._drafts]
@@ -69,33 +71,39 @@ class HostChain:
 
     def append(self, row: Row, draft: Draft, scores: np.ndarray) -> None:
         """Draft the token that these logits choose."""
-        same_ids, depth = self._vocab_size is not None, len(draft.tokens)
-        sampled = same_ids and not row.settings.greedy
-        if same_ids:
-            scores = penalize(scores, row, draft.tokens)
-        if not math.isfinite(top := scores.item(scores.argmax())):  # a broken assistant must not stop the target
-            scores, top = np.zeros_like(scores), 0
-        if sampled and row.uses_rejection:
+        ((token, confidence), *_), drawn_from = guess(scores, None if self._vocab_size is None else row, draft.tokens)
+        draft.tokens.append(token)
+        draft.confidences.append(confidence)
+        draft.drawn_from += [] if drawn_from is None else [drawn_from]
+
+
+def guess(
+    scores: np.ndarray, row: Row | None, path: Sequence[int] = ()
+) -> tuple[list[tuple[int, float]], np.ndarray | None]:
+    """What these logits expect the target to choose after the path: tokens with their confidences, the best first.
+
+    Without a `row`, no penalty and no noise applies. Under the rejection rule there is one token, which comes with
+    the distribution that it was drawn from.
+    """
+    scores, drawn_from = penalize(scores, row, path) if row else scores, None
+    if not math.isfinite(top := scores.item(scores.argmax())):  # a broken assistant must not stop the target
+        scores, top = np.zeros_like(scores), 0
+    if not row or row.greedy:
+        (ids,) = (scores >= top - _TAIL).nonzero()
+        race = np.exp(_SHARPER * (scores[ids] - top))
+    else:
+        if row.uses_rejection:
             ids, odds = distribution(scores, row.settings)
-            draft.drawn_from.append(_spread(ids, odds, len(scores)))
+            drawn_from = _spread(ids, odds, len(scores))
         else:  # a mere guess, which can do without the long tail
-            (ids,) = (scores >= top - _TAIL * (row.settings.temperature if sampled else 1)).nonzero()
-            if sampled:
-                kept, odds = distribution(scores[ids], row.settings)
-                ids = ids[kept]
-            else:
-                odds = np.exp(scores[ids] - top)
-        race = odds / _noise(ids, row.draft_key(depth)) if sampled and len(ids) > 1 else odds
-        for token, weight in () if row.uses_rejection else self.votes(row, draft.tokens):
-            if token < len(scores) and scores[token] > -np.inf:
-                ids, race = _with_vote(ids, race, token, weight)
-        best, total = race.argmax(), race.sum().item()
-        draft.tokens.append(ids.item(best))
-        draft.evidence.append(race.item(best) / total)
-        if self._runner_ups and draft.evidence[-1] < 1 - _LEAST_RUNNER_UP and not row.uses_rejection:
-            for other in (race > _LEAST_RUNNER_UP * total).nonzero()[0].tolist():
-                if other != best:
-                    draft.runner_ups[depth, ids.item(other)] = race.item(other) / total
+            (ids,) = (scores >= top - 2 * _TAIL * row.settings.temperature).nonzero()
+            kept, odds = distribution(scores[ids], row.settings)
+            ids = ids[kept]
+        race = odds / _noise(ids, row.draft_key(len(path))) if len(ids) > 1 else odds
+    race = race / race.sum()
+    (best,) = (race >= min(_LEAST_GUESS, race.max())).nonzero()
+    best = best[np.argsort(-race[best], kind="stable")[: _GUESSES if drawn_from is None else 1]]
+    return list(zip(ids[best].tolist(), race[best].tolist(), strict=True)), drawn_from
 
 
 def distribution(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
@@ -128,13 +136,11 @@ def accept_or_resample(p: np.ndarray, q: np.ndarray, draft: int, coin: float, no
     return int(((residual if residual.any() else p) / noise).argmax())
 
 
-def _choices(window: np.ndarray, row: Row, draft: Draft) -> Iterator[Choice]:
-    """`window` has the logits after the text, after each draft, and then after each runner-up."""
-    after_runner_up = dict(zip(draft.runner_ups, window[len(draft.tokens) + 1 :], strict=True))
-    for depth in range(len(draft.tokens) + 1):
-        yield (choice := _choice(window[depth], row, draft, depth))
-        if (depth, choice.token) in after_runner_up:
-            yield _choice(after_runner_up[depth, choice.token], row, draft, depth + 1)
+def _choices(row: Row, draft: Draft) -> Iterator[Choice]:
+    at: int | None = ROOT
+    while at is not None:  # under the rejection rule the drafts are a chain, so a place is a depth
+        yield (choice := _choice(draft.logits[at + 1], row, draft, at + 1))
+        at = draft.child(at, choice.token)
 
 
 def _choice(logits: np.ndarray, row: Row, draft: Draft, depth: int) -> Choice:
@@ -196,15 +202,6 @@ def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:
 def _noise(ids: np.ndarray, key: bytes) -> np.ndarray:
     words = np.frombuffer(key, "<i4")
     return exponentials(ids.astype(np.int32), words[:1], words[1:])
-
-
-def _with_vote(ids: np.ndarray, odds: np.ndarray, token: int, weight: float) -> tuple[np.ndarray, np.ndarray]:
-    """`ids` are sorted. `odds` may be changed in place."""
-    at = ids.searchsorted(token)
-    if at == len(ids) or ids[at] != token:
-        ids, odds = np.concatenate([ids[:at], [token], ids[at:]]), np.concatenate([odds[:at], [0], odds[at:]])
-    odds[at] += odds.sum() * weight / (1 - weight)
-    return ids, odds
 
 
 def _spread(ids: np.ndarray, values: np.ndarray, size: int, fill: float = 0) -> np.ndarray:

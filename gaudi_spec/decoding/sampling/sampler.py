@@ -12,13 +12,10 @@ from gaudi_spec.runners.base import Runner, Window
 
 
 class Chain(Protocol):
-    """An assistant's drafts for some rows, which grow with each step of its runner."""
+    """A model's drafts in one branch for each of some rows, which grow with each step of its runner."""
 
-    def extend(self, windows: Sequence[Window]) -> int:
-        """Step, and draft a token for each row. Returns how many tokens each draft has gained.
-
-        A single window may end in guesses at the next drafts, and want their logits too. Each right one gains a token.
-        """
+    def extend(self, windows: Sequence[Window]) -> None:
+        """Step, and draft a token for each row."""
 
     def latest(self) -> list[int]:
         """Each row's last draft, for the next windows. A chain that keeps them on its device gives placeholders."""
@@ -37,11 +34,11 @@ class Sampler(Protocol):
     ) -> list[Iterator[Choice]]:
         """Step the target. `rows` and `drafts` belong to the windows that want logits, in their order.
 
-        Returns, for each row, the target's token at each position. Commit each before asking for the next.
+        Returns, for each row, the target's tokens down its tree. Commit each before asking for the next.
         With `run_ahead`, this round and the next are plain, so a device may go on without waiting for the host.
         """
 
-    def chain(self, rows: Sequence[Row], vocab_size: int | None, runner_ups: bool) -> Chain:
+    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> Chain:
         """`vocab_size` is the target's. None says that the ids are not its, so its noise and penalties do not apply."""
 
 

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.request import Choice, Request
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import graphs, host_sampler
@@ -103,7 +103,7 @@ def _judges_draft(queue: Queue, logits: np.ndarray, row: Row, line: int) -> bool
     """The draft is accepted by the table's first line, and rejected by its second."""
     token, table = int(logits[0].argmin()), np.full((2, logits.shape[1]), 1 / logits.shape[1], np.float32)
     table[:, token] = 0, 1
-    on_host = Draft("assistant", [token], drawn_from=[table[line]])
+    on_host = Draft([token], drawn_from=[table[line]], parents=[ROOT])
     on_device = replace(on_host, drawn_from=[Line(queue.send(table), line)])
     choosing = Choosing(queue, len(logits), [Verified(row, on_device, range(1))])
     choosing.launch(queue.send(logits), queue.upload(choosing.inputs))

@@ -14,7 +14,7 @@ GROUP_BYTES = GROUP + 12
 MAX_TAPS = 64
 MAX_EXPERTS = 4096
 MAX_CHOSEN = 32
-RECORDS = 16
+RECORDS = 32
 ROUTING_BYTES = MAX_TOKENS * MAX_CHOSEN * (8 + 12) + 4
 TOKEN_FIELDS = 6
 CACHE_LINE = 64
@@ -74,7 +74,7 @@ class Op(ctypes.Structure):
 
 
 class Pass(ctypes.Structure):
-    _fields_ = _fields("tokens groups routing panels", "listed count wanted block threads grain")
+    _fields_ = _fields("tokens groups routing panels", "listed count wanted block threads grain keeping")
 
 
 class Packing(ctypes.Structure):

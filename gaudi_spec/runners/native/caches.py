@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gaudi_spec.runners.base import MAX_DRAFTS, Window
+from gaudi_spec.runners.base import MAX_TREE_SIZE, Window
 from gaudi_spec.runners.checkpoints import CHECKPOINTS
 from gaudi_spec.runners.native.abi import MAX_TOKENS, PAGE, PANEL, RECORDS, Format, round_up
 from gaudi_spec.runners.row_memory import BLOCK
@@ -89,7 +89,7 @@ class ConvolutionInputs(Cache):
         return 4 * self.ring(capacity) * self.channels
 
     def ring(self, capacity: int) -> int:
-        return MAX_DRAFTS + self.taps - 1
+        return MAX_TREE_SIZE + self.taps - 1
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,7 @@ def mix(plan: Recorder, mixer: Mixer, layer: int, x: Buffer, out: Buffer, **how:
 def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
     at, size, width = plan.prefix(layer), mixer.head_size, mixer.heads * mixer.head_size
     owner = layer if mixer.kv_layer is None else mixer.kv_layer
-    # A runner-up's keys and values are in no cache, so their buffer has to last until every layer has read them.
-    lasting = any(other.kv_layer == owner for other in plan.model.layers)
-    qkv = Buffer(f"qkv of layer {owner}" if lasting else "qkv", width + 2 * mixer.kv_heads * size)
+    qkv = Buffer("qkv", width + 2 * mixer.kv_heads * size)
     queries = qkv if mixer.kv_layer is None else Buffer("queries", width)
     _project_heads(plan, mixer, at, x, queries)
 
@@ -44,7 +42,7 @@ def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
     mixed = Buffer("mixed", width)
     shape |= {"heads": mixer.heads, "window": window, "scale": mixer.scale, "cap": mixer.cap}
     sinks = plan.vector(at + mixer.sinks, mixer.heads) if mixer.sinks else None
-    plan.emit(Kind.ATTEND, queries, mixed, View(qkv, width), bias=sinks, **shape)
+    plan.emit(Kind.ATTEND, queries, mixed, bias=sinks, **shape)
 
     if mixer.channel_gates:
         gates = _every_nth_head(at + mixer.qkv[0], mixer, x, 2, 1)

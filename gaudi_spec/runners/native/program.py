@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.base import Path, Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Op, Pass
 from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.library import Library
@@ -62,7 +62,7 @@ class Program:
 
     def run(self, library: Library, windows: Sequence[Window]) -> np.ndarray:
         """The wanted logits, in as few passes as hold the windows' tokens."""
-        if len(windows) == 1 and not windows[0].runner_ups:
+        if len(windows) == 1:
             return self._run_one(library, windows[0])
         tokens, count = self._in_sequence(windows)
         logits, order = np.empty((count, self._ops[-1].outputs), np.float32), list[int]()
@@ -81,6 +81,11 @@ class Program:
         self._pass.count, self._pass.wanted, self._pass.block = len(tokens), wanted, block
         library.replay(self._ops, self._pass)
 
+    def keep(self, library: Library, paths: Sequence[Path]) -> None:
+        for row, start, drafts in paths:
+            self._tokens[0] = 0, row, start + len(drafts) - 1, 0, sum(1 << at for at in drafts), start
+            library.replay(self._ops, Pass(address(self._tokens), count=1, keeping=True))
+
     def multiply(self, library: Library, count: int, panels: np.ndarray | None) -> None:
         """For a plan that is one product: a pass that computes only these panels of its outputs, or all."""
         self._pass.panels, self._pass.listed = (None, 0) if panels is None else (address(panels), len(panels))
@@ -93,30 +98,22 @@ class Program:
 
     def _run_one(self, library: Library, window: Window) -> np.ndarray:
         """The usual step, which an assistant takes several times a round, needs no sorting."""
-        row, kept, shift, wanted = window.row, window.kept, self._long_angles * window.long, window.wanted
-        tokens = [(token, row, at, at + shift, 0, kept) for at, token in enumerate(window.tokens, window.start)]
+        tokens, wanted = self._tokens_of(window), window.wanted
         head, unwanted = self._ops[-1], len(tokens) - wanted
         head.out = address(logits := np.empty((wanted, head.outputs), np.float32))
         self.replay(library, tokens[unwanted:] + tokens[:unwanted], wanted)
         return logits
 
     def _in_sequence(self, windows: Sequence[Window]) -> tuple[list[_Token], int]:
-        """The tokens, and how many lines the logits have.
-
-        A runner-up goes before the token whose slot it borrows: a later pass might find the state past that slot.
-        """
-        tokens, lines = [], 0
+        """The tokens, and how many lines the logits have."""
+        tokens: list[_Token] = []
+        lines = 0
         for window in windows:
-            row, kept, shift = window.row, window.kept, self._long_angles * window.long
-            first = window.end - window.wanted
-            own = [
-                (lines + at - first if at >= first else _UNWANTED, (token, row, at, at + shift, 0, kept))
-                for at, token in enumerate(window.tokens, window.start)
-            ]
-            lines += window.wanted
-            if window.runner_ups:
-                numbered = enumerate(window.runner_ups, lines)
-                aside = [(line, (token, row, at, at + shift, 1, kept)) for line, (at, token) in numbered]
-                own, lines = sorted(aside + own, key=lambda token: token[1][2]), lines + len(aside)
-            tokens += own
+            own = [*[_UNWANTED] * (len(window.tokens) - window.wanted), *range(lines, lines := lines + window.wanted)]
+            tokens += zip(own, self._tokens_of(window), strict=True)
         return tokens, lines
+
+    def _tokens_of(self, window: Window) -> list[Token]:
+        row, kept, shift = window.row, window.kept, self._long_angles * window.long
+        places = zip(window.tokens, window.positions(), window.branches(), strict=True)
+        return [(token, row, at, at + shift, branch, kept) for token, at, branch in places]

@@ -8,7 +8,7 @@ import torch
 
 from gaudi_spec.errors import require
 from gaudi_spec.host.memory import require_memory
-from gaudi_spec.runners.base import Runner, Traits, Window
+from gaudi_spec.runners.base import MAX_TREE_SIZE, Path, Runner, Traits, Window
 from gaudi_spec.runners.native.abi import MAX_TOKENS, SCAN_BLOCK, Kind
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.library import Library, pool_lock
@@ -50,7 +50,7 @@ class NativeRunner(Runner):
             MAX_TOKENS,
             ragged=True,
             width_invariant=True,
-            runner_ups=True,
+            tree_size=MAX_TREE_SIZE,
             checkpoints=any(cache.forgets(model.max_context) for cache in self._caches),
             rope_switch=next((rope.switch for rope in ropes if rope.switch), None),
         )
@@ -85,6 +85,10 @@ class NativeRunner(Runner):
         with pool_lock:  # from the checks on, so that no other thread replaces the cache that they were made for
             return super().step(windows)
 
+    def keep(self, paths: Sequence[Path]) -> None:
+        with pool_lock:
+            super().keep(paths)
+
     def reusable(self, row: int, length: int) -> int:
         with pool_lock:
             return self._rows.reusable(row, length) if 0 <= row < self.rows else 0
@@ -105,6 +109,10 @@ class NativeRunner(Runner):
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._rows.copy_prefix(source, row, length)
+
+    def _keep(self, paths: Sequence[Path]) -> None:
+        assert self._program
+        self._program.keep(self._library, paths)
 
     def _release(self) -> None:
         self.rows = self.capacity = 0

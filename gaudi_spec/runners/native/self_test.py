@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, ROUTING_BYTES, Activation, Format, Kind, Op, Pass
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, DeltaState, KeysAndValues
@@ -13,7 +14,7 @@ from gaudi_spec.runners.native.levels import Levels
 from gaudi_spec.runners.native.library import Library
 
 _TOKENS, _INPUTS, _OUTPUTS, _HEAD = 9, 2 * GROUP, 21, 16
-_ASIDE = 5  # in the mixers' checks, a copy of this token stands aside in its slot
+_TWIN = 5  # in the mixers' checks, the tokens from the one before this on are a tree, where it has a twin as a sibling
 _CASES = (  # the format, the type that it is packed from, and the error allowed, relative to the result's size
     (Format.F32, torch.float32, 1e-5),
     (Format.F16, torch.float16, 1e-5),
@@ -95,11 +96,11 @@ def _mixes(
     library: Library, kinds: Sequence[Kind], cache: Cache, x: np.ndarray, other: int, expected: np.ndarray, **own: Any
 ) -> bool:
     """Runs operations of one head, whose other input starts at channel `other` of `x`."""
-    x, memory = np.concatenate([x, x[_ASIDE, None]]), np.zeros(cache.row_bytes(len(x)), np.uint8)
+    x, memory = np.concatenate([x, x[_TWIN, None]]), np.zeros(cache.row_bytes(len(x)), np.uint8)
     y = np.zeros((len(x), _HEAD), np.float32)
     own |= {"other": address(x[:, other:]), "other_stride": _INPUTS, "cache": address(memory), "ring": cache.ring(1)}
-    _run(library, [_op(kind, x, y, inputs=_HEAD, heads=1, kv_heads=1, **own) for kind in kinds], x, aside=[_ASIDE])
-    return _close(y[:-1], expected, 2e-3) and np.array_equal(y[-1], y[_ASIDE])
+    _run(library, [_op(kind, x, y, inputs=_HEAD, heads=1, kv_heads=1, **own) for kind in kinds], x, twin=True)
+    return _close(y[:-1], expected, 2e-3) and np.array_equal(y[-1], y[_TWIN])
 
 
 def _routes(library: Library, x: np.ndarray, experts: int = 5, chosen: int = 2) -> bool:
@@ -115,9 +116,11 @@ def _op(kind: Kind, x: np.ndarray, y: np.ndarray, scale: float = 1, **fields: An
     return Op(address(x), address(y), kind=kind, in_stride=x.shape[1], out_stride=y.shape[1], scale=scale, **fields)
 
 
-def _run(library: Library, ops: list[Op], x: np.ndarray, aside: Sequence[int] = ()) -> None:
-    places = [(slot, False) for slot in range(len(x) - len(aside))] + [(slot, True) for slot in aside]
-    tokens = np.array([(0, 0, slot, 0, is_aside, len(x) // 2) for slot, is_aside in places], np.int32)
+def _run(library: Library, ops: list[Op], x: np.ndarray, twin: bool = False) -> None:
+    parents = [*range(-1, len(x) - _TWIN - 1), 0] if twin else []
+    window = Window(0, 0, [0] * len(x), 0, parents=parents, drafts=len(parents))
+    places = zip(window.positions(), window.branches(), strict=True)
+    tokens = np.array([(0, 0, slot, 0, branch, window.kept) for slot, branch in places], np.int32)
     groups, routing = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8), np.zeros(ROUTING_BYTES, np.uint8)
     work = Pass(address(tokens), address(groups), address(routing), count=len(x), threads=1, grain=1)
     library.replay((Op * len(ops))(*ops), work)

@@ -92,6 +92,13 @@ class Buffer:
         stride = self.heads * self.cursor.slot_count
         self.lines.index_copy_(0, first + row * stride, self.lines.index_select(0, first + source * stride))
 
+    def move(self, rows: Tensor, sources: Tensor, slots: Tensor) -> None:
+        """All are [moves]. Each source is read before any slot is written."""
+        lanes = (rows * self.heads + torch.arange(self.heads, device=rows.device)[:, None]) * self.cursor.slot_count
+        self.lines.index_copy_(
+            0, (lanes + slots).reshape(-1), self.lines.index_select(0, (lanes + sources).reshape(-1))
+        )
+
     def _zero(self, like: Tensor) -> None:
         # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
         count = self.cursor.row_count * self.heads * self.cursor.slot_count
@@ -134,6 +141,10 @@ class SlotCache(Cache):
         """The rows are tensors, [1], so that one graph serves any two."""
         for buffer in self._all_buffers():
             buffer.copy_row(source, row, length)
+
+    def move(self, rows: Tensor, sources: Tensor, slots: Tensor) -> None:
+        for buffer in self._all_buffers():
+            buffer.move(rows, sources, slots)
 
     def layer(self, index: int) -> tuple[Buffer, Buffer]:
         if index not in self.buffers:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,25 @@ from gaudi_spec.models.config import attention_windows
 
 CHUNKED = "chunked_attention"
 _RECURRENT = ("linear_attention", "conv")
+
+
+class Trees(NamedTuple):
+    """The drafts of a step that has any with `Window.parents`."""
+
+    kept: Tensor  # [batch]
+    branches: Tensor  # [batch, width], as `Window.branches`
+
+    def places(self, slots: Tensor, span: int) -> tuple[Tensor, Tensor]:
+        """Each token's position, [batch, width], and the position at which it sees each slot, [batch, width, span].
+
+        The drafts that are not its ancestors lie in its future.
+        """
+        keys, kept, bits = torch.arange(span, device=slots.device), self.kept[:, None, None], self.branches[..., None]
+        drafted = (keys >= kept) & (bits > 0)
+        own = (bits >> (keys - kept).clamp(0, 30) & 1) * drafted
+        positions = kept - 1 + own.cumsum(-1)
+        keys = torch.where(drafted, torch.where(own > 0, positions, span), keys)
+        return torch.where(self.branches > 0, positions[..., -1], slots), keys
 
 
 class Masks:
@@ -22,7 +41,7 @@ class Masks:
         self._dtype = dtype
 
     def build(self, positions: Tensor, slots: Tensor) -> Any:
-        """Additive, [batch, 1, width, slots]. A model with several kinds of attention gets one for each."""
+        """Additive, [batch, 1, width, slots], from the slots' positions. Each kind of attention gets its own."""
         masks = {kind: self._mask(kind, positions[:, None, :, None], slots) for kind in self.windows}
         return {**masks, **self._unmasked} if len(masks) > 1 else next(iter(masks.values()))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners import tape as tapes
-from gaudi_spec.runners.base import Pass, Runner, Traits, Window
+from gaudi_spec.runners.base import Pass, Path, Runner, Traits, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.history import History, RecurrentHistory
 from gaudi_spec.runners.torch.launch import Launcher
@@ -21,6 +21,8 @@ from gaudi_spec.runners.torch.row_memory import TorchRowMemory
 from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, SPARE, FixedShapes, Shape, Shapes, round_up, slots_for
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.taped_step import TapedStep, pack
+
+_OPENED = 24  # the drafts that an assistant reads over several steps: as many as a tape's floats have bits
 
 
 class TorchRunner(Runner):
@@ -60,8 +62,13 @@ class TorchRunner(Runner):
 
         self._launcher = launcher(taped)
         self._launcher.flush()
+        # Where shapes are compiled, trees would double them. Recurrent layers here read their windows as chains.
+        branches = self._launcher.shapes is Shapes and not step.cache.recurrence
         self.traits = replace(
-            self.traits, accelerator=self._launcher.accelerator, reads_capacity=self._launcher.shapes is FixedShapes
+            self.traits,
+            accelerator=self._launcher.accelerator,
+            reads_capacity=self._launcher.shapes is FixedShapes,
+            tree_size=(_OPENED if assistant else NARROW - 1) if branches else 0,
         )
         self.description = f"{self.precision}, {self._launcher.description}"
 
@@ -166,6 +173,11 @@ class TorchRunner(Runner):
                 parts |= zip(rows, logits.split(wanted), strict=True)
         return torch.cat([torch.empty(0, self.vocab_size), *(parts[window.row] for window in windows if window.wanted)])
 
+    @torch.no_grad()
+    def _keep(self, paths: Sequence[Path]) -> None:
+        moves = [(row, start + at, start + depth) for row, start, drafts in paths for depth, at in enumerate(drafts)]
+        self.module.cache.move(*self._launcher.send(np.array(moves, np.int64)).T)
+
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._history.copy(source, row, length)
         self._copy_slots(source, row, length)
@@ -183,7 +195,8 @@ class TorchRunner(Runner):
             width = len(window.tokens)
             widest, wanted = width if width > widest else widest, wanted + window.wanted
             ends.append(window.start + width)
-        return self._shapes.tighten(self._shapes.fit(len(windows), widest, wanted, max(ends)), ends)
+        shape = self._shapes.tighten(self._shapes.fit(len(windows), widest, wanted, max(ends)), ends)
+        return shape._replace(tree=True) if self.traits.tree_size and any(one.parents for one in windows) else shape
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)

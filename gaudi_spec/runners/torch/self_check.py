@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gaudi_spec.runners import tape as tapes
-from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.base import Path, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.experts import fix_expert_shapes
 from gaudi_spec.runners.torch.families import adapt_attention
@@ -102,6 +102,25 @@ def self_check(runner: TorchRunner) -> Verdict:
         read([singles[0], singles[0]._replace(row=1)])
     runner.release()
     return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
+
+
+@torch.no_grad()
+def reads_trees(runner: TorchRunner) -> bool:
+    """Whether a draft that is stored far from its position gives a chain's logits. Leaves the runner no cache.
+
+    It does not in a model that takes its keys' positions from their order.
+    """
+    tokens = random.Random(0).choices(range(runner.vocab_size // 8, runner.vocab_size // 2), k=22)
+    text, others, branch = tokens[:5], tokens[5:16], tokens[-3:]
+    runner.reserve(1, 32)
+    chain = runner.step([Window(0, 0, text + branch, 3)])
+    parents = [-1] * (len(others) + 1) + [len(others)]
+    runner.step([Window(0, 0, text, 0)])
+    tree = runner.step([Window(0, len(text), others + branch[:2], 2, parents=parents, drafts=len(parents))])
+    runner.keep([Path(0, len(text), [len(others), len(others) + 1])])
+    after = runner.step([Window(0, len(text) + 2, branch[2:], 1)])
+    runner.release()
+    return float(distances(torch.cat([tree, after]), chain).max()) <= TOLERANCES[runner.precision] / 4
 
 
 @torch.no_grad()

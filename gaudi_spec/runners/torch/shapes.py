@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     picks: int  # positions that get logits
     span: int  # slots that attention reads for each lane
     paged: bool = False  # the lanes share those slots out by their lengths
+    tree: bool = False  # its inputs end with each token's branch
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -103,7 +104,7 @@ class FixedShapes(Shapes):
 
     @cached_property
     def _forms_with_room(self) -> dict[int, list[tuple[int, int, int]]]:
-        """By the number of windows. The pacer asks for many sizes in each round."""
+        """By the number of windows. The planner asks for many sizes in each round."""
         return {count: [form for form in self._forms if form[0] >= count] for count in range(self.rows + 1)}
 
     @cached_property

@@ -13,7 +13,7 @@ from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.config import caps_attention, max_context
 from gaudi_spec.runners.torch.cache import Buffer, SlotCache
 from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
-from gaudi_spec.runners.torch.masks import Masks
+from gaudi_spec.runners.torch.masks import Masks, Trees
 from gaudi_spec.runners.torch.pages import Pages, attention_layers, register_pages
 from gaudi_spec.runners.torch.rope import SwitchedRope, settle_ropes
 from gaudi_spec.runners.torch.shapes import slots_for
@@ -97,6 +97,7 @@ class Step(SlotStep):
         is_long: Tensor | None,
         span: int,
         paged: bool = False,
+        trees: Trees | None = None,
     ) -> Tensor:
         """Logits, float32 [picks, vocabulary].
 
@@ -114,6 +115,9 @@ class Step(SlotStep):
                 rope.is_long = is_long
         if pages:
             mask = self.attention_mask(positions.index_select(0, pages.lanes), pages.slots[:, None, None])
+        elif trees:
+            positions, keys = trees.places(positions, span)
+            mask = self.attention_mask(positions, keys[:, None])
         else:
             mask = self.attention_mask(positions, torch.arange(span, device=slots.device))
         logits = self._call_model(tokens.reshape(slots.shape), positions, mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from gaudi_spec.runners import tape as tapes
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.torch.masks import Trees
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import SlotStep
 
@@ -37,6 +39,11 @@ def pack(windows: Sequence[Window], shape: Shape, notes: Sequence[int] = (), idl
         picks += (end - 1,) if wanted == 1 else range(end - wanted, end)
     picks += [0] * (shape.picks - len(picks))
     numbers = [*rows, *starts, *lengths, *noted, *picks, *tokens]
+    if shape.tree:
+        trees = [[0] * (1 + width) for _ in rows]
+        for window in windows:
+            trees[lanes[window.row]][: 1 + len(window.tokens)] = window.kept, *window.branches()
+        numbers += chain(*trees)
     return np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)
 
 
@@ -55,9 +62,13 @@ class TapedStep(nn.Module):
 
         There, placeholders stand for cells of this tape's record, or of `drafted`'s if that is blank.
         """
-        batch, width, picks, span, paged = shape
+        batch, width, picks, span, paged, tree = shape
         count = 4 * batch + picks + batch * width
         inputs = tapes.read(tape, count)
+        step = partial(self.step, paged=True) if paged else self.step
+        if tree:
+            trees = tapes.read(tape, count := count + batch * (1 + width))[len(inputs) :].long().view(batch, -1)
+            step = partial(step, trees=Trees(trees[:, 0], trees[:, 1:]))
         rows, starts, lengths, notes, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
         tokens = inputs[4 * batch + picks :]
         if drafted is not None:
@@ -66,7 +77,6 @@ class TapedStep(nn.Module):
         columns = torch.arange(width, device=tape.device)
         padding = self.step.cache.cursor.slot_count - width  # the row's last slots, which are spare
         slots = torch.where(columns < lengths[:, None], starts[:, None], padding) + columns
-        step = partial(self.step, paged=True) if paged else self.step
         logits = step(tokens.long(), slots, rows, wanted, notes, span)
         if out is None:
             return logits

@@ -58,7 +58,7 @@ class Worker:
         self._submitted = threading.Event()
         self.stopped = False
         engine.reserve(1, capacity)
-        # The first steps page the weights in, and teach the pacer what steps cost. Neither side should pay for that.
+        # The first steps page the weights in, and teach the planner what steps cost. Neither side should pay for that.
         engine.generate([0], max_new_tokens=12, ignore_eos=True, prompt_lookup=True)
 
     def submit(self, comparison: Comparison) -> None:

@@ -116,7 +116,7 @@ def test_in_plain_rounds_the_card_has_the_next_step_while_the_host_commits(model
     assert [clock.card_free > clock.now() for _ in tokens] == [False, *[True] * 6, False]
 
 
-def test_the_pacer_is_told_of_every_graph_that_is_made_in_an_answer(models):
+def test_the_planner_is_told_of_every_graph_that_is_made_in_an_answer(models):
     engine = models[0]
     with engine.session(2, 256) as loop:
         loop.submit(

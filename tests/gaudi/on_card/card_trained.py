@@ -81,7 +81,7 @@ def test_many_rows_get_shorter_blocks(pair, no_warm_up):
     with load(*names) as engine:
         got, drafts = drafts_of(engine, prompts, batch_size=32, max_new_tokens=6)
     assert got == drafts_of(on_host(*names), prompts, batch_size=32, max_new_tokens=6, num_assistant_tokens=0)[0]
-    assert max(len(draft.tokens) for draft in drafts.values()) == 3
+    assert max(len(draft) for draft in drafts.values()) == 3
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
@@ -106,4 +106,4 @@ def test_a_drafter_stays_in_bf16_beside_an_fp8_target(checkpoint, generate, tmp_
     with load(target, random_drafter(tmp_path / "drafter", "dflash", model.config), bf16=True) as engine:
         assert (engine.target.precision, engine.assistant.precision) == ("float8", "bfloat16")
         (drafted, drafts), (plain, _) = (drafts_of(engine, PROMPTS[:1], num_assistant_tokens=count) for count in (4, 0))
-        assert drafted == plain and all(0 < draft.evidence[0] <= 1 for draft in drafts.values()) and drafts
+        assert drafted == plain and max(map(len, drafts.values())) == 4

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import gaudi_spec
+from gaudi_spec.runners.base import Path as KeptPath
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, TOKEN_FIELDS, Format, Kind
 from gaudi_spec.runners.native.arena import address
@@ -48,6 +49,9 @@ class Recorder:
         self.calls.append(Call(f"packing {self.label}", message, packed.tobytes(), 0))
 
     def replay(self, ops, work):
+        if work.keeping:  # it has no result but the cache, which the next step reads
+            self.record(ops, work, [(work.tokens, 4 * TOKEN_FIELDS), *self.arrays])
+            return
         last = ops[-1]
         result = (last.out, 4 * last.out_stride * (work.wanted if last.wanted_only else work.count))
         arrays = [result, (work.tokens, 4 * TOKEN_FIELDS * work.count), *(self.arrays or _product_arrays(last, work))]
@@ -97,10 +101,11 @@ def record_calls():
             runner._library, recorder.arrays = recorder, [*weights, *map(_span, runner._program._memory)]
             last_id, long = runner.vocab_size - 1, bool(runner.traits.rope_switch)
             runner.step([Window(1, 0, text(64), 0, long)])
-            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [(64, 5), (126, last_id)], 2)])
-            runner.step([Window(1, 127, [last_id], 1, long)])
+            runner.step([Window(0, 0, text(7), 7), Window(1, 64, text(63), 3, long, [-1, -1, 1, 0, 2], 5)])
+            runner.keep([KeptPath(1, 122, [1, 2, 4])])
+            runner.step([Window(1, 125, [5, 6, last_id], 1, long)])
             if sliding:  # around the ring
-                runner.step([Window(1, 128, text(9), 2, runner_ups=[(128, 5)])])
+                runner.step([Window(1, 128, text(9), 2, parents=[-1, -1], drafts=2)])
     _record_drafters(recorder)
     return recorder.calls
 

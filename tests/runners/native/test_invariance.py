@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.base import Path, Window
 from tests.runners.native.rig import build, read, start, text
 from tests.support.families import NEW_FAMILIES
+from tests.support.trees import read_trees
 
 PRECISIONS = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "none")]
 PRECISIONS += [(torch.float32, "int8"), (torch.float32, "int4")]
@@ -48,25 +49,31 @@ def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 @pytest.mark.parametrize("name", EVERY_PART)
-@pytest.mark.parametrize("first", [0, 60], ids=["at the start", "across a page's edge"])
-def test_a_second_choice_gets_the_logits_of_its_own_text_and_leaves_no_trace(name, quantize, first):
-    model, ids = build(name), text(first + 12)
-    alone, runner = start(model, quantize), start(model, quantize, threads=3, rows=2)
-    seconds = [(first + depth, token) for depth, token in [(0, 9), (1, 9), (3, 7), (4, 8), (4, 9), (7, 1)]]
-    expected = [read(alone, [*ids[:slot], token])[-1:] for slot, token in seconds]
-    straight = read(alone, ids)
-    for beside, drafts in [(1, 7), (57, 0), (60, 3)]:  # a wide neighbour spreads the window over two passes
-        read(runner, text(9, seed=1) if not first else ids[:first])
-        window = Window(0, first, ids[first : first + 8], 6, runner_ups=seconds, drafts=drafts)
-        logits = runner.step([Window(1, 0, text(beside), 0), window])
-        assert torch.equal(logits, torch.cat([straight[first + 2 : first + 8], *expected]))
-        assert torch.equal(read(runner, ids, begin=first + 8), straight[first + 8 :])
+def test_a_node_of_a_tree_gets_the_logits_of_its_own_text_and_only_the_kept_path_leaves_a_trace(name, quantize):
+    """Three rows' trees take two passes, cross the edges of pages, and go around a sliding layer's ring."""
+    model, texts = build(name), [text(length, seed) for seed, length in enumerate((200, 137, 65))]
+    alone, runner = start(model, quantize, capacity=1024), start(model, quantize, threads=3, rows=3, capacity=1024)
+    known = {tuple(ids[:end]): line for ids in texts for end, line in enumerate(read(alone, ids), 1)}
+
+    def logits_after(ids):
+        return known[tuple(ids)] if tuple(ids) in known else read(alone, ids)[-1]
+
+    def same(got, expected):
+        assert torch.equal(got, expected)
+
+    read_trees(runner, texts, random.Random(name + quantize), [0, 0, 0], logits_after, same)
 
 
-@pytest.mark.parametrize("second", [(1, 5), (4, 5), (2, -1), (2, 10**6)])
-def test_a_second_choice_outside_its_window_or_the_vocabulary_is_refused(second):
-    with pytest.raises(ValueError, match=r"runner-up|vocabulary"):
-        start(build("smollm2")).step([Window(0, 2, [1, 2], 1, runner_ups=[second])])
+@pytest.mark.parametrize(("parents", "drafts"), [([-1, 1], 2), ([-1, -2], 2), ([-1], 2), ([-1] * 32, 32)])
+def test_a_window_that_is_no_tree_is_refused(parents, drafts):
+    with pytest.raises(ValueError, match="draft"):
+        start(build("smollm2")).step([Window(0, 0, [1] * 40, 1, parents=parents, drafts=drafts)])
+
+
+@pytest.mark.parametrize("path", [Path(1, 3, [2]), Path(0, -1, [2]), Path(0, 10**6, [2]), Path(0, 3, [31])])
+def test_a_path_outside_the_cache_is_refused(path):
+    with pytest.raises(ValueError, match="cannot hold"):
+        start(build("smollm2")).keep([path])
 
 
 def test_long_rope_follows_each_window_alone():

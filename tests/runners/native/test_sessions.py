@@ -112,7 +112,7 @@ def _save_gguf(folder, family):
 
 
 def _with_cheap_drafts(loaded, other_tokenizer):
-    """On a clock by which the target is dear, so that the pacer drafts, tries runner-ups, and repeats its choices."""
+    """On a clock by which the target is dear, so that the planner grows trees, and repeats its choices."""
     now = 0.0
 
     def clock():
@@ -122,7 +122,7 @@ def _with_cheap_drafts(loaded, other_tokenizer):
 
     def timed(step, seconds, windows):
         nonlocal now
-        now += seconds * max(1, sum(len(window.tokens) + len(window.runner_ups) for window in windows) / 8)
+        now += seconds * max(1, sum(len(window.tokens) for window in windows) / 8)
         return step(windows)
 
     for runner, seconds in ((loaded.target, 1), (loaded.assistant, 0.15)):
@@ -164,6 +164,7 @@ def _settings(dice):
         **dice.choice(shaping),
         "max_new_tokens": dice.choice([1, 12, 30, 100, 200]),
         "num_assistant_tokens": dice.choice([*[None] * 10, *[1, 2, 3] * 3, 0, 4, 7, 15]),
+        "tree_size": dice.choice([None, None, 3, 9, 31]),
         "prompt_lookup": dice.choice([None, None, False]),
         "past_answers": dice.choice([None, True, False]),
         "logprobs": dice.choice([None, None, 0, 2]),

@@ -1,10 +1,13 @@
-/* Attention over the KV cache. The input is a token's query heads; the other input is its key heads, then its value
-   heads. A bias is a sink for each head: a score that takes its share of the softmax, and has no value.
+/* Attention over the KV cache. The input is a token's query heads. What is stored is the other input: its key heads,
+   then its value heads. A bias is a sink for each head: a score that takes its share of the softmax, and has no value.
 
    A layer's cache is [rows][kv_heads][pages]. A page holds keys as panels of slots, [PAGE / PANEL][channels][PANEL],
    then values as panels of channels, [channels / PANEL][PAGE][PANEL]. So both products are the matrix kernel's, and
    a head's past is one stream. Softmax is updated page by page, and a slot that a query cannot see adds an exact
-   zero: the result does not depend on which queries share a tile. So a sliding layer's pages can be a ring. */
+   zero: the result does not depend on which queries share a tile. So a sliding layer's pages can be a ring.
+
+   A tree's drafts share tiles too. A query's scores are brought from its ancestors' cells to their slots for the
+   softmax, and the weights go back to the cells. Those are in the slots' order, so every sum is that of a chain. */
 #pragma once
 
 #include <float.h>
@@ -16,9 +19,18 @@ INLINE size_t panel_bytes(Format format, int inputs) { return inputs * PANEL * f
 INLINE int padded_head(const Op *op) { return round_up(op->inputs, PANEL); }
 INLINE size_t key_bytes(const Op *op) { return PAGE * padded_head(op) * float_bytes(op->format); }
 
-INLINE char *find_page(const Call *call, int row, int kv_head, int slot) {
-    size_t head = (size_t)row * call->op->kv_heads + kv_head;
-    return (char *)call->op->cache + (head * call->op->ring + slot / PAGE % call->op->ring) * 2 * key_bytes(call->op);
+INLINE char *find_page(const Op *op, int row, int kv_head, int cell) {
+    size_t head = (size_t)row * op->kv_heads + kv_head;
+    return (char *)op->cache + (head * op->ring + cell / PAGE % op->ring) * 2 * key_bytes(op);
+}
+
+/* Where in its page a cell has this channel. */
+INLINE size_t key_offset(const Op *op, Format format, int cell, int channel) {
+    return ((cell % PAGE / PANEL * padded_head(op) + channel) * PANEL + cell % PANEL) * float_bytes(format);
+}
+
+INLINE size_t value_offset(const Op *op, Format format, int cell, int channel) {
+    return key_bytes(op) + ((channel / PANEL * PAGE + cell % PAGE) * PANEL + channel % PANEL) * float_bytes(format);
 }
 
 /* The cache holds only finite numbers, so that a zero weight always cancels one. */
@@ -26,40 +38,50 @@ INLINE void store_finite(Format format, void *to, vf x) {
     format == F32 ? store(to, clamp(x, -FLT_MAX, FLT_MAX)) : store_f16(to, clamp(x, -F16_MAX, F16_MAX));
 }
 
-INLINE void store_head_as(Format format, const Call *call, int t, int head, char *page) {
+INLINE void store_head(Format format, const Call *call, int t, int head) {
     const Op *op = call->op;
-    size_t size = float_bytes(format), slot = call->pass->tokens[t].slot % PAGE;
+    Token token = call->pass->tokens[t];
+    int cell = own_cell(token);
+    size_t size = float_bytes(format);
     const float *key = op->other + (size_t)t * op->other_stride + head * op->inputs;
     const float *value = key + op->kv_heads * op->inputs;
-    char *values = page + key_bytes(op);
-    char *keys = page + slot / PANEL * panel_bytes(format, padded_head(op)) + slot % PANEL * size;
+    char *page = find_page(op, token.row, head, cell), *keys = page + key_offset(op, format, cell, 0);
     for (int at = 0; at < op->inputs; at += LANES) {
         char lanes[sizeof(vf)];
         int left = op->inputs - at;
         store_finite(format, lanes, load_some(key + at, left));
         for (int i = 0; i < min(LANES, left); i++) memcpy(keys + (at + i) * PANEL * size, lanes + i * size, size);
-        char *to = values + ((at / PANEL * PAGE + slot) * PANEL + at % PANEL) * size;
-        store_finite(format, to, load_some(value + at, left));
+        store_finite(format, page + value_offset(op, format, cell, at), load_some(value + at, left));
     }
-}
-
-static void store_head(const Call *call, int t, int head, char *page) {
-    call->op->format == F32 ? store_head_as(F32, call, t, head, page) : store_head_as(F16, call, t, head, page);
 }
 
 static void store_heads(const void *context, int begin, int end) {
     const Call *call = context;
-    const Token *tokens = call->pass->tokens;
     for (int head = begin; head < end; head++)
         for (int t = 0; t < call->count; t++)
-            if (!tokens[t].aside) store_head(call, t, head, find_page(call, tokens[t].row, head, tokens[t].slot));
+            call->op->format == F32 ? store_head(F32, call, t, head) : store_head(F16, call, t, head);
+}
+
+INLINE void move_heads(Format format, const Op *op, int row, int from, int to) {
+    size_t size = float_bytes(format);
+    for (int head = 0; head < op->kv_heads; head++) {
+        const char *source = find_page(op, row, head, from), *key = source + key_offset(op, format, from, 0);
+        char *page = find_page(op, row, head, to), *place = page + key_offset(op, format, to, 0);
+        for (int at = 0; at < op->inputs; at++) memcpy(place + at * PANEL * size, key + at * PANEL * size, size);
+        for (int at = 0; at < op->inputs; at += PANEL)
+            memcpy(page + value_offset(op, format, to, at), source + value_offset(op, format, from, at), PANEL * size);
+    }
+}
+
+static void move_keys_and_values(const Op *op, int row, int from, int to) {
+    op->format == F32 ? move_heads(F32, op, row, from, to) : move_heads(F16, op, row, from, to);
 }
 
 static void store_in_cache(const Call *call) {
     share_call(store_heads, call, call->pass, call->op->kv_heads, (int64_t)256 * call->op->inputs * call->count);
 }
 
-/* A tile of queries is some consecutive tokens of a row, times some of the heads that share a key head. */
+/* A tile of queries is some tokens of a row with consecutive cells, times some of the heads that share a key head. */
 typedef struct {
     Call call;
     int starts[MAX_TOKENS + 1]; /* of the runs of tokens */
@@ -70,6 +92,7 @@ typedef struct {
     int first, last;  /* the slots that it sees */
     float top, total; /* its highest score so far, and the sum of the weights relative to that */
     float *out;
+    Token token;
 } Query;
 
 INLINE int first_visible(const Op *op, Token token) {
@@ -108,35 +131,63 @@ INLINE void multiply_cached(const Op *op, int count, const char *data, int panel
     multiply_tile(op->format, count, product);
 }
 
-/* `last_page`, if given, is read in place of the page that holds the last slot. */
-static void attend_tile(const Call *call, int row, int kv_head, Query *queries, int count, const float *x,
-                        const char *last_page) {
+/* Of the page from `start`, the slots of the query's branch that it sees, and their cells: both from that start. */
+INLINE int list_branch(const Query *query, int start, int *slots, int *cells) {
+    int count = 0, slot = query->token.kept, last = min(query->last, start + PAGE - 1);
+    for (uint32_t bits = query->token.branch; bits && slot <= last; bits &= bits - 1, slot++) {
+        if (slot < max(query->first, start)) continue;
+        slots[count] = slot - start;
+        cells[count++] = query->token.kept + __builtin_ctz(bits) - start;
+    }
+    return count;
+}
+
+static void attend_tile(const Op *op, int kv_head, Query *queries, int count, const float *x) {
     enum { STEP = SPAN * PANEL };
-    const Op *op = call->op;
-    int first = queries[0].first, last = queries[count - 1].last, size = padded_head(op), width = round_up(size, STEP);
+    int first = queries[0].first, last = 0, size = padded_head(op), width = round_up(size, STEP);
+    for (int q = 0; q < count; q++) first = min(first, queries[q].first), last = max(last, queries[q].last);
     size_t key_panel = panel_bytes(op->format, size), value_panel = panel_bytes(op->format, PAGE);
-    _Alignas(LINE) float mixed[TILE * MAX_HEAD], scores[TILE][PAGE];
-    Product by_keys = {.inputs = size, .x = x, .stride = size, .sums_stride = PAGE, .ahead = ahead.past};
-    Product by_values = {.stride = PAGE, .sums_stride = width, .ahead = ahead.past};
+    _Alignas(LINE) float mixed[TILE * MAX_HEAD], scores[TILE][2 * PAGE]; /* a page's cells may reach into the next */
+    Product by_keys = {.inputs = size, .x = x, .stride = size, .sums_stride = 2 * PAGE, .ahead = ahead.past};
+    Product by_values = {.stride = 2 * PAGE, .sums_stride = width, .ahead = ahead.past};
     memset(mixed, 0, count * width * sizeof(float));
 
     for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
-        const char *page = last_page && last < start + PAGE ? last_page : find_page(call, row, kv_head, start);
         int begin = max(first - start, 0) / STEP * STEP, end = min(round_up(last - start + 1, SLICE), PAGE);
-        memset(scores, 0, count * sizeof *scores);
-        for (int at = begin; at < end; at += STEP) {
+        int slots[TILE][32], cells[TILE][32], depths[TILE], reach = end;
+        for (int q = 0; q < count; q++) {
+            depths[q] = list_branch(&queries[q], start, slots[q], cells[q]);
+            if (depths[q]) reach = max(reach, round_up(cells[q][depths[q] - 1] + 1, SLICE));
+        }
+        const char *pages[2] = {find_page(op, queries->token.row, kv_head, start)};
+        if (reach > PAGE) pages[1] = find_page(op, queries->token.row, kv_head, start + PAGE);
+        for (int q = 0; q < count; q++) {
+            memset(scores[q], 0, PAGE * sizeof(float));
+            if (reach > PAGE) memset(scores[q] + PAGE, 0, PAGE * sizeof(float));
+        }
+        for (int at = begin; at < reach; at += STEP) {
             by_keys.sums = scores[0] + at;
-            multiply_cached(op, count, page + at / PANEL * key_panel, SPAN, key_panel, &by_keys);
+            multiply_cached(op, count, pages[at / PAGE] + at % PAGE / PANEL * key_panel, SPAN, key_panel, &by_keys);
         }
         for (int q = 0; q < count; q++) {
-            float shrink = weigh(&queries[q], op->cap, scores[q], start, begin, end), *sums = mixed + q * width;
+            float *own = scores[q], *sums = mixed + q * width;
+            for (int i = 0; i < depths[q]; i++) own[slots[q][i]] = own[cells[q][i]];
+            float shrink = weigh(&queries[q], op->cap, own, start, begin, end);
+            for (int at = end; at < reach; at++) own[at] = 0;
+            for (int i = depths[q] - 1; i >= 0; i--) {
+                float weight = own[slots[q][i]];
+                own[slots[q][i]] = 0;
+                own[cells[q][i]] = weight;
+            }
             for (int at = 0; shrink != 1 && at < size; at += LANES) store(sums + at, load(sums + at) * shrink);
         }
-        by_values.inputs = end - begin, by_values.x = scores[0] + begin;
-        for (int at = 0; at < size; at += STEP) {
-            const char *values = page + key_bytes(op) + at / PANEL * value_panel + panel_bytes(op->format, begin);
-            by_values.sums = mixed + at;
-            multiply_cached(op, count, values, (size - at) / PANEL, value_panel, &by_values);
+        for (int from = begin; from < reach; from = from / PAGE * PAGE + PAGE) {
+            const char *values = pages[from / PAGE] + key_bytes(op) + panel_bytes(op->format, from % PAGE);
+            by_values.inputs = min(reach, from / PAGE * PAGE + PAGE) - from, by_values.x = scores[0] + from;
+            for (int at = 0; at < size; at += STEP, values += SPAN * value_panel) {
+                by_values.sums = mixed + at;
+                multiply_cached(op, count, values, (size - at) / PANEL, value_panel, &by_values);
+            }
         }
     }
     for (int q = 0; q < count; q++) {
@@ -144,16 +195,6 @@ static void attend_tile(const Call *call, int row, int kv_head, Query *queries, 
         for (int at = 0; at < op->inputs; at += LANES)
             store_some(queries[q].out + at, load(mixed + q * width + at) * share, op->inputs - at);
     }
-}
-
-/* A token aside is stored in a copy of its page, so that its sums are those of a token in the cache, bit for bit. */
-__attribute__((noinline)) static void attend_aside(const Call *call, int t, int kv_head, Query *queries, int count,
-                                                   const float *x) {
-    Token token = call->pass->tokens[t];
-    _Alignas(LINE) char page[2 * key_bytes(call->op)];
-    memcpy(page, find_page(call, token.row, kv_head, token.slot), sizeof page);
-    store_head(call, t, kv_head, page);
-    attend_tile(call, token.row, kv_head, queries, count, x, page);
 }
 
 static void attend_tiles(const void *context, int begin, int end) {
@@ -174,12 +215,10 @@ static void attend_tiles(const void *context, int begin, int end) {
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out};
+                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out, tokens[t]};
             }
         }
-        int first = tiling->starts[run];
-        if (tokens[first].aside) attend_aside(&tiling->call, first, kv_head, queries, count, x);
-        else attend_tile(&tiling->call, tokens[first].row, kv_head, queries, count, x, NULL);
+        attend_tile(op, kv_head, queries, count, x);
     }
 }
 
@@ -190,8 +229,7 @@ static void attend(const Call *call) {
     Tiling tiling = {.call = *call, .head_tiles = divide_up(sharing, TILE)};
     int64_t cost = 0;
     for (int t = 0; t < call->count; t++) {
-        int follows = t && tokens[t].row == tokens[t - 1].row && tokens[t].slot == tokens[t - 1].slot + 1;
-        follows = follows && !tokens[t].aside && !tokens[t - 1].aside;
+        int follows = t && tokens[t].row == tokens[t - 1].row && own_cell(tokens[t]) == own_cell(tokens[t - 1]) + 1;
         if (!follows || t - tiling.starts[tiling.runs - 1] == longest) tiling.starts[tiling.runs++] = t;
         cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t]) + PANEL);
     }

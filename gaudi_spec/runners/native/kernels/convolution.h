@@ -1,6 +1,6 @@
 /* A causal convolution of each channel by itself. The weights are [window][channels], the oldest tap first.
 
-   The cache is [rows][ring][channels]: the inputs by slot, so that a rejected draft's is simply overwritten. */
+   The cache is [rows][ring][channels]: the inputs by cell, so that a rejected draft's is simply overwritten. */
 #pragma once
 
 #include "pool.h"
@@ -18,21 +18,27 @@ static void convolve_blocks(const void *context, int begin, int end) {
         size_t t = sequence->order[i];
         Token token = sequence->call.pass->tokens[t];
         float *ring = (float *)op->cache + (size_t)token.row * op->ring * channels;
-        float *own = ring + token.slot % op->ring * channels, *out = op->out + t * op->out_stride;
+        float *own = ring + own_cell(token) % op->ring * channels, *out = op->out + t * op->out_stride;
         const float *inputs[MAX_TAPS], *in = op->in + t * op->in_stride, *weights = op->weights;
         int oldest = max(taps - 1 - token.slot, 0); /* the taps before it fall before the text */
         for (int tap = oldest; tap < taps - 1; tap++)
-            inputs[tap] = ring + (token.slot - (taps - 1 - tap)) % op->ring * channels;
+            inputs[tap] = ring + cell_of(token, token.slot - (taps - 1 - tap)) % op->ring * channels;
         inputs[taps - 1] = in;
         for (int at = begin * CHANNEL_BLOCK; at < last; at += LANES) {
             int left = last - at;
             vf sum = op->bias ? load_some(op->bias + at, left) : splat(0);
             for (int tap = oldest; tap < taps; tap++)
                 sum = fused(load_some(weights + tap * channels + at, left), load_some(inputs[tap] + at, left), sum);
-            if (!token.aside) store_some(own + at, load_some(in + at, left), left);
+            store_some(own + at, load_some(in + at, left), left);
             store_some(out + at, activate(op->activation, sum, op->cap), left);
         }
     }
+}
+
+static void move_convolution_input(const Op *op, int row, int from, int to) {
+    size_t channels = op->inputs;
+    float *ring = (float *)op->cache + (size_t)row * op->ring * channels;
+    memcpy(ring + to % op->ring * channels, ring + from % op->ring * channels, channels * sizeof(float));
 }
 
 static void convolve(const Call *call) {

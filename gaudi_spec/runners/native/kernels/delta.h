@@ -8,6 +8,7 @@
    That last step cannot be undone. So a token only leaves a record (k, u, decay), which is folded into S when the
    next token needs it: in place if the token is kept, and in a scratch copy while it is a draft. A draft that proves
    right is folded again in a later pass, by the same operations, so S has the same bits however the text was read.
+   In a tree, a token that does not go on from the scratch copy makes it anew, from the records of its ancestors.
 
    The columns of S do not interact. A strip of PANEL of them stays in the first cache for all of a row's tokens. */
 #pragma once
@@ -20,7 +21,7 @@
 
 typedef float Sums[PANEL];
 
-/* One value head of one row. Records are a ring, by slot. */
+/* One value head of one row. Records are a ring, by cell. */
 typedef struct {
     int32_t folded, unused[PANEL - 1]; /* the slots that S holds */
     float decays[RECORDS];
@@ -37,7 +38,7 @@ typedef struct {
     const float *query, *key, *value;
     float *out;
     float decay, beta, overlap;
-    int slot, aside;
+    Token token;
 } Reader;
 
 INLINE size_t strip_floats(const Op *op) { return (size_t)(op->inputs + RECORDS) * PANEL; }
@@ -72,33 +73,36 @@ INLINE void sweep(int size, const float *from, float *to, const Record *record, 
     }
 }
 
+/* The readers have consecutive cells. */
 static void walk_strip(const Op *op, State *state, int strip, const Reader *readers, int count, int kept) {
-    int size = op->inputs, first = readers[0].slot, done = state->folded;
+    int size = op->inputs, first = own_cell(readers[0].token), done = state->folded;
     float *saved = state->rest + RECORDS * size + strip * strip_floats(op), *updates = saved + size * PANEL;
     _Alignas(LINE) float scratch[MAX_HEAD * PANEL];
     _Alignas(LINE) Sums found[2];
     if (!first) memset(saved, 0, size * sizeof(Sums));
     float *current = saved; /* it holds `done` slots */
-    Record latest = {0};
+    uint32_t drafts = 0;    /* those of them that are, as in `Token.branch` */
     for (const Reader *reader = readers; reader < readers + count; reader++) {
-        if (done >= reader->slot) sweep(size, current, NULL, NULL, reader, found);
-        for (; done < reader->slot; done++) {
-            int at = done % RECORDS;
-            Record record = latest;
-            if (done < first) record = (Record){state->rest + at * size, updates + at * PANEL, state->decays[at]};
+        Token token = reader->token;
+        if (token.branch && drafts & ~token.branch) current = saved, done = kept, drafts = 0;
+        if (done >= token.slot) sweep(size, current, NULL, NULL, reader, found);
+        for (; done < token.slot; done++) {
+            int cell = cell_of(token, done), at = cell % RECORDS;
+            Record record = {state->rest + at * size, updates + at * PANEL, state->decays[at]};
+            if (cell >= first) record.key = readers[cell - first].key, record.decay = readers[cell - first].decay;
             float *next = done < kept ? saved : scratch;
-            if (done + 1 < reader->slot) sweep(size, current, next, &record, NULL, found);
+            if (done + 1 < token.slot) sweep(size, current, next, &record, NULL, found);
             else sweep(size, current, next, &record, reader, found);
             current = next;
+            if (done >= kept) drafts |= 1u << (cell - kept);
         }
-        float *update = updates + reader->slot % RECORDS * PANEL;
+        float *update = updates + own_cell(token) % RECORDS * PANEL;
         for (int lane = 0, at = strip * PANEL; lane < PANEL && at < op->outputs; lane += LANES, at += LANES) {
             int left = op->outputs - at;
             vf u = (load_some(reader->value + at, left) - load(found[0] + lane) * reader->decay) * reader->beta;
             store_some(reader->out + at, load(found[1] + lane) * reader->decay + u * reader->overlap, left);
-            if (!reader->aside) store_some(update + lane, u, left);
+            store_some(update + lane, u, left);
         }
-        if (!reader->aside) latest = (Record){reader->key, update, reader->decay};
     }
 }
 
@@ -114,8 +118,7 @@ static Reader make_reader(const Call *call, size_t t, int head) {
     float decay = exponential(splat(-expf(((const float *)op->weights)[head]) * softplus))[0];
     const float *value = in + 2 * keys + head * op->outputs;
     float *out = op->out + t * op->out_stride + head * op->outputs, beta = sigmoid(splat(gates[head]))[0];
-    Token token = call->pass->tokens[t];
-    return (Reader){query, key, value, out, decay, beta, sum_lanes(products), token.slot, token.aside};
+    return (Reader){query, key, value, out, decay, beta, sum_lanes(products), call->pass->tokens[t]};
 }
 
 static void walk_heads(const void *context, int begin, int end) {
@@ -128,14 +131,28 @@ static void walk_heads(const void *context, int begin, int end) {
         State *state = find_state(op, first.row, head);
         Reader readers[MAX_TOKENS];
         for (int i = 0; i < count; i++) readers[i] = make_reader(&sequence->call, order[i], head);
-        if (!first.slot) state->folded = 0;
+        if (!own_cell(first)) state->folded = 0;
         for (int strip = 0; strip * PANEL < op->outputs; strip++)
             walk_strip(op, state, strip, readers, count, first.kept);
-        state->folded = max(state->folded, min(first.kept, readers[count - 1].slot));
+        state->folded = max(state->folded, min(first.kept, readers[count - 1].token.slot));
         for (const Reader *reader = readers; reader < readers + count; reader++) {
-            if (reader->aside || reader->slot < state->folded) continue;
-            state->decays[reader->slot % RECORDS] = reader->decay;
-            memcpy(state->rest + reader->slot % RECORDS * op->inputs, reader->key, op->inputs * sizeof(float));
+            int cell = own_cell(reader->token);
+            if (cell < state->folded) continue;
+            state->decays[cell % RECORDS] = reader->decay;
+            memcpy(state->rest + cell % RECORDS * op->inputs, reader->key, op->inputs * sizeof(float));
+        }
+    }
+}
+
+static void move_record(const Op *op, int row, int from, int to) {
+    int size = op->inputs, source = from % RECORDS, place = to % RECORDS;
+    for (int head = 0; head < op->heads; head++) {
+        State *state = find_state(op, row, head);
+        state->decays[place] = state->decays[source];
+        memcpy(state->rest + place * size, state->rest + source * size, size * sizeof(float));
+        for (int strip = 0; strip * PANEL < op->outputs; strip++) {
+            float *updates = state->rest + RECORDS * size + strip * strip_floats(op) + size * PANEL;
+            memcpy(updates + place * PANEL, updates + source * PANEL, sizeof(Sums));
         }
     }
 }

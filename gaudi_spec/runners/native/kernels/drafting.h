@@ -4,25 +4,34 @@
 #include "pool.h"
 #include "vector.h"
 
-INLINE float *find_feature(const Op *op, Token token) {
-    return (float *)op->cache + ((size_t)token.row * op->ring + token.slot + op->span) * op->inputs;
+INLINE float *find_feature(const Op *op, int row, int cell) {
+    return (float *)op->cache + ((size_t)row * op->ring + cell) * op->inputs;
 }
 
-/* Stores the input `span` slots after the token's own. */
+/* Stores the input `span` cells after the token's own. */
 static void keep_features(const void *context, int begin, int end) {
     const Call *call = context;
     const Op *op = call->op;
     for (size_t t = begin; t < (size_t)end; t++) {
         Token token = call->pass->tokens[t];
-        if (!token.aside) memcpy(find_feature(op, token), op->in + t * op->in_stride, op->inputs * sizeof(float));
+        float *feature = find_feature(op, token.row, own_cell(token) + op->span);
+        memcpy(feature, op->in + t * op->in_stride, op->inputs * sizeof(float));
     }
 }
 
+/* A drafter's token has the feature that its parent left, one cell after its own. */
 static void recall_features(const void *context, int begin, int end) {
     const Call *call = context;
     const Op *op = call->op;
-    for (size_t t = begin; t < (size_t)end; t++)
-        memcpy(op->out + t * op->out_stride, find_feature(op, call->pass->tokens[t]), op->inputs * sizeof(float));
+    for (size_t t = begin; t < (size_t)end; t++) {
+        Token token = call->pass->tokens[t];
+        const float *feature = find_feature(op, token.row, cell_of(token, token.slot - 1) + 1);
+        memcpy(op->out + t * op->out_stride, feature, op->inputs * sizeof(float));
+    }
+}
+
+static void move_feature(const Op *op, int row, int from, int to) {
+    memcpy(find_feature(op, row, to), find_feature(op, row, from), op->inputs * sizeof(float));
 }
 
 /* A causal convolution within a block, whose tokens follow each other in the pass. The weights are [window][channels],

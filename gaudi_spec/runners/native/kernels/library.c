@@ -13,11 +13,27 @@
 #include "scan.h"
 #include "tokenwise.h"
 
+/* In the cache that the operation writes, if any, brings a branch from its cells to its slots. */
+static void keep_branch(const Op *op, Token token) {
+    for (int slot = token.kept; slot <= token.slot; slot++) {
+        int cell = cell_of(token, slot);
+        if (cell == slot) continue;
+        if (op->kind == STORE) move_keys_and_values(op, token.row, cell, slot);
+        if (op->kind == CONVOLVE) move_convolution_input(op, token.row, cell, slot);
+        if (op->kind == DELTA) move_record(op, token.row, cell, slot);
+        if (op->kind == KEEP) move_feature(op, token.row, cell, slot);
+    }
+}
+
 /* Runs ops[next:count] for about `budget` seconds at most, so that Python can see to signals. Returns the next op. */
 EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double budget) {
     double deadline = seconds() + budget;
     while (next < count) {
         const Op *op = &ops[next++];
+        if (pass->keeping) {
+            for (int t = 0; op->cache && t < pass->count; t++) keep_branch(op, pass->tokens[t]);
+            continue;
+        }
         Call call = {op, pass, op->wanted_only ? pass->wanted : pass->count};
         if (!call.count) continue;
         switch ((Kind)op->kind) {

@@ -13,7 +13,7 @@ enum {
     MAX_TAPS = 64,   /* of a convolution */
     MAX_EXPERTS = 4096,
     MAX_CHOSEN = 32, /* experts for one token */
-    RECORDS = 16,    /* of the latest tokens, kept beside a DeltaNet's state: more than there can be drafts */
+    RECORDS = 32,    /* of the latest tokens, kept beside a DeltaNet's state: more than there can be drafts */
 };
 
 typedef enum { F32, F16, BF16, INT8, INT4, INT4_SHIFTED, INT4_CODED } Format;
@@ -24,10 +24,12 @@ typedef enum {
 typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP, SIGMOID, CLAMPED_SWISH, CLAMPED_PLUS_ONE } Activation;
 typedef enum { SET, ADD, MULTIPLY } Combine;
 
+/* A tree's drafts are stored one after the other from `kept` on, parents first. So a draft's cell in the cache may lie
+   past its `slot`, which is its place in its own text. Outside a tree the two are the same. */
 typedef struct {
     int32_t id, row, slot;
     int32_t angles; /* its line of the RoPE tables */
-    int32_t aside;  /* it stands in for the token at its slot, and is not stored */
+    int32_t branch; /* the cells of its ancestors and its own, as bits: bit i is cell `kept` + i. 0 outside a tree */
     int32_t kept;   /* no later pass goes back into its row's slots before this one. In a drafter, its round's first */
 } Token;
 
@@ -91,6 +93,7 @@ typedef struct {
     int32_t block; /* the slots in a drafter's block */
     int32_t threads;
     int32_t grain; /* the least work worth handing to a thread, in multiplications */
+    int32_t keeping; /* compute nothing, but move each token's branch from its cells to its slots */
 } Pass;
 
 /* One operation being applied to the first `count` tokens of a pass. */
@@ -110,3 +113,13 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
+
+/* Where one of the slots up to the token's own is stored. */
+INLINE int cell_of(Token token, int slot) {
+    if (!token.branch || slot < token.kept) return slot;
+    uint32_t bits = token.branch;
+    for (int skip = slot - token.kept; skip; skip--) bits &= bits - 1;
+    return token.kept + __builtin_ctz(bits);
+}
+
+INLINE int own_cell(Token token) { return token.branch ? token.kept + 31 - __builtin_clz(token.branch) : token.slot; }

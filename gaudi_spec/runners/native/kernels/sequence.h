@@ -1,5 +1,4 @@
-/* A pass's tokens in the order that a recurrence needs: row by row, slot by slot, and a token aside before the one
-   whose slot it borrows. */
+/* A pass's tokens in the order that a recurrence needs: row by row, and cell by cell. */
 #pragma once
 
 #include "plan.h"
@@ -12,7 +11,7 @@ typedef struct {
 } Sequence;
 
 INLINE int precedes(const Token *a, const Token *b) {
-    return a->row != b->row ? a->row < b->row : a->slot != b->slot ? a->slot < b->slot : a->aside > b->aside;
+    return a->row != b->row ? a->row < b->row : own_cell(*a) < own_cell(*b);
 }
 
 static Sequence in_sequence(const Call *call) {

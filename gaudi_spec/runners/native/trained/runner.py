@@ -14,7 +14,7 @@ from gaudi_spec.host.memory import require_memory
 from gaudi_spec.models.trained.shortlist import COMMON
 from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
 from gaudi_spec.models.trained.tensors import DrafterTensors
-from gaudi_spec.runners.base import Traits, Window
+from gaudi_spec.runners.base import MAX_TREE_SIZE, Traits, Window
 from gaudi_spec.runners.native.abi import MAX_TOKENS, Kind
 from gaudi_spec.runners.native.library import pool_lock
 from gaudi_spec.runners.native.packing import Layout, pack
@@ -61,7 +61,7 @@ class NativeDrafter(TrainedRunner):
         self._release()
         self.description = f"{spec.kind}, {'unquantized' if quantize == 'none' else quantize}"
         self.vocab_size, self.max_context, self.weight_bytes = base.vocab_size, base.max_context, layout.nbytes
-        self.traits = Traits(MAX_TOKENS, ragged=True)
+        self.traits = Traits(MAX_TOKENS, ragged=True, tree_size=MAX_TREE_SIZE - 1)  # the root takes a bit too
         reading = plans.context or [operation for operation in plans.body if not operation.numbers["wanted_only"]]
         self.prefill_bytes = sum(map(bytes_read, reading))
 
@@ -101,10 +101,11 @@ class NativeDrafter(TrainedRunner):
 
     def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         wanting = [window for window in windows if window.wanted]
-        if any(window.wanted > 1 or window.kept < 2 or isinstance(self.spec, DFlash) for window in wanting):
+        if any(window.kept < 2 or isinstance(self.spec, DFlash) for window in wanting):
             raise ValueError("this drafter cannot give these logits")
         with self._reading(windows) as bound:
-            return self._score(bound.head, wanting, self._read(bound.reading, windows)[:, None])[:, 0]
+            lines = [window for window in wanting for _ in range(window.wanted)]
+            return self._score(bound.head, lines, self._read(bound.reading, windows)[:, None])[:, 0]
 
     def _read(self, program: Program, windows: Sequence[Window]) -> np.ndarray:
         """The outputs of the tokens that want logits."""
@@ -120,11 +121,12 @@ class NativeDrafter(TrainedRunner):
 
     def _tokens(self, window: Window) -> Iterator[tuple[bool, Token]]:
         """Each with whether it wants logits."""
-        for slot, token in enumerate(window.tokens, window.start):
-            wanted, anchor = slot >= window.end - window.wanted, min(slot, window.kept - 1)
+        places = zip(window.tokens, window.positions(), window.branches(), strict=True)
+        for at, (token, slot, branch) in enumerate(places):
+            wanted, anchor = at >= len(window.tokens) - window.wanted, min(slot, window.kept - 1)
             position = anchor if isinstance(self.spec, Gemma4Assistant) else slot - 1
             if slot and (wanted or self._caches):
-                yield wanted, (token, window.row, slot - 1, position, 0, anchor - 1)
+                yield wanted, (token, window.row, slot - 1, position, branch and branch << 1 | 1, anchor - 1)
 
     def _score(self, head: Head, windows: Sequence[Window], outputs: np.ndarray) -> torch.Tensor:
         """From [windows, lines, hidden] to [windows, lines, vocab_size]."""

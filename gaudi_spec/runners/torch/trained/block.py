@@ -128,7 +128,9 @@ class BlockStep(DrafterStep):
         starts = positions[:, 0]
         stored = torch.arange(self.cache.cursor.span, device=starts.device) - 1
         context = (stored < 0) | (stored >= starts[:, None, None]) | beyond_window(sight, positions, starts, stored)
-        block = (positions >= (starts + lengths)[:, None])[:, None] | beyond_window(sight, positions, starts, positions)
+        block = (positions >= (starts + lengths)[:, None])[:, None] | beyond_window(
+            sight, positions, starts, positions[:, None]
+        )
         if not sight.both_ways:
             block = block | (positions[:, None] > positions[:, :, None])
         return additive(torch.cat([context, block], -1), self.dtype)

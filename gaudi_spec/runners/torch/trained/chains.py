@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,35 +13,55 @@ from torch import Tensor, nn
 from gaudi_spec.models.trained.spec import DrafterSpec, Eagle3, Gemma4Assistant, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.masks import Trees
 from gaudi_spec.runners.torch.step import cache_keyword
 from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
 from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
 
 
+class _Places(NamedTuple):
+    positions: Tensor  # [batch, width]
+    keys: Tensor  # the position of each slot: [span], or in a tree [batch, width, span]
+    anchors: Tensor  # [batch]
+    last: Tensor  # the tokens that are drafted on from, among all: each lane's last, or a tree's that want logits
+
+
 class ChainStep(DrafterStep):
-    def forward(self, tokens: Tensor, slots: Tensor, rows: Tensor, picks: Tensor, anchors: Tensor, span: int) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        slots: Tensor,
+        rows: Tensor,
+        picks: Tensor,
+        anchors: Tensor,
+        span: int,
+        trees: Trees | None = None,
+    ) -> Tensor:
         """As `Step.forward`. anchors: [batch], the slot of the text's last token, or -1 where no logits are wanted."""
         batch, width = slots.shape
         lengths = (slots < self.capacity).long().sum(-1)  # padding is past the capacity
         last = width * torch.arange(batch, device=slots.device) + (lengths - 1).clamp(min=0)
-        slots, positions = self._enter(rows, slots, span)
-        inputs = tokens.reshape(batch, width), self.taps.read(rows, positions)
-        outputs, fed_back = self._advance(*inputs, slots, anchors, last)
-        self.taps.overwrite(rows, slots.reshape(-1).index_select(0, last).masked_fill(anchors < 0, -1), fed_back)
-        return self._logits(outputs.index_select(0, picks // width))
+        slots, parents = self._enter(rows, slots, span)
+        at = _Places(slots, torch.arange(span, device=slots.device), anchors, last)
+        if trees:
+            at = _Places(*trees.places(slots, span), anchors, picks)
+            parents = (at.keys == at.positions[..., None] - 1).int().argmax(-1)
+            rows_of_last, anchors = rows[picks // width], anchors[picks // width]
+        outputs, fed_back = self._advance(tokens.reshape(batch, width), self.taps.read(rows, parents), at)
+        own = slots.reshape(-1).index_select(0, at.last).masked_fill(anchors < 0, -1)
+        self.taps.overwrite(rows_of_last if trees else rows, own, fed_back)
+        return self._logits(outputs if trees else outputs.index_select(0, picks // width))
 
-    def _advance(
-        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """For the `last` token of each lane: the input of the output layer, and what stands in for its feature."""
+    def _advance(self, tokens: Tensor, features: Tensor, at: _Places) -> tuple[Tensor, Tensor]:
+        """For each of the `last` tokens: the input of the output layer, and what stands in for its feature."""
         raise NotImplementedError
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return self.spread(self.score(outputs))
 
-    def _mask(self, sight: Sight, slots: Tensor, anchors: Tensor) -> Tensor:
-        keys = torch.arange(self.cache.cursor.span, device=slots.device)
-        hidden = (keys > slots[:, :, None]) | (keys == 0) | beyond_window(sight, slots, anchors, keys)
+    def _mask(self, sight: Sight, at: _Places) -> Tensor:
+        positions, keys, anchors, _ = at
+        hidden = (keys > positions[:, :, None]) | (keys == 0) | beyond_window(sight, positions, anchors, keys)
         return additive(hidden, self.dtype)
 
 
@@ -53,19 +73,17 @@ class MtpStep(ChainStep):
         self.fc = nn.Linear(2 * spec.target_hidden, spec.target_hidden, bias=False)
         self._cache_name = cache_keyword(self.layers[0])
 
-    def _advance(
-        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _advance(self, tokens: Tensor, features: Tensor, at: _Places) -> tuple[Tensor, Tensor]:
         hidden = self.fc(
             torch.cat([self.pre_fc_norm_embedding(self.embed(tokens)), self.pre_fc_norm_hidden(features)], -1)
         )
         hidden = self.layers[0](
             hidden,
-            position_embeddings=self.rotary(hidden, slots),
-            attention_mask=self._mask(self.spec.sights[0], slots, anchors),
+            position_embeddings=self.rotary(hidden, at.positions),
+            attention_mask=self._mask(self.spec.sights[0], at),
             **{self._cache_name: self.cache},
         )
-        outputs = self.norm(pick(hidden, last))
+        outputs = self.norm(pick(hidden, at.last))
         return outputs, outputs
 
     def _stored(self, name: str) -> Tensor | None:
@@ -111,18 +129,16 @@ class Eagle3Step(ChainStep):
         parts = self.input_norm(torch.cat(states, -1)).chunk(len(states), -1)
         return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
 
-    def _advance(
-        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        angles, normed_features = self.rope(slots, self.dtype), self.layers[0].hidden_norm(features)
+    def _advance(self, tokens: Tensor, features: Tensor, at: _Places) -> tuple[Tensor, Tensor]:
+        angles, normed_features = self.rope(at.positions, self.dtype), self.layers[0].hidden_norm(features)
         hidden = normed_features if self.spec.norm_before_residual else features
         for index, (layer, sight) in enumerate(zip(self.layers, self.spec.sights, strict=True)):
             if index:
                 normed = layer.input_layernorm(hidden)
             else:
                 normed = torch.cat([layer.input_layernorm(self.embed(tokens)), normed_features], -1)
-            hidden = layer(hidden, normed, angles, self._mask(sight, slots, anchors), self.cache.layer(index))
-        hidden = pick(hidden, last)
+            hidden = layer(hidden, normed, angles, self._mask(sight, at), self.cache.layer(index))
+        hidden = pick(hidden, at.last)
         outputs = self.norm(hidden)
         return outputs, outputs if self.spec.norm_output else hidden
 
@@ -157,17 +173,17 @@ class Gemma4Step(ChainStep):
     def can_shorten(self) -> bool:
         return not self.spec.clusters and super().can_shorten()
 
-    def _advance(
-        self, tokens: Tensor, features: Tensor, slots: Tensor, anchors: Tensor, last: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        hidden = self.pre_projection(pick(torch.cat([self.target.embedding(tokens), features], -1), last))[:, None]
-        cursor, positions = self.cache.cursor, anchors.clamp(min=0)[:, None]
-        keys, latest = torch.arange(cursor.span, device=slots.device), pick(slots[..., None], last) - 1
+    def _advance(self, tokens: Tensor, features: Tensor, at: _Places) -> tuple[Tensor, Tensor]:
+        hidden = self.pre_projection(pick(torch.cat([self.target.embedding(tokens), features], -1), at.last))[:, None]
+        cursor, lanes = self.cache.cursor, at.last // tokens.shape[1]
+        rows, anchors = cursor.rows.index_select(0, lanes), at.anchors.index_select(0, lanes)
+        keys, latest = torch.arange(cursor.span, device=tokens.device), pick(at.positions[..., None], at.last) - 1
+        positions = anchors.clamp(min=0)[:, None]
         for layer, kind, sight, source in zip(
             self.layers, self.spec.config.layer_types, self.spec.sights, self.spec.kv_layers, strict=True
         ):
             unseen = (keys >= positions[:, :, None]) | beyond_window(sight, latest, anchors - 1, keys)
-            shared = tuple(buffer.read(cursor.rows, cursor.span) for buffer in self.target.step.cache.buffers[source])
+            shared = tuple(buffer.read(rows, cursor.span) for buffer in self.target.step.cache.buffers[source])
             hidden = layer(
                 hidden,
                 shared_kv_states={kind: shared},

@@ -96,13 +96,13 @@ class Layer(nn.Module):
 
 
 def beyond_window(sight: Sight, queries: Tensor, anchors: Tensor, keys: Tensor) -> Tensor:
-    """Which keys are too far back. queries: [batch, width]; anchors: [batch]; keys: [count] or [batch, count].
+    """Which keys are too far back. queries: [batch, width]; anchors: [batch]; keys: [count], or for each query.
 
     All are positions. An anchor is the round's first, or negative outside a round. Returns [batch, width, count].
     """
     if sight.anchored:
         queries = torch.where((anchors[:, None] >= 0) & (anchors[:, None] < queries), anchors[:, None], queries)
-    distances = queries[:, :, None] - keys[..., None, :]
+    distances = queries[:, :, None] - keys
     return distances >= (sight.window or torch.iinfo(torch.int32).max)
 
 

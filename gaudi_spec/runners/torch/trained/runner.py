@@ -132,8 +132,8 @@ class TorchDrafter(TorchRunner, TrainedRunner):
 
     def _check(self, window: Window, least_id: float) -> None:
         super()._check(window, least_id)
-        if window.wanted > 1:
-            raise ValueError("only the last token of a trained drafter's window may want logits")
+        if window.wanted > 1 and not window.parents:
+            raise ValueError("in a trained drafter's chain, only the last token may want logits")
 
     def _allocate(self, rows: int, capacity: int) -> None:
         super()._allocate(rows, capacity)

@@ -1,4 +1,4 @@
-"""The pacer under a make-believe clock, in which a plain step takes one second."""
+"""The planner under a make-believe clock, in which a plain step takes one second."""
 
 import random
 
@@ -118,8 +118,8 @@ def test_an_answer_that_ends_early_has_not_paid_for_a_long_prompt(whole_texts):
 def test_the_targets_reading_tells_how_soon_the_assistant_can_catch_up(whole_texts):
     engine = pair(0, step=0.08, verify=lambda size: max(1, size / 10))
     engine.assistant.cost = lambda size: 0.08 * max(1, size / 10)
-    origins = [token.origin for token in engine.stream([*range(200), *range(200)], prompt_lookup=False)]
-    assert origins.index("assistant") < 15
+    origins = [token.origin for token in engine.stream(list(range(130)), prompt_lookup=False)]
+    assert origins.index("assistant") < 5
 
 
 def test_a_device_reads_a_long_prompt_cheaply_and_so_drafts_at_once():

@@ -1,4 +1,4 @@
-"""The pacer with a drafter whose one step gives a whole block, on a make-believe clock."""
+"""The planner with a drafter whose one step gives a whole block, on a make-believe clock."""
 
 import random
 

@@ -1,1 +1,0 @@
-"""Chooses who drafts and how much, from measured time."""

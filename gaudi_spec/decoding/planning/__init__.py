@@ -1,0 +1,1 @@
+"""Decides what each round verifies. Start at planner.py."""

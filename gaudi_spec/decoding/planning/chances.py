@@ -1,0 +1,118 @@
+"""How likely a node is, learned by counting how often nodes with the same evidence were right."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.tree import Node, Tree
+
+_GRADES = 10  # of confidence; narrower towards 0, where most nodes are
+_LEAST, _MOST = 1e-3, 0.995  # odds
+_USUAL_ACCEPTANCE = 0.7
+_BAD_LUCK = 0.7  # a row that gets this share of the hits promised is taken for one like the others
+
+
+class Count:
+    """Hits over tries, of which the old ones fade."""
+
+    __slots__ = ("hits", "tries")
+
+    def __init__(self) -> None:
+        self.hits = self.tries = 0.0
+
+    def add(self, hits: float, tries: float, memory: float) -> None:
+        self.hits, self.tries = self.hits * memory + hits, self.tries * memory + tries
+
+    def share(self, prior: float, weight: float) -> float:
+        """The prior counts as `weight` tries."""
+        return (self.hits + weight * prior) / (self.tries + weight)
+
+
+class Chances:
+    """For greedy rows or for sampled ones, which are harder to guess."""
+
+    def __init__(self) -> None:
+        self._by_evidence: defaultdict[Hashable, Count] = defaultdict(Count)
+        self._first_choices: defaultdict[Drafter, Count] = defaultdict(Count)
+        # Hits over those promised. A drafter that fails at one grade is likely to at all, and so is a text.
+        self._by_drafter: defaultdict[Drafter, Count] = defaultdict(Count)
+        self._trust: dict[Drafter, float] = {}
+        self._by_row: WeakKeyDictionary[Row, Count] = WeakKeyDictionary()
+
+    def acceptance(self, drafter: ModelDrafter) -> float:
+        """How often its first choice has been right lately."""
+        return self._first_choices[drafter].share(_USUAL_ACCEPTANCE, 1.5)
+
+    def ease(self, row: Row) -> float:
+        """From 0 for a text that cannot be guessed, to 1."""
+        return min(count.share(1, 1.5) / _BAD_LUCK, 1) if (count := self._by_row.get(row)) else 1
+
+    def weigh(self, tree: Tree) -> None:
+        """Give odds to the nodes that have new evidence, and rank the tree anew."""
+        if not tree.changed:
+            return
+        row, ease = tree.row, self.ease(tree.row)
+        constraint = row.penalties.constraint
+        # The target's own token ends the answer as well as a draft of it does.
+        useless = () if row.fixed_length or row.settings.ignore_eos else row.settings.eos_token_ids or ()
+        for parent in tree.changed:
+            odds = self._odds_below(parent)
+            scale = ease / max(sum(odds), 1)
+            for (token, child), own in zip(parent.children.items(), odds, strict=True):
+                barred = token in useless or (constraint and constraint.allowed(child.path) < len(child.path))
+                child.odds = 0 if barred and child.drawn_from is None else min(max(own * scale, _LEAST), _MOST)
+        tree.changed.clear()
+        tree.rank()
+
+    def learn(self, tree: Tree, committed: Sequence[int]) -> None:
+        """The committed tokens judge the nodes along them, verified or not."""
+        node: Node | None = tree.root
+        for token in committed:
+            if not (node and node.children):
+                break
+            right, children = node.children.get(token), node.children.values()
+            self._by_row.setdefault(tree.row, Count()).add(bool(right), min(sum(self._odds_below(node)), 1), 0.97)
+            for drafter in node.opened:
+                if own := {child: child.evidence[drafter] for child in children if drafter in child.evidence}:
+                    self._by_drafter[drafter].add(right in own, sum(own.values()), 0.95)
+                    self._trust[drafter] = min(self._by_drafter[drafter].share(1, 1.5), 1)
+                    self._first_choices[drafter].add(max(own, key=own.__getitem__) is right, 1, 0.98)
+            models = _models(node)
+            for child in children:
+                self._by_evidence[_kind(child.evidence, models)].add(child is right, 1, 0.995)
+                # What the free drafters alone would have said decides whether a model is asked at all.
+                if models and (free := {one: sure for one, sure in child.evidence.items() if one not in models}):
+                    self._by_evidence[_kind(free, ())].add(child is right, 1, 0.995)
+            node = right
+
+    def _odds_below(self, parent: Node) -> list[float]:
+        models = _models(parent)
+        return [self._odds(token, child.evidence, models) for token, child in parent.children.items()]
+
+    def _odds(self, token: int, evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> float:
+        """Until evidence of its kind has been counted, one drafter's word counts in full, and the others' a little.
+
+        That one is a model if any has been asked, even where it has passed the token over, since it knows the most.
+        """
+        if token < 0:  # its evidence is still on a device
+            return self.acceptance(next(iter(evidence)))  # type: ignore[arg-type]
+        lead, doubt = 0.0, 1.0
+        for drafter, confidence in evidence.items():
+            said = confidence * self._trust.get(drafter, 1)
+            if said > lead and (drafter in models or not models):
+                said, lead = lead, said
+            doubt *= 1 - said ** (4 if models else 2)
+        doubt *= 1 - lead
+        count = self._by_evidence.get(_kind(evidence, models))
+        return count.share(1 - doubt, 8) if count else 1 - doubt
+
+
+def _models(node: Node) -> tuple[Drafter, ...]:
+    return tuple([drafter for drafter in node.opened if hasattr(drafter, "runner")])
+
+
+def _kind(evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> Hashable:
+    grades = [(drafter, int(_GRADES * confidence**0.7)) for drafter, confidence in evidence.items()]
+    return frozenset([*grades, *models])

@@ -1,0 +1,187 @@
+"""What steps cost on this machine, the target's and a drafter's, learned while decoding."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
+
+from gaudi_spec.decoding.drafter import ModelDrafter
+from gaudi_spec.runners.base import Runner
+
+_SAMPLES = 11
+_PREFILL_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
+_DOUBTED_AFTER = 8  # rounds
+_STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
+_FREE_ON_A_CARD = 64  # positions whose arithmetic hides behind reading the weights, until they have been timed
+_LAUNCHED_AHEAD = 0.95  # the cost of a plain step that a device need not wait for, beside one that it must
+_WIDE = 16  # tokens; a prefill of this many shows what each one costs
+_SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model prefills this much slower than a large one
+_FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
+
+
+class Costs:
+    """The target's, in a unit of their own, which follows the machine's speed and the length of the text.
+
+    A shared machine can slow down twofold from one second to the next. What the planner needs is how sizes compare,
+    and that must not be confused by having measured them at different moments.
+    """
+
+    def __init__(self, target: Runner) -> None:
+        self._target = target
+        self.unit = 0.0  # seconds
+        self._steps: dict[int, deque[float]] = {}
+        self._last_seen: dict[int, int] = {}
+        self._curve: dict[int, float] = {}
+        self._estimates: dict[int, float] = {}
+        self._prefills: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # (size, seconds)
+        self._round = 0
+
+    def knows(self, rows: int) -> bool:
+        """Whether a plain step has been timed."""
+        return len(self._steps.get(self._target.size([1] * max(rows, 1)), ())) >= 2
+
+    def plain(self, rows: int) -> float:
+        return self.step(self._target.size([1] * rows))
+
+    def alone(self, rows: int) -> float:
+        """A plain step for one row. Until one is timed, it follows from what a further position costs this batch."""
+        if self.knows(1) or self._target.size([1]) == self._target.size([1] * rows):
+            return self.plain(1)
+        return self.plain(rows) - (rows - 1) / rows * (self.of_windows([2] * rows) - self.plain(rows))
+
+    def of_windows(self, widths: Sequence[int]) -> float:
+        cost = self.step(self._target.size(widths))
+        return _LAUNCHED_AHEAD * cost if self._target.traits.accelerator and max(widths) == 1 else cost
+
+    def step(self, size: int) -> float:
+        """A step of the target over this many positions."""
+        if size not in self._estimates:
+            self._estimates[size] = self._curve.get(size) or self._guess(size)
+        return self._estimates[size]
+
+    def record_step(self, size: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-9)
+        self.unit = self.unit or seconds
+        self._round += 1
+        samples = self._steps.setdefault(size, deque(maxlen=_SAMPLES))
+        measured = seconds / self.unit
+        if samples:
+            self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.3
+        # While one size repeats, a change in its time says nothing of how it compares with the others.
+        if len(samples) < 3 or self._last_seen[size] != self._round - 1:
+            samples.append(measured)
+        self._last_seen[size] = self._round
+        for stale in [other for other, last in self._last_seen.items() if self._round - last > _STALE_AFTER]:
+            del self._steps[stale], self._last_seen[stale]
+        self._fit()
+
+    def record_prefill(self, size: int, seconds: float) -> None:
+        """A chunk of a prompt shows for free how wide a step can get before arithmetic bounds it."""
+        self._prefills.append((size, seconds))
+
+    def prefill_position(self, size: int) -> float:
+        """The least that a position has cost the target in a chunk of at least this size; 0 if there was none."""
+        return min((seconds / self.unit / width for width, seconds in self._prefills if width >= size), default=0)
+
+    def _fit(self) -> None:
+        """Noise only adds time, so no size costs more than its share of a smaller one, or than a larger one."""
+        self._curve, self._estimates = {}, {}
+        per_position = ceiling = float("inf")
+        for size in sorted(self._steps):
+            per_position = min(per_position, median_low(self._steps[size]) / size)
+            self._curve[size] = per_position * size
+        for size in reversed(self._curve):
+            self._curve[size] = ceiling = min(ceiling, self._curve[size])
+        # A size that sticks out above its neighbours is passed over, and so is never timed again to correct it.
+        sizes = list(self._curve)
+        for low, size, high in zip(sizes, sizes[1:], sizes[2:], strict=False):
+            if self._round - self._last_seen[size] > _DOUBTED_AFTER:
+                line = (self._curve[low] * (high - size) + self._curve[high] * (size - low)) / (high - low)
+                self._curve[size] = min(self._curve[size], line)
+
+    def _guess(self, size: int) -> float:
+        """Hopeful, so that a size which might pay is tried; but no position comes cheaper than in a wider step."""
+        sizes = list(self._curve)
+        at = bisect_left(sizes, size)
+        if at == 0:
+            return self._curve[sizes[0]] if sizes else 1.0
+        low = sizes[at - 1]
+        if size <= _FREE_ON_A_CARD and self._target.traits.accelerator:
+            return self._curve[low]
+        if at < len(sizes):
+            high = sizes[at]
+            hopeful = self._curve[low] + (self._curve[high] - self._curve[low]) * ((size - low) / (high - low)) ** 2
+            return max(hopeful, size * self._curve[high] / high)
+        proportional = size * self._curve[low] / low
+        if size > 2 * low + 2:  # too far out to bet a round on
+            return proportional
+        # It goes on as it began, until it meets the arithmetic that a prompt has shown.
+        slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
+        arithmetic = size * _PREFILL_DISCOUNT * self.prefill_position(size)
+        return min(max(self._curve[low] + slope * (size - low), arithmetic), proportional)
+
+
+class DrafterCosts:
+    """A model's, in the same unit: a step for some rows, and each further token that it reads in that step."""
+
+    def __init__(self, costs: Costs, target: Runner, model: ModelDrafter) -> None:
+        self.target, self._model, runner = costs, model, model.runner
+        self._on_device = runner.traits.accelerator
+        # Until they are measured: its step as a share of the target's, and a token of prefill as a share of its step.
+        self._step_share = runner.step_bytes / target.step_bytes
+        self._prefill_share = 2 / runner.traits.chunk if self._on_device else 0.35
+        # A CPU prefills in a time that goes with the weights, so the target's own prefill is a better guide.
+        self._bound_by_arithmetic = not (target.traits.accelerator or self._on_device)
+        # What it prefills in the time of half a chunk of the target's, the most that a decoding row should wait.
+        self.chunk = max(int(target.traits.chunk / 2 / (_SMALL_MODEL_OVERHEAD * self._step_share)), runner.traits.chunk)
+        self._steps: dict[int, deque[float]] = {}  # by the number of rows
+        self._prefills: deque[float] = deque(maxlen=_SAMPLES)
+        self._runs = 0
+
+    @property
+    def measured(self) -> bool:
+        return bool(self._steps)
+
+    def of_steps(self, rows: int, nodes: int) -> tuple[float, float]:
+        """Of opening these nodes, and of each further level below them."""
+        cost = self._step(rows) + (nodes - rows) * self.token()
+        return cost, 0 if self._model.drafts_blocks else cost
+
+    def of_probe(self, backlog: int) -> float:
+        """One draft for one row. It also leaves a device idle for as long again."""
+        return (self._step(1) + (backlog - 1) * self.prefill()) * (1 + self._on_device)
+
+    def token(self) -> float:
+        """A further node in a step."""
+        return self.prefill() / max(self._model.prefill_share, 0.1)
+
+    def prefill(self) -> float:
+        """A token of its backlog."""
+        if self._prefills:
+            return median_low(self._prefills)
+        guess = self._prefill_share * self._step(1)
+        if self._bound_by_arithmetic and self.target.unit and (targets := self.target.prefill_position(_WIDE)):
+            guess = min(guess, _SMALL_MODEL_OVERHEAD * self._step_share * targets)
+        return guess * self._model.prefill_share
+
+    def is_due(self, rows: int, backlog: int) -> bool:
+        """Whether to time the run that has just been asked for. On a device that means waiting for it."""
+        self._runs += 1
+        seldom = self._runs <= _FIRST_TIMED or not self._runs % _TIMED_EVERY or backlog >= _WIDE * rows
+        return seldom or not self._on_device
+
+    def record(self, rows: int, nodes: int, steps: int, backlog: int, seconds: float) -> None:
+        # The first step pages the weights in and can take ten times as long, which would leave it idle for good.
+        if not self.target.unit or self._runs == 1:
+            return
+        measured = seconds / self.target.unit
+        if backlog >= _WIDE * rows:
+            self._prefills.append(max(measured - steps * self.of_steps(rows, nodes)[0], 0) / backlog)
+        else:
+            tokens = min(backlog * self.prefill() + (nodes - rows) * self.token(), measured / 2)
+            self._steps.setdefault(rows, deque(maxlen=_SAMPLES)).append((measured - tokens) / steps)
+
+    def _step(self, rows: int) -> float:
+        if not self._steps:
+            return self._step_share * self.target.plain(rows)
+        return median_low(self._steps[min(self._steps, key=lambda measured: abs(measured - rows))])

@@ -1,0 +1,136 @@
+"""A row's guesses while a round is planned. A chain is a tree with one branch, and plain decoding one with no nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from gaudi_spec.decoding.draft import ROOT, Draft
+
+if TYPE_CHECKING:
+    from gaudi_spec.decoding.drafter import Drafter
+    from gaudi_spec.decoding.row import Row
+
+_LONG_SHOT = 0.4  # of the floor. Other evidence, or the counts, may yet raise such a node above it
+_chance = attrgetter("chance")
+
+
+class Node:
+    """A token that may follow its parent. The root is the last committed token."""
+
+    __slots__ = ("chance", "children", "drawn_from", "evidence", "odds", "opened", "parent", "path", "row", "tree")
+
+    def __init__(self, tree: Tree, parent: Node | None, path: tuple[int, ...]) -> None:
+        self.tree, self.row, self.parent = tree, tree.row, parent
+        self.path = path  # the tokens after the root, down to its own
+        self.children: dict[int, Node] = {}
+        self.evidence: dict[Drafter, float] = {}  # who proposed it, and how confidently
+        self.opened: tuple[Drafter, ...] = ()  # who has been asked for its children
+        self.drawn_from: Any = None  # under the rejection rule, the distribution that it was sampled from
+        self.odds = 0.0  # that the target commits it, if it commits its parent
+        self.chance = 0.0  # that the target commits its whole path, times what a token is worth in this row
+
+    def tail(self, count: int) -> tuple[int, ...]:
+        """The last tokens of the text that ends in this node."""
+        return (*self.row.ids[-count:], *self.path)[-count:]
+
+    def lineage(self) -> list[Node]:
+        """From the root down to itself."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    def add(self, token: int, drafter: Drafter, confidence: float, drawn_from: Any = None) -> Node:
+        """Propose a child. A token that is one already gains the evidence. A sampled one replaces all others."""
+        if drawn_from is not None:
+            self.tree.prune(self)
+        if not (child := self.children.get(token)):
+            child = self.children[token] = Node(self.tree, self, (*self.path, token))
+            self.tree.nodes.append(child)
+        child.evidence[drafter] = confidence if confidence > 0 else 0  # a broken model's NaN too
+        child.drawn_from = drawn_from
+        self.tree.changed.add(self)
+        return child
+
+    def add_likely(self, guesses: Iterable[tuple[int, float]], drafter: Drafter) -> None:
+        """`add` those of these tokens, with their confidences, that have any hope. Most do not, and nodes take time."""
+        least = _LONG_SHOT * self.tree.floor
+        for token, confidence in guesses:
+            if confidence * self.chance >= least or token in self.children or not self.children:
+                self.add(token, drafter, confidence)
+
+
+class Tree:
+    def __init__(self, row: Row, depth: int, size: int, worth: float = 1.0) -> None:
+        """It may be `depth` deep. At most `size` nodes can be verified, or one branch if that is 0."""
+        self.row, self.depth, self.size = row, depth, size
+        self.root = Node(self, None, ())
+        self.root.chance = worth
+        self.floor = 0.0  # the chance that a node is likely to need, to be verified
+        self.nodes: list[Node] = []  # parents first
+        self.changed: set[Node] = set()  # their children have new evidence, and need new odds
+        self.best: list[Node] = []  # those that could be verified, the likeliest first
+        self.verified: list[Node] = []  # in the order of the `Draft`
+        self._unread: tuple[Draft, Drafter, int] | None = None
+
+    @property
+    def required(self) -> int:
+        """How many of the `best` must be verified. To drop a sampled draft for looking unlikely biases the text."""
+        if self.row.fixed_length:
+            return len(self.best)
+        return sum(node.drawn_from is not None for node in self.best) if self.row.uses_rejection else 0
+
+    def rank(self) -> None:
+        """A child's chance is at most its parent's, so the first n of the `best` are a tree, for any n."""
+        for node in self.nodes:
+            node.chance = node.parent.chance * node.odds  # type: ignore[union-attr]
+        ranked = sorted(filter(_chance, self.nodes), key=_chance, reverse=True) if self.size else self.chain()
+        self.best = ranked[: self.size or self.depth]
+
+    def chain(self) -> list[Node]:
+        """The likeliest child of the root, the likeliest of that, and so on."""
+        nodes = [self.root]
+        while (children := nodes[-1].children) and (child := max(children.values(), key=_chance)).chance:
+            nodes.append(child)
+        return nodes[1:]
+
+    def prune(self, node: Node) -> None:
+        """Drop all that follows the node."""
+        if node.children:
+            depth, node.children = len(node.path), {}
+            self.nodes = [other for other in self.nodes if other is node or other.path[:depth] != node.path]
+
+    def graft(self, chain: Draft, drafter: Drafter, most: int) -> None:
+        """Add a whole branch to the root. If it is still on a device, nobody can go on from its placeholders."""
+        self._unread, node = (chain, drafter, most) if chain.unread else self._unread, self.root
+        for depth, (token, confidence) in enumerate(
+            zip(chain.tokens[: min(most, self.depth)], chain.confidences, strict=False)
+        ):
+            node.opened += (drafter,) * (drafter not in node.opened)
+            node = node.add(token, drafter, confidence, chain.drawn_from[depth] if chain.drawn_from else None)
+
+    def settle(self) -> None:
+        """Put tokens in the place of placeholders. That waits for the device, unless the target has run since."""
+        if self._unread:
+            (chain, drafter, most), self._unread = self._unread, None
+            self.root.children.pop(chain.tokens[0], None)
+            self.nodes = [node for node in self.nodes if node.path[0] >= 0]
+            chain.settle()
+            self.graft(chain, drafter, most)
+
+    def draft(self, count: int) -> Draft:
+        """The best nodes, depth first. The likeliest path leads, so that it is usually in its place if it is kept."""
+        below: dict[Node | None, list[Node]] = {}
+        for node in self.best[:count]:
+            below.setdefault(node.parent, []).append(node)
+        draft, self.verified = Draft(), []
+        stack = [(ROOT, node) for node in reversed(below.get(self.root, ()))]
+        while stack:
+            parent, node = stack.pop()
+            stack += [(len(draft.tokens), child) for child in reversed(below.get(node, ()))]
+            self.verified.append(node)
+            draft.tokens.append(node.path[-1])
+            draft.parents.append(parent)
+            draft.origins.append(max(node.evidence, key=node.evidence.__getitem__).origin)
+            draft.drawn_from += [] if node.drawn_from is None else [node.drawn_from]
+        draft.unread = self._unread[0].unread if self._unread else None
+        return draft
