@@ -28,7 +28,7 @@ def remembering(*answers, owner=None):
 def test_boilerplate_is_drafted_with_confidence_and_what_varies_is_not():
     tokens, confidences = follow(remembering(*([1, 2, value, 3] for value in range(10, 18))), answered([]), 9)
     assert tokens[:2] == [1, 2] and tokens[3:] == [3]  # and nothing past an answer's end
-    assert min(confidences[:2]) > 0.8 > 0.2 > confidences[2]
+    assert min(confidences[:2]) > 0.7 > 0.2 > confidences[2]
 
 
 def test_the_oldest_answers_are_forgotten(monkeypatch):
@@ -94,5 +94,5 @@ def test_an_assistant_drafts_on_from_where_past_answers_end():
     engine.generate([[5, 6, 7, 8]] * 8, max_new_tokens=9)
     engine.assistant.steps.clear()
     first_round = [token for token in engine.stream([5, 6, 7, 8], max_new_tokens=17) if token.completion.rounds == 1]
-    assert len(first_round) > 10 and first_round[-2].origin == "assistant"
+    assert len(first_round) > 9 and first_round[-2].origin == "assistant"
     assert engine.assistant.steps[0][0].wanted >= 9

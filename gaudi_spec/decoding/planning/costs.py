@@ -66,7 +66,12 @@ class Costs:
         samples = self._steps.setdefault(size, deque(maxlen=_SAMPLES))
         measured = seconds / self.unit
         if samples:
-            self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.3
+            self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.6
+        elif self._curve and size <= 2 * max(self._curve) + 2 and size > min(self._curve):
+            # A guess is hopeful, so a time far below it says that the machine has sped up. Were that put down to the
+            # size, it would be chosen from now on, and never be compared with another again.
+            measured = max(measured, 0.9 * self.step(size))
+            self.unit = max(seconds / measured, self.unit / 2)
         # While one size repeats, a change in its time says nothing of how it compares with the others.
         if len(samples) < 3 or self._last_seen[size] != self._round - 1:
             samples.append(measured)
