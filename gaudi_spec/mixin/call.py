@@ -20,7 +20,7 @@ from gaudi_spec.mixin import config as fields
 from gaudi_spec.mixin.batch import Batch
 from gaudi_spec.mixin.processors import RowProcessor, check_row_wise
 
-SETTINGS_ARGUMENTS = ("seed", "acceptance", "prompt_lookup")
+SETTINGS_ARGUMENTS = ("seed", "acceptance", "prompt_lookup", "tree_size")
 OWN_ARGUMENTS = ("settings", "batch_size", "on_token", *SETTINGS_ARGUMENTS)  # no parent knows these
 
 
