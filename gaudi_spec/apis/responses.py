@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -303,18 +302,6 @@ class ResponsesWriter(StreamWriter):
         if part.kind == "reasoning":
             return {"type": "reasoning_text", "text": part.text}
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
-
-
-def failed_stream(model: str, error: ApiError) -> list[Json]:
-    """OpenAI refuses a streamed request that fills the context in the stream, and only there does Codex notice."""
-    head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model, "output": []}
-    fields = {"code": error.code, "message": str(error)}
-    events: list[Json] = [
-        {"type": "response.created", "response": head | {"status": "in_progress"}},
-        {"type": "error", **fields, "param": error.param, **error.for_openai()},
-        {"type": "response.failed", "response": head | {"status": "failed", "error": fields}},
-    ]
-    return [event | {"sequence_number": number} for number, event in enumerate(events)]
 
 
 def _text_field(part: Part) -> str:

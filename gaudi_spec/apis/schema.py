@@ -27,7 +27,7 @@ _MOST_UNKNOWN = 32
 # Each engine has names of its own for a constraint and for a picture. An answer without either would be a wrong one.
 _NEVER_IGNORED = re.compile(
     r"(?:^|_)(?:schema|grammar|regex|regexp|[eg]?bnf|lark|guided|structured|structural|constraint|json|choice|format"
-    r"|image|audio|video|media|modal|multimodal|attachment|file|nvext|sampling_params)s?(?:_|$)"
+    r"|image|audio|video|media|modal|multimodal|attachment|file|nvext|sampling_params|extra_body)s?(?:_|$)"
 )
 
 

@@ -168,6 +168,12 @@ def test_calls_are_read_as_models_write_them_beside_their_templates(family, said
     )
 
 
+@pytest.mark.parametrize("parameters", [{"properties": {"a": {"$ref": "other.json"}}}, {"anyOf": 3}])
+def test_a_schema_that_cannot_be_read_does_not_cost_a_free_call(parameters):
+    tools = [{"name": "f", "parameters": parameters}]
+    assert calls_of(read("glm", written("glm", {"a": "t"}), tools)) == [{"a": "t"}]
+
+
 def test_a_tool_with_more_arguments_than_a_rule_can_count():
     names = [f"p{at}" for at in range(70)]
     parameters = {"properties": dict.fromkeys(names, COUNT), "required": names[:66]}

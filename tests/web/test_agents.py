@@ -149,10 +149,8 @@ def test_a_full_context_is_refused_in_each_apis_own_words(api):
     assert all(
         part in error["message"] for part in ("maximum context length is 256 tokens", str(size), "--max_context")
     )
-    failed = events(api.ask(RESPONSES, {"input": long, "stream": True})[1])[-1]
-    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
-    with pytest.raises(openai.APIError, match="maximum context length"):
-        list(api.client.responses.create(input=long, stream=True))
+    status, body = api.ask(RESPONSES, {"input": long, "stream": True})
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_truncation_drops_the_oldest_turns_only_when_it_must(speaker):

@@ -50,6 +50,7 @@ UNSUPPORTED, INVALID = "unsupported_parameter", "invalid_value"
         (RESPONSES, {"tools": [{"type": "functoin", "name": "f"}]}, "tools[0].type", INVALID),
         (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0].images", UNSUPPORTED),
         (CHAT, {"extra_body": {"mirostat": 2}}, "mirostat", UNSUPPORTED),
+        (CHAT, {"extra_body": '{"regex": "a"}'}, "extra_body", UNSUPPORTED),
         (CHAT, {"format": "json"}, "format", UNSUPPORTED),
         (CHAT, {"guided_decoding": {"regex": "a"}}, "guided_decoding", UNSUPPORTED),
         (CHAT, {"responseSchema": {"type": "object"}}, "responseSchema", UNSUPPORTED),

@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 
 END = chr(PARSER_STAND_INS[-1])  # follows the answer's last character
-GAP = r"\s*+"
+GAP = r"\s{0,256}+"  # bounded, as a match that waits for more text starts again with every token
 HERE = "(?P<here>)"  # in a pattern: the cursor stops here, and the rest is only looked at
 _compiled = lru_cache(maxsize=1024)(lambda pattern: regex.compile(pattern, regex.DOTALL))
 

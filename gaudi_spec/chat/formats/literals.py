@@ -43,7 +43,7 @@ def next_key(cursor: Cursor, closing: str, *, first: bool) -> Reading[str | None
     if quote := (yield from _take_quote(cursor)):
         key = yield from _whole_string(cursor, quote)
     else:
-        key = cursor.markers.spelled((yield from cursor.need(rf"""([^][(){{}},:="']++){HERE}."""))[1].strip())
+        key = cursor.markers.spelled((yield from cursor.need(rf"""([^][(){{}},:="']{{1,256}}+){HERE}."""))[1].strip())
     yield from cursor.need(GAP + "[:=]")
     return key
 
@@ -51,7 +51,7 @@ def next_key(cursor: Cursor, closing: str, *, first: bool) -> Reading[str | None
 def read_value(cursor: Cursor, depth: int = 0) -> Reading[Any]:
     if quote := (yield from _take_quote(cursor)):
         return (yield from _whole_string(cursor, quote))
-    start = (yield from cursor.need(GAP + "([[{(])", rf"{GAP}([\w.+-]++){HERE}."))[1]
+    start = (yield from cursor.need(GAP + "([[{(])", rf"{GAP}([\w.+-]{{1,1024}}+){HERE}."))[1]
     if start not in _CLOSING:
         return json.loads(_WORDS.get(start, start))
     if depth > _DEEPEST:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from gaudi_spec.chat.formats.base import MALFORMED
 from gaudi_spec.chat.lark import TEXT, Lark, quoted, regex
 from gaudi_spec.chat.options import Json
 from gaudi_spec.errors import InputError, require
@@ -50,16 +52,20 @@ class Arguments:
         return set(self._properties)
 
     def kinds(self, name: str) -> set[str]:
-        """The types that an argument may have."""
-        parts = self._properties.get(name) or [one.get("additionalProperties") for one in self.objects()]
-        return {one["type"] for part in parts for one in self.alternatives(part)}
+        """The types that an argument may have. A schema that cannot be read must not cost the call."""
+        try:
+            parts = self._properties.get(name) or [one.get("additionalProperties") for one in self.objects()]
+            return {one["type"] for part in parts for one in self.alternatives(part)}
+        except MALFORMED:
+            return set(KINDS.values())
 
     @cached_property
     def _properties(self) -> dict[str, list[Any]]:
         properties: dict[str, list[Any]] = {}
-        for one in self.objects():
-            for name, part in one.get("properties", {}).items():
-                properties.setdefault(name, []).append(part)
+        with suppress(*MALFORMED):
+            for one in self.objects():
+                for name, part in one.get("properties", {}).items():
+                    properties.setdefault(name, []).append(part)
         return properties
 
     def placed_at(self, pointer: str) -> Json:

@@ -12,7 +12,7 @@ from gaudi_spec.chat.markers import Markers
 ID, NUMBER = "\ue000", "\ue001"  # stand for what differs from call to call
 TAG = r"<[^<>\s=]+>|\[/?[A-Z_]{2,}\]"
 _LEXEME = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
-_PATTERNS = {ID: r"[\w-]++", NUMBER: r"\d++"}
+_PATTERNS = {ID: r"[\w-]{1,128}+", NUMBER: r"\d{1,9}+"}
 _TERMINALS = {ID: "/[A-Za-z0-9_-]{1,32}/", NUMBER: "/[0-9]{1,3}/"}
 
 
@@ -33,7 +33,7 @@ def pattern(text: str, markers: Markers, skipped: str = "") -> str:
 
 
 def gap(skipped: str) -> str:
-    return rf"[\s{re.escape(skipped)}]*+" if skipped else GAP
+    return rf"[\s{re.escape(skipped)}]{{0,256}}+" if skipped else GAP
 
 
 def expression(lark: Lark, text: str) -> str:

@@ -114,24 +114,9 @@ class Exchange(Response):
         return self._encode(chunk for event in self._answer.read(tokens) for chunk in self._writer.chunks(event))
 
     def _encode(self, chunks: Iterable[Json]) -> str:
-        return _as_events(chunks, named=self._writer.named)
-
-
-class FailedStream(Response):
-    """A refusal that comes as the events of a stream."""
-
-    def __init__(self, error: ApiError, chunks: Iterable[Json]) -> None:
-        super().__init__(_as_events(chunks, named=True), headers=_STREAM_HEADERS, media_type="text/event-stream")
-        self._error = error
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry_of(scope).ended_by = self._error.status
-        await super().__call__(scope, receive, send)
-
-
-def _as_events(chunks: Iterable[Json], *, named: bool) -> str:
-    # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
-    return "".join(
-        (f"event: {chunk['type']}\n" if named else "") + f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
-        for chunk in chunks
-    )
+        # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
+        return "".join(
+            (f"event: {chunk['type']}\n" if self._writer.named else "")
+            + f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+            for chunk in chunks
+        )
