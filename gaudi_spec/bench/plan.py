@@ -91,7 +91,8 @@ def load_benchmark(base: Engine, assistants: Mapping[str, AnyAssistant], batches
     if rows > 1:
         enter("plain, one at a time", Engine(base.target, base.prompts), 1, num_assistant_tokens=0)
     if first.settings.prompt_lookup or not assistants:
-        enter("lookup alone", Engine(base.target, base.prompts), prompt_lookup=True)
+        enter("lookup alone", alone := Engine(base.target, base.prompts), prompt_lookup=True)
+        alone.recycled.start = base.recycled.start
     for name, assistant in assistants.items():
         if runner := assistant.fetch().load(base.target):
             enter(f"with {name}", Engine(base.target, base.prompts, runner, assistant.tokenizer))

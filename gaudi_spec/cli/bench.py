@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace, peers: Callable[[], Sequence[Contender[Sequenc
         len(cases) >= args.batch_size,
         f"--batch_size {args.batch_size} needs as many prompts, not {len(cases)}. Give a larger --prompt_file.",
     )
-    prepared = hosting.prepare(args, None)
+    prepared = replace(hosting.prepare(args, None), lookup=bool(settings.prompt_lookup or not assistants))
     unneeded = notes.unneeded_options(options, next(iter(assistants), None), prepared.options.device, prepared.runner)
     for message in (*unneeded, *notes.unneeded_sampling(settings)):
         logger.info("%s", message)

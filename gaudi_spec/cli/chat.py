@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
     drafts = Demand(settings, assisted=True).drafts(options)
     assistant = args.assistant_model if drafts or args.assistant_model != "auto" else None
     prepared = prepare(args.model_name_or_path, assistant, options)
+    prepared = replace(prepared, lookup=prepared.lookup and settings.prompt_lookup is not False)
     require(
         prepared.prompts.tokenizer.chat_template,
         f"{args.model_name_or_path} has no chat template. Choose an instruction-tuned model, "

@@ -7,6 +7,7 @@ import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from gaudi_spec.cli import flags, upstream
@@ -58,7 +59,8 @@ def load(prepared: loading.Prepared) -> Engine:
 @contextmanager
 def loaded(args: argparse.Namespace) -> Iterator[tuple[BaseEngine, loading.Prepared]]:
     """On rank 0, or without a launcher."""
-    prepared = _prepare(args, args.assistant_model)
+    lookup = getattr(args, "prompt_lookup", None) is not False  # also without an assistant
+    prepared = replace(_prepare(args, args.assistant_model), lookup=lookup)
     options = prepared.options
     for message in notes.unneeded_options(options, args.assistant_model, options.device, prepared.runner):
         logger.info("%s", message)

@@ -15,50 +15,47 @@ from gaudi_spec.decoding.tree import Node, Tree
 from gaudi_spec.drafters.lookup import SuffixLookup
 
 _CAPACITY = 1 << 15  # contexts in a table; past this, the older half is forgotten
-_TRUST = {
-    2: 0.4,
-    1: 0.25,
-}  # by the length of the context: how much of the target's confidence carries over to a new one
-_KEPT = 8  # tokens for each context
-_MEMORY = 0.6  # the weight that they keep when the context comes again
+_TRUST = {2: 0.4, 1: 0.25}  # by the context's length: how much of the target's confidence holds in another text
+_MEMORY = 0.6  # the weight that a context's tokens keep when it comes again
+KEPT = 8  # tokens for each context
 
-_Table = dict[tuple[str | int | None, ...], dict[int, float]]  # by owner and context
+Table = dict[tuple[str | int | None, ...], dict[int, float]]  # tokens with their confidences, by owner and context
 
 
 class RecycledTokens(Drafter):
     def __init__(self, lookup: SuffixLookup) -> None:
         """It drafts where `lookup` does. A request that shares no past answers has a table to itself."""
         self._lookup = lookup
-        self._shared: _Table = {}
-        self._tables: dict[Row, _Table] = {}
+        self.start: Table = {}  # nobody's, and never changed: for the contexts that a request's table lacks
+        self.shared: Table = {}
+        self._tables: dict[Row, Table] = {}
 
     def begin(self, row: Row) -> None:
-        self._tables[row] = self._shared if self._lookup.shares(row) else {}
+        self._tables[row] = self.shared if self._lookup.shares(row) else {}
 
     def room(self, row: Row) -> int:
         return self._lookup.room(row)
 
     def grow(self, nodes: Sequence[Node], depth: int) -> None:
         for node in nodes:
-            table, owner, tail, found = self._tables[node.row], node.row.request.owner, node.tail(2), dict[int, float]()
+            tail, found = node.tail(2), dict[int, float]()
             for length, trust in _TRUST.items():
-                for token, confidence in table.get((owner, *tail[-length:]), {}).items():
+                for token, confidence in self._after(node.row, tail[-length:]).items():
                     found[token] = found.get(token, 0) + trust * confidence
             node.add_likely(found.items(), self)
 
     def observe(self, tree: Tree, committed: Sequence[int], logits: np.ndarray | None) -> None:
         if logits is None:
             return
-        table, owner, text = (
-            self._tables[tree.row],
-            tree.row.request.owner,
-            tree.row.ids[-len(committed) - 2 : -len(committed)],
-        )
+        row, table = tree.row, self._tables[tree.row]
+        text = row.ids[-len(committed) - 2 : -len(committed)]
         # The likeliest texts come last, and so count for most.
         for node, line in reversed(list(zip((tree.root, *tree.verified), logits, strict=True))):
             best, tail = guess(line, None)[0], (*text, *node.path)
-            for key in [(owner, *tail[-length:]) for length in _TRUST]:
-                table[key] = _blend(table.pop(key, None), best)
+            for context in (tail[-length:] for length in _TRUST):
+                blended, key = _blend(self._after(row, context), best), (row.request.owner, *context)
+                table.pop(key, None)  # so that it is the newest
+                table[key] = blended
         for key in list(islice(table, _CAPACITY // 2)) if len(table) > _CAPACITY else ():
             del table[key]
 
@@ -66,13 +63,16 @@ class RecycledTokens(Drafter):
         del self._tables[row]
 
     def forget(self) -> None:
-        self._shared.clear()
+        self.shared.clear()
+
+    def _after(self, row: Row, context: tuple[int, ...]) -> dict[int, float]:
+        return self._tables[row].get((row.request.owner, *context)) or self.start.get((None, *context)) or {}
 
 
-def _blend(old: dict[int, float] | None, new: list[tuple[int, float]]) -> dict[int, float]:
+def _blend(old: dict[int, float], new: list[tuple[int, float]]) -> dict[int, float]:
     if not old:
         return dict(new)
     both = {token: _MEMORY * confidence for token, confidence in old.items()}
     for token, confidence in new:
         both[token] = both.get(token, 0) + (1 - _MEMORY) * confidence
-    return {token: both[token] for token in sorted(both, key=both.__getitem__, reverse=True)[:_KEPT]}
+    return {token: both[token] for token in sorted(both, key=both.__getitem__, reverse=True)[:KEPT]}

@@ -60,7 +60,8 @@ class Engine(BaseEngine):
             prompts, max_context=min(prompts.max_context, target.max_context), vocab_size=target.vocab_size
         )
         own_text = SuffixLookup(by_default=lookup or assistant is not None)
-        free = [ForcedTokens(), own_text, PastAnswers(own_text), RecycledTokens(own_text)]
+        self.recycled = RecycledTokens(own_text)
+        free = [ForcedTokens(), own_text, PastAnswers(own_text), self.recycled]
         self._drafter: AssistantModel | None = None
         if isinstance(assistant, TrainedRunner):
             self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)

@@ -80,7 +80,8 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Dem
         from gaudi_spec.parallel.group import join
 
         join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
-    return Prepared(target, choice, prompts, options, helper, lookup=assistant is not None)
+    asked = demand.settings.prompt_lookup if demand.settings and demand.drafts(options) else None
+    return Prepared(target, choice, prompts, options, helper, lookup=assistant is not None if asked is None else asked)
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class Prepared:
 
     def _engine(self, chosen: Choice, target: Checkpoint, helper: AnyAssistant | None) -> BaseEngine:
         from gaudi_spec.engine.engine import Engine
+        from gaudi_spec.loading.starting_table import give_starting_table
 
         if not chosen.candidates[0].library:
             runner = chosen.load(target)
@@ -130,7 +132,9 @@ class Prepared:
                 level = logging.WARNING if helper else logging.INFO
                 _log.log(level, "%s is decoded without drafts: %s", target.name, why)
             drafter = helper.load(runner) if helper and runner.traits.drafts else None
-            return Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
+            engine = Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
+            give_starting_table(engine, target, make=self.lookup)
+            return engine
         from gaudi_spec.loading import stock
 
         level = logging.WARNING if chosen.refusals else logging.INFO

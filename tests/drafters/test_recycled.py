@@ -42,5 +42,4 @@ def test_a_table_is_bounded(monkeypatch):
     monkeypatch.setattr(recycled, "_CAPACITY", 50)
     engine = alone(900)
     engine.generate([1], max_new_tokens=200, **SAMPLED)
-    (drafter,) = (one for one in engine._drafters if isinstance(one, recycled.RecycledTokens))
-    assert 0 < len(drafter._shared) <= 50
+    assert 0 < len(engine.recycled.shared) <= 50
