@@ -193,11 +193,11 @@ class Wavering(Reciter):
 
 
 @pytest.mark.parametrize("family", ["qwen", "hermes", "mistral", "lfm"])
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_with_tools_and_a_schema_a_call_is_made_only_if_the_model_means_to(family, drafts):
+@pytest.mark.parametrize(("drafts", "on_device"), [(0, False), (3, False), (3, True)])
+def test_with_tools_and_a_schema_a_call_is_made_only_if_the_model_means_to(family, drafts, on_device):
     tokenizer, call = chat_tokenizer(family), written(family, {"a": "t"})
     for script, calls in ((tokenizer.encode("The"), 0), (call, 1)):
-        model = Wavering(len(tokenizer), [*script, 0])
+        model = Wavering(len(tokenizer), [*script, 0], asynchronous=on_device)
         model.second = call[0]
         answer = toy_engine(model, tokenizer=tokenizer, eos=(0,)).generate(
             ASKED,

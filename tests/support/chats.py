@@ -165,8 +165,8 @@ def chat_tokenizer(name):
 class Reciter(ToyRunner):
     """After any prompt it writes `script` as far as a mask lets it, and otherwise at random."""
 
-    def __init__(self, vocab_size, script):
-        super().__init__(table(vocab_size))
+    def __init__(self, vocab_size, script, **runner):
+        super().__init__(table(vocab_size), **runner)
         self.script, self.start = script, None
 
     def next_logits(self, ids):
