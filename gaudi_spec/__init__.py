@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gaudi_spec.engine.engine import Engine
     from gaudi_spec.mixin import adapt
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Completion", "Engine", "GaudiOptions", "GaudiSpecError", "Settings", "Statistics", "Token", "adapt", "load"]
 
 # These import torch, which reads Gaudi's environment variables once, so `load` must be able to set them first.

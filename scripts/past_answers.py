@@ -35,6 +35,7 @@ def main() -> None:
     with gaudi_spec.load(args.model, args.assistant_model, quantize=args.quantize, threads=args.threads) as engine:
         engine.generate(texts[:half], settings, chat=True, batch_size=BATCH, num_assistant_tokens=0)
         without = Engine(engine.target, engine.prompts, engine.assistant)
+        without.recycled.start = engine.recycled.start
         contenders = [  # each empties the caches that the other has used
             engine_contender("Without past answers", without, lambda: None, past_answers=False),
             engine_contender("With past answers", engine, lambda: None),

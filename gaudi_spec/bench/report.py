@@ -10,12 +10,13 @@ from typing import Any
 
 from gaudi_spec.bench.summary import ALL, Figures, Result, summarize
 from gaudi_spec.bench.timing import Run
+from gaudi_spec.engine.statistics import ratio
 from gaudi_spec.host.files import atomic_file, write_text
 
 FORMAT_VERSION = 1
 _HEADER = (
     *("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round"),
-    *("first token", "whole time", "over plain", "J/token", "identical"),
+    *("first token", "whole time", "whole speed-up", "J/token", "identical"),
 )
 
 Depths = Mapping[str, Sequence[float]]  # acceptance at each depth, by contender
@@ -128,7 +129,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
         optional(row.tokens_per_round, ".2f"),
         f"{row.first_token_seconds:.2f} s",
         f"{row.seconds:.2f} s",
-        f"{row.time_ratio:.3f}x",
+        f"{ratio(1, row.time_ratio):.3f}x",
         optional(row.joules_per_token, ".2f"),
         f"{row.identical} of {row.answers}",
     )
