@@ -1,4 +1,11 @@
-"""A row's guesses while a round is planned. A chain is a tree with one branch, and plain decoding one with no nodes."""
+"""A row's guesses while a round is planned. A chain is a tree with one branch, and plain decoding one with no nodes.
+
+confidence  a drafter's own word for a token, from 0 to 1. A node's `evidence` is that of all who proposed it
+odds        what the planner makes of that: the probability of the token, given its parent
+chance      the product of the odds down to a node: the tokens that verifying it is expected to add. In a batch, it is
+            weighed by what a token is worth in that row
+floor       the chance below which a node is not worth its position in the window
+"""
 
 from __future__ import annotations
 
@@ -28,11 +35,11 @@ class Node:
         self.evidence: dict[Drafter, float] = {}  # who proposed it, and how confidently
         self.opened: tuple[Drafter, ...] = ()  # who has been asked for its children
         self.drawn_from: Any = None  # under the rejection rule, the distribution that it was sampled from
-        self.odds = 0.0  # that the target commits it, if it commits its parent
-        self.chance = 0.0  # that the target commits its whole path, times what a token is worth in this row
+        self.odds = 0.0
+        self.chance = 0.0
 
     def tail(self, count: int) -> tuple[int, ...]:
-        """The last tokens of the text that ends in this node."""
+        """The last tokens of the text that ends in this node's own."""
         return (*self.row.ids[-count:], *self.path)[-count:]
 
     def lineage(self) -> list[Node]:
@@ -65,7 +72,7 @@ class Tree:
         self.row, self.depth, self.size = row, depth, size
         self.root = Node(self, None, ())
         self.root.chance = worth
-        self.floor = 0.0  # the chance that a node is likely to need, to be verified
+        self.floor = 0.0  # as it is expected to be
         self.nodes: list[Node] = []  # parents first
         self.changed: set[Node] = set()  # their children have new evidence, and need new odds
         self.best: list[Node] = []  # those that could be verified, the likeliest first

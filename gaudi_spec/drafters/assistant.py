@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class AssistantModel(ModelDrafter):
         self.whole_branch = self._translates or bool(runner.queue)
         self.tree_size = runner.traits.tree_size
         self._sampler = sampler_for(runner)
-        self._states: dict[Row, _State] = {}
+        self._states: WeakKeyDictionary[Row, _State] = WeakKeyDictionary()
         # By depth: how often its first choices were right up to there, and how often the next one was too.
         self.tries, self.hits = Counter[int](), Counter[int]()
         self.forget()

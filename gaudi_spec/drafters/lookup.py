@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.row import Row
@@ -17,7 +18,7 @@ class SuffixLookup(Drafter):
     def __init__(self, by_default: bool) -> None:
         """`by_default` says whether it drafts for requests that leave `prompt_lookup` open."""
         self._by_default = by_default
-        self._indexes: dict[Row, SuffixIndex] = {}
+        self._indexes: WeakKeyDictionary[Row, SuffixIndex] = WeakKeyDictionary()
 
     def serves(self, row: Row) -> bool:
         return self._by_default if row.settings.prompt_lookup is None else row.settings.prompt_lookup

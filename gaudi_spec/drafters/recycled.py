@@ -5,6 +5,7 @@ Each verified position gives them for nothing, a rejected one too (Token Recycli
 
 from collections.abc import Sequence
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from gaudi_spec.decoding.sampling.host_sampler import guess
 from gaudi_spec.decoding.tree import Node, Tree
 from gaudi_spec.drafters.lookup import SuffixLookup
 
-_CAPACITY = 1 << 15  # contexts in a table; past this, the older half is forgotten
+_CAPACITY = 1 << 15  # contexts in the shared table, of about 1 KB each; past this, the older half is forgotten
 _TRUST = {2: 0.4, 1: 0.25}  # by the context's length: how much of the target's confidence holds in another text
 _MEMORY = 0.6  # the weight that a context's tokens keep when it comes again
 KEPT = 8  # tokens for each context
@@ -28,7 +29,7 @@ class RecycledTokens(Drafter):
         self._lookup = lookup
         self.start: Table = {}  # nobody's, and never changed: for the contexts that a request's table lacks
         self.shared: Table = {}
-        self._tables: dict[Row, Table] = {}
+        self._tables: WeakKeyDictionary[Row, Table] = WeakKeyDictionary()
 
     def begin(self, row: Row) -> None:
         self._tables[row] = self.shared if self._lookup.shares(row) else {}
@@ -51,16 +52,19 @@ class RecycledTokens(Drafter):
         text = row.ids[-len(committed) - 2 : -len(committed)]
         # The likeliest texts come last, and so count for most.
         for node, line in reversed(list(zip((tree.root, *tree.verified), logits, strict=True))):
+            if node.path and node.path[0] < 0:  # a placeholder
+                continue
             best, tail = guess(line, None)[0], (*text, *node.path)
             for context in (tail[-length:] for length in _TRUST):
                 blended, key = _blend(self._after(row, context), best), (row.request.owner, *context)
                 table.pop(key, None)  # so that it is the newest
                 table[key] = blended
-        for key in list(islice(table, _CAPACITY // 2)) if len(table) > _CAPACITY else ():
+        capacity = _CAPACITY if table is self.shared else _CAPACITY // 4
+        for key in list(islice(table, capacity // 2)) if len(table) > capacity else ():
             del table[key]
 
     def end(self, row: Row) -> None:
-        del self._tables[row]
+        self._tables.pop(row, None)
 
     def forget(self) -> None:
         self.shared.clear()

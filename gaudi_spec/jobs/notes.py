@@ -39,8 +39,9 @@ def unneeded(job: Job, device: str, runner: str, has_lines: bool) -> Iterator[st
         )
         if names:
             yield not_needed(f"{job.search.flag or 'the stock runner'} decodes without drafts", *names)
-    elif settings.num_assistant_tokens == 0 and job.assistant_model is not None:
-        yield not_needed("--num_assistant_tokens is 0", "assistant_model")
+    elif settings.num_assistant_tokens == 0:
+        if names := ["assistant_model"] * (job.assistant_model is not None) + _given(settings, "tree_size"):
+            yield not_needed("--num_assistant_tokens is 0", *names)
     elif settings.num_assistant_tokens and not job.drafts:
         yield not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens")
 

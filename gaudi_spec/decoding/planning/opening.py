@@ -11,6 +11,8 @@ _FREE_ODDS = 0.5  # the most to expect of a free guess, unless the one before it
 
 def for_free_drafter(tree: Tree, drafter: Drafter) -> list[Node]:
     """Those that could have a child above the tree's floor."""
+    if always_drafted(tree) and _has_sample(tree.root):  # more drafts would move the ends of rounds, and so the noise
+        return []
     hopeful = [node for node in tree.best if node.chance * max(node.odds, _FREE_ODDS) > tree.floor]
     return _unopened(tree, drafter, hopeful, tree.depth)
 
@@ -28,8 +30,8 @@ def for_model(
         floor = tree.best[-1].chance if full else 0 if tree.size else -1
     if model.whole_branch:
         gain = tree.root.chance * acceptance
-        outdone = tree.best and tree.best[0].chance > gain
-        return {tree.root: gain} if always_drafted(tree) or (gain > floor and not outdone) else {}
+        pays = gain > floor and not (tree.best and tree.best[0].chance > gain)
+        return {tree.root: gain} if (pays or always_drafted(tree)) and not _has_sample(tree.root) else {}
 
     # Where a free drafter is sure of what follows, there is little to add. Such a node is read if one below it is.
     gains = {
@@ -58,9 +60,13 @@ def always_drafted(tree: Tree) -> bool:
     return tree.row.fixed_length and tree.row.uses_rejection
 
 
+def _has_sample(node: Node) -> bool:
+    return any(child.drawn_from is not None for child in node.children.values())
+
+
 def _unopened(tree: Tree, drafter: Drafter, nodes: Sequence[Node], depth: int) -> list[Node]:
     """Of the root and these. Nobody can go on from a placeholder, and a sampled draft has no siblings."""
     nodes = [node for node in (tree.root, *nodes) if drafter not in node.opened and len(node.path) < depth]
     if tree.row.uses_rejection:
-        nodes = [node for node in nodes if all(child.drawn_from is None for child in node.children.values())]
+        nodes = [node for node in nodes if not _has_sample(node)]
     return [node for node in nodes if not node.path or node.path[0] >= 0]

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _BATCH_MARGIN = 0.25  # by how much the drafts of a wide batch must promise to beat plain decoding
 _TRIAL_STEPS = 3  # the most that a model takes in a round, until one has been timed
+_PATIENCE, _LONGEST_REST = 4, 7  # rounds
+_PLANNING_SHARE = 0.005  # of the time, that planning may take while it finds nothing
 
 
 class _Step(NamedTuple):
@@ -63,11 +65,13 @@ class Planner:
         self._speedup = Count()  # a row's tokens, over the time in plain steps
         self._floor = 0.0  # the chance that a node has needed to be verified
         self._rows: Sequence[Row] = ()
+        self._fruitless = self._rest = 0  # rounds that wanted no drafts, and those still to go unplanned
 
     def begin(self, row: Row) -> None:
         for drafter in self._drafters:
             drafter.begin(row)
-        if row.settings.tree_size and (reason := self._why_no_tree(row)) and reason not in self._warnings:
+        wants_tree = row.settings.tree_size and row.settings.num_assistant_tokens != 0
+        if wants_tree and (reason := self._why_no_tree(row)) and reason not in self._warnings:
             self._warnings.add(reason)
             log.warning("tree_size makes no tree, since %s.", reason)
 
@@ -87,7 +91,8 @@ class Planner:
         fixed = any(row.settings.num_assistant_tokens for row in rows)
         paced = not beside and (fixed or self._costs.knows(len(rows)))
         self.wants_drafts = fixed or not (paced or all(row.fixed_length for row in rows))
-        self._trees = trees = self._plant(rows, paced, closed)
+        self._rest -= 1
+        self._trees = trees = self._plant(rows, paced and self._rest < 0, closed)
         self._rooms = {drafter: _rooms(drafter, trees) for drafter in self._drafters}
         if not any(self._rooms.values()) and not (self._models and any(tree.depth for tree in trees)):
             return [Draft() for _ in rows]
@@ -104,6 +109,10 @@ class Planner:
                 step = _Step() if model.whole_branch else self._next_step(model, payoff, cut, taken)
         self.wants_drafts |= any(cut.counts)
         self._floor += (cut.floor - self._floor) / 4
+        # Beside a small target or a wide batch, even planning shows. While it finds nothing, some rounds go without.
+        self._fruitless = 0 if self.wants_drafts else self._fruitless + 1
+        if self._fruitless >= _PATIENCE and (seconds := self._costs.unit * self._costs.plain(len(rows))):
+            self._rest = min(int((self._clock() - self._began) / seconds / _PLANNING_SHARE), _LONGEST_REST)
         return [tree.draft(0 if launched else count) for tree, count in zip(trees, cut.counts, strict=True)]
 
     def observe(
@@ -163,7 +172,7 @@ class Planner:
             chances.weigh(tree)
             while free and (nodes := opening.for_free_drafter(tree, free[0])):
                 for drafter in free:
-                    _grow(drafter, nodes, 1)
+                    _grow(drafter, nodes, 1, self._rooms[drafter][tree])
                 chances.weigh(tree)
         return payoff.cut()
 
@@ -216,7 +225,7 @@ class Planner:
         backlog = sum(model.backlog(node.row) - 1 for node in step.nodes if node.parent is None)
         steps = 1 if model.drafts_blocks else step.depth
         compilations, began = model.runner.compilations, self._clock()
-        _grow(model, step.nodes, step.depth)
+        _grow(model, step.nodes, step.depth, MAX_DRAFTS)
         if timed := costs.is_due(len(trees), backlog):
             for tree in trees:
                 tree.settle()
@@ -232,14 +241,15 @@ class Planner:
             return "the rejection rule verifies chains"
         if not self._target.traits.tree_size:
             return "this runner verifies chains for this model"
-        return None if any(one.room(row) for one in self._drafters) else "there is no assistant, and lookup is off"
+        branching = [one for one in self._drafters if one.room(row) and not getattr(one, "whole_branch", False)]
+        return None if branching or row.settings.past_answers else "lookup is off, and no assistant drafts branches"
 
 
 def _rooms(drafter: Drafter, trees: Sequence[Tree]) -> dict[Tree, int]:
     return {tree: room for tree in trees if tree.depth and (room := min(drafter.room(tree.row), tree.depth)) > 0}
 
 
-def _grow(drafter: Drafter, nodes: Sequence[Node], depth: int) -> None:
+def _grow(drafter: Drafter, nodes: Sequence[Node], depth: int, room: int) -> None:
     for node in nodes:
         node.opened += (drafter,)
-    drafter.grow(nodes, depth)
+    drafter.grow([node for node in nodes if len(node.path) < room], depth)

@@ -174,7 +174,9 @@ def penalize(logits: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> np.nda
         return logits
     scores = logits.copy()
     if penalties.seen is not None:
-        seen = np.concatenate([np.flatnonzero(penalties.seen[:size]), np.array(drafts, int)])
+        seen = np.concatenate(
+            [np.flatnonzero(penalties.seen[:size]), np.array([at for at in drafts if at < size], int)]
+        )
         factor = np.float32(row.settings.repetition_penalty)
         scores[seen] = np.where(logits[seen] < 0, logits[seen] * factor, logits[seen] / factor)
     scores[banned] = -np.inf

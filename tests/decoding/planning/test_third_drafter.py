@@ -2,6 +2,7 @@
 
 import pytest
 
+from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
 from gaudi_spec.engine.engine import Engine
 from tests.support.toy import ToyRunner, table, toy_pair
@@ -54,3 +55,45 @@ def test_a_good_drafter_is_used(seconds, assisted):
 def test_a_wrong_one_that_costs_time_is_left_idle_beside_the_assistant():
     origins, calls = decode(1, 0.1, assisted=True)
     assert origins.count("assistant") > 150 and calls < 40
+
+
+class Useless(Drafter):
+    """It takes time, though it claims to be free."""
+
+    def __init__(self, clock):
+        self.clock, self.depths = clock, set()
+
+    def room(self, row):
+        return 2
+
+    def grow(self, nodes, depth):
+        self.clock.now += 0.05
+        for node in nodes:
+            self.depths.add(len(node.path))
+            node.add(0, self, confidence=0.9)
+
+
+def test_planning_rests_while_it_finds_nothing_and_a_drafter_is_not_asked_past_its_room():
+    pair = toy_pair()
+    pair.target.cost = lambda size: 1 + (size - 1) / 5
+    useless = Useless(pair.target.clock)
+    engine = Engine(pair.target, pair.prompts, clock=pair.target.clock, drafters=[useless])
+    assert engine.generate(PROMPT, max_new_tokens=500).decoding_seconds < 1.015 * 499
+    assert useless.depths == {0, 1}
+
+
+class Chain(SlowOracle):
+    whole_branch = True
+
+    def grow(self, nodes, depth):
+        for node in nodes:
+            node.tree.graft(Draft([3], [0.9]), self, depth)
+
+
+def test_a_second_model_leaves_a_sampled_draft_alone():
+    """A sibling, or a draft that lost its distribution, would bias the rejection rule."""
+    job = {"do_sample": True, "acceptance": "rejection", "seed": 0, "num_assistant_tokens": 1}
+    pair, other = toy_pair(vocab_size=4), toy_pair(vocab_size=4)
+    second = Chain(ToyRunner(table(4), cost=lambda _: 0.01), pair.target.clock)
+    engine = Engine(pair.target, pair.prompts, pair.assistant, clock=pair.target.clock, drafters=[second])
+    assert engine.generate([1], **job).token_ids == other.generate([1], **job).token_ids

@@ -6,6 +6,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from gaudi_spec import Settings
+from gaudi_spec.drafters.assistant import AssistantModel
 from tests.support.toy import ToyRunner, table, toy_engine
 
 PROMPT = list(range(40))
@@ -99,3 +100,26 @@ def test_a_conversation_is_as_plain_whichever_paths_are_kept(settings, memory):
         answer, expected = engine.generate(ids, settings), plain.generate(ids, settings, num_assistant_tokens=0)
         assert (answer.token_ids, answer.logprobs) == (expected.token_ids, expected.logprobs)
         ids += [*answer.token_ids, 7]
+
+
+def test_an_assistant_reads_on_from_a_token_that_it_lacks_under_a_penalty():
+    engine = toy_engine(ToyRunner(table(50)), ToyRunner(table(50)[:, :48], cost=lambda size: 0.05))
+    prompt, job = [1, 49, 2] * 6 + [1, 49], {"max_new_tokens": 20, "repetition_penalty": 1.1, "logit_bias": {2: 20}}
+    drafted, plain = (engine.generate(prompt, num_assistant_tokens=length, **job) for length in (4, 0))
+    assert drafted.token_ids == plain.token_ids
+
+
+def test_under_the_rejection_rule_a_seed_repeats_though_the_assistant_has_less_room_than_is_asked(monkeypatch):
+    room = AssistantModel.room
+    monkeypatch.setattr(AssistantModel, "room", lambda drafter, row: min(room(drafter, row), 3))
+    engine, job = pair(memory=1), {"do_sample": True, "acceptance": "rejection", "seed": 0, "num_assistant_tokens": 6}
+    assert len({tuple(engine.generate(PROMPT, **job).token_ids) for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "changes", "reason"),
+    [(0, {}, "this runner"), (31, {"do_sample": True, "acceptance": "rejection"}, "rejection rule"), (31, {}, None)],
+)
+def test_a_size_that_makes_no_tree_is_reported(nodes, changes, reason, caplog):
+    pair(target_nodes=nodes).generate(PROMPT, max_new_tokens=3, tree_size=9, **changes)
+    assert reason in caplog.text if reason else not caplog.text

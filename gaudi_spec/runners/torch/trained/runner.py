@@ -124,11 +124,12 @@ class TorchDrafter(TorchRunner, TrainedRunner):
         return torch.empty(0, self.vocab_size)
 
     def _shortlist(self, windows: Sequence[Window]) -> Tensor | None:
-        """One for all of the windows' texts."""
-        lists = [shortlist(self._texts[one.row, : one.kept], self.vocab_size) for one in windows if one.wanted]
-        if not lists or any(tokens is None for tokens in lists):
+        """For one row. A list for several would let one client's rare tokens be drafted for another."""
+        wanting = [window for window in windows if window.wanted]
+        if len(wanting) != 1:
             return None
-        return torch.from_numpy(np.flatnonzero(np.bincount(np.concatenate(lists))))  # type: ignore[arg-type]
+        tokens = shortlist(self._texts[wanting[0].row, : wanting[0].kept], self.vocab_size)
+        return None if tokens is None else torch.from_numpy(tokens)
 
     def _check(self, window: Window, least_id: float) -> None:
         super()._check(window, least_id)
