@@ -140,7 +140,7 @@ class Scheduler:
         budget -= reserved
         for row in sorted(rows, key=lambda row: row.uncached):
             budget += reserved if row is rows[0] else 0
-            if size := self._next_chunk(row, budget):
+            if budget and (size := self._next_chunk(row, budget)):
                 budget -= size
                 end = row.cached + size
                 tokens, wanted = row.ids[row.cached : end], size if row.unscored else int(end == len(row.ids))

@@ -11,7 +11,7 @@ from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.trained import TrainedRunner
 
 WORTH_A_STEP = 16  # where shapes are padded, a shorter prefix is read again sooner than waited for
-_CANDIDATES = 16  # the rows that a text is compared with, so that its admission costs the same beside any number
+_CANDIDATES = 8  # the rows that a text is compared with, so that its admission costs the same beside any number
 
 
 @dataclass
@@ -60,8 +60,10 @@ class PrefixCache:
 
     def record(self, row: int, text: list[int], read: int | None = None) -> None:
         """The row holds the text, or only the first `read` tokens of it."""
-        self._changed[row] = None
-        self._held[row] = _Held(self._claims[row], text, read)
+        held, claim = self._held[row], self._claims[row]
+        if not (held.text is text and held.claim is claim and held.read == read):  # as for a row that only waits
+            self._changed[row] = None
+            self._held[row] = _Held(claim, text, read)
 
     def matches(self, scope: Scope, text: list[int], row: int | None = None) -> dict[int, int]:
         """The rows whose texts, read or not, go furthest with this one, and how far. `row` is tried first."""
