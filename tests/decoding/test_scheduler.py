@@ -142,7 +142,7 @@ def test_requests_that_arrive_together_read_their_common_prefix_once(kind, quest
     answers = engine.generate(prompts, batch_size=8, **job)
     assert [answer.token_ids for answer in answers] == [engine.target.greedy(prompt, 9) for prompt in prompts]
     assert [answer.cached_tokens >= len(SYSTEM) for answer in answers] == [False] + [True] * 7
-    assert all(answer.accepted == answer.drafted > 0 for answer in answers)
+    assert engine.acceptance_by_depth() == [1, 1] and all(answer.accepted for answer in answers)
     assert times_read(engine.target, len(SYSTEM) - 1) == times_read(engine.assistant, 20) == 1
 
 
