@@ -80,12 +80,28 @@ TORCH_FAMILIES = NEW_FAMILIES | {  # with further ones for the torch runner
         | {"attn_scale": 0.4, "num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 48},
     ),
 }
+_QWEN4 = _QWEN3_5 | _layers(_LINEAR, "indexed_attention", _LINEAR, "indexed_attention", hc_count=3, hc_lowrank=20)
+_QWEN4 |= {"indexer_n_heads": 18, "indexer_head_dim": 20, "indexer_budget": 12, "indexer_compress_ratio": 3}
+_QWEN4 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 12, "mamba_chunk_size": 16, "shared_intermediate_size": 48}
+_NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 16}
+_NEMOTRON |= {"n_routed_experts": 6, "moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40}
+NATIVE_ONLY = {  # the torch runner does not take these
+    "qwen4": ("qwen4_text", _QWEN4 | {"output_gate_type": "sigmoid"}),
+    "qwen4_moe": ("qwen4_moe_text", _QWEN4 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "granite4-h": (
+        "granitemoehybrid",
+        _layers(_LINEAR, _FULL, _LINEAR, **_MAMBA, num_local_experts=5, mamba_n_groups=2, residual_multiplier=0.5),
+    ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | _layers(_LINEAR, "mlp", _FULL, _LINEAR, "moe", routed_scaling_factor=2.5)),
+    "nemotron-latent": ("nemotron_h", _NEMOTRON | _layers(_LINEAR, "moe", _LINEAR, moe_latent_size=28, use_bias=True)),
+}
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2", "lfm3")
 
 
 def new_model(name, seed=0, noise=0.0, **changes):
     """As `tiny_model`, with random decays, sinks and scalars too. It skips a family that transformers lacks."""
-    family, config = TORCH_FAMILIES[name]
+    family, config = (TORCH_FAMILIES | NATIVE_ONLY)[name]
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     model = tiny_model(family, seed, noise, **{"attn_implementation": "eager"} | copy.deepcopy(config) | changes)
@@ -95,6 +111,7 @@ def new_model(name, seed=0, noise=0.0, **changes):
         "dt_bias": (-2, 1),
         "conv1d.weight": (-0.8, 0.8),
         "conv.conv.weight": (-0.8, 0.8),
+        "e_score_correction_bias": (-0.3, 0.3),
         "sinks": (-1, 3),
         "layer_scalar": (0.6, 1.2),
         "router.scale": (4, 12),

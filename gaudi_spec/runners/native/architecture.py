@@ -18,6 +18,22 @@ MAX_HEADS = 1024
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Qwen4's choice of the groups of slots that a token attends to."""
+
+    heads: int
+    head_size: int
+    group: int  # slots
+    chosen: int  # groups
+    module: str = "self_attn.indexer"
+
+    def __post_init__(self) -> None:
+        _heads(self.heads, 1, self.head_size)
+        _sizes(MAX_TAPS, indexer_group=self.group)
+        _sizes(MAX_WIDTH, indexer_budget=self.chosen)
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -40,12 +56,14 @@ class Attention:
     head_gates: str | None = None  # a sigmoid gate for each head's result
     sinks: str | None = None
     kv_layer: int | None = None  # an earlier layer, whose keys and values it reads instead of having its own
+    indexer: Indexer | None = None
 
     def __post_init__(self) -> None:
         _heads(self.heads, self.kv_heads, self.head_size)
         _need(isinstance(self.window, int) and self.window >= 0, f"its sliding window is {self.window!r}")
         rotated = 2 * self.rope.span if self.rope else 0
-        _need(rotated <= self.head_size, f"its RoPE turns {rotated} channels of a head of {self.head_size}")
+        size = min(self.head_size, self.indexer.head_size) if self.indexer else self.head_size
+        _need(rotated <= size, f"its RoPE turns {rotated} channels of a head of {size}")
 
 
 @dataclass(frozen=True)
@@ -70,10 +88,30 @@ class DeltaNet:
     value_size: int
     taps: int
     module: str = "linear_attn"
+    gate: Activation = Activation.SILU  # of its result
 
     def __post_init__(self) -> None:
         _heads(self.heads, self.key_heads, self.key_size)
         _heads(self.heads, self.key_heads, self.value_size)
+        _sizes(MAX_TAPS, taps=self.taps)
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """A short convolution, and then a state for each head that decays and takes in outer products."""
+
+    heads: int
+    groups: int  # of heads that share B and C, and a norm
+    head_size: int
+    state_size: int
+    taps: int
+    module: str
+    bias: bool = False
+    convolution_bias: bool = True
+
+    def __post_init__(self) -> None:
+        _heads(self.heads, self.groups, self.head_size)
+        _heads(self.heads, self.groups, self.state_size)
         _sizes(MAX_TAPS, taps=self.taps)
 
 
@@ -100,15 +138,19 @@ class Experts:
     renormalize: bool = True  # the router's softmax is over the chosen experts alone
     router: str = "mlp.gate"
     module: str = "mlp.experts"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within one expert's module
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # in one expert's module; two if ungated
     factors: str | None = None  # a further weight for each expert
     bias: bool = False  # in the router too
     interleaved: bool = False  # stacks are stored inputs first, and gate and up channels alternate
     clamp: float = 0.0  # the limit of gpt-oss's SwiGLU
     shared: Dense | None = None  # an expert that every token gets
+    ranking_bias: str | None = None  # the scores are then sigmoids, which this is added to only for ranking
+    scale: float = 1.0  # of such scores
+    latent: int = 0  # the experts' own width, if there are projections around them
 
     def __post_init__(self) -> None:
         _sizes(MAX_WIDTH, intermediate=self.width)
+        _sizes(MAX_WIDTH, latent=self.latent or 1)
         _sizes(MAX_EXPERTS, experts=self.count)
         _sizes(min(MAX_CHOSEN, self.count), chosen_experts=self.chosen)
 
@@ -125,8 +167,8 @@ class DenseBesideExperts:
     experts_out_norm: str = "post_feedforward_layernorm_2"
 
 
-Mixer = Attention | Convolution | DeltaNet
-FeedForward = Dense | Experts | DenseBesideExperts
+Mixer = Attention | Convolution | DeltaNet | Mamba2 | None  # a layer of Nemotron-H has only one of the two parts
+FeedForward = Dense | Experts | DenseBesideExperts | None
 
 
 @dataclass(frozen=True)
@@ -178,11 +220,14 @@ class Architecture:
     logit_cap: float = 0.0
     position_offset: int = 0
     per_layer_size: int = 0  # of Gemma 4's further embedding for each layer
+    streams: int = 1  # of the residual. With several, hyper-connections take the place of the norms
+    stream_rank: int = 0  # of their mixing
 
     def __post_init__(self) -> None:
         _sizes((1 << 30) - 1, max_context=self.max_context, layers=len(self.layers))
         _sizes(MAX_VOCABULARY, vocab_size=self.vocab_size)
         _sizes(MAX_WIDTH, hidden=self.hidden, embedding_size=self.embedding_size)
+        _sizes(MAX_WIDTH, streams=self.streams * self.hidden, stream_rank=self.stream_rank if self.streams > 1 else 1)
         if self.per_layer_size:
             _sizes(MAX_WIDTH, per_layer_embeddings=self.per_layer_size * len(self.layers))
 

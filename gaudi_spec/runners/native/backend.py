@@ -68,6 +68,8 @@ class NativeBackend(Backend):
         self, target: Runner, spec: DrafterSpec, tensors: DrafterTensors, options: LoadOptions, quantize: str
     ) -> NativeDrafter:
         assert isinstance(target, NativeRunner)
+        if target._model.streams > 1:
+            raise UnsupportedError("The target has several residual streams, and no known drafter reads those.")
         return NativeDrafter(target, spec, tensors, quantize)
 
 

@@ -107,7 +107,7 @@ class DeltaState(Cache):
 
 @dataclass(frozen=True)
 class Features(Cache):
-    """What a trained drafter reads of the target, for every slot."""
+    """Floats for every slot: what a trained drafter reads of the target, or an indexer's keys."""
 
     size: int
 

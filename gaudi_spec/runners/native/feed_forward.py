@@ -46,29 +46,42 @@ def _dense(plan: Recorder, part: Dense, at: str, x: Buffer, out: Buffer, **how: 
 
 def _experts(plan: Recorder, part: Experts, at: str, x: Buffer, routed: Buffer, out: Buffer, **how: Any) -> None:
     """The router reads `routed`, and the experts `x`."""
-    scores = plan.linear(at + part.router, routed, Buffer("scores", part.count), bias=part.bias, exact=True)
-    lines, expanded = Buffer("lines", x.width, part.chosen), Buffer("expanded", part.width, part.chosen)
+    scores, own = Buffer("scores", part.count), x
+    ranking = plan.vector(at + part.ranking_bias, part.count) if part.ranking_bias else None
+    on_scores = Activation.SIGMOID if ranking else Activation.IDENTITY
+    plan.linear(at + part.router, routed, scores, bias=part.bias, exact=True, activation=on_scores)
+    if part.latent:
+        own = plan.linear(f"{at}mixer.fc1_latent_proj", x, Buffer("latent", part.latent))
+    lines, expanded = Buffer("lines", own.width, part.chosen), Buffer("expanded", part.width, part.chosen)
     factors = plan.vector(at + part.factors, part.count) if part.factors else None
-    shape: dict[str, Any] = {"inputs": x.width, "experts": part.count, "chosen": part.chosen}
-    plan.emit(Kind.ROUTE, x, lines, scores, weights=factors, renormalize=part.renormalize, **shape)
+    shape: dict[str, Any] = {"inputs": own.width, "experts": part.count, "chosen": part.chosen}
+    weighing = {"weights": factors, "bias": ranking, "renormalize": part.renormalize, "scale": part.scale}
+    plan.emit(Kind.ROUTE, own, lines, scores, **weighing, **shape)
 
-    gate, up, down = _stacks(plan, part, at + part.module, x.width)
-    on_gate, on_up = plan.model.activation, Activation.IDENTITY
+    first, *up, down = _stacks(plan, part, at + part.module, own.width)
+    on_first, on_up = plan.model.activation, Activation.IDENTITY
     if part.clamp:
-        on_gate, on_up = Activation.CLAMPED_SWISH, Activation.CLAMPED_PLUS_ONE
-    plan.matmul(*gate, lines, expanded, activation=on_gate, cap=part.clamp)
-    plan.matmul(*up, lines, expanded, activation=on_up, cap=part.clamp, combine=Combine.MULTIPLY)
+        on_first, on_up = Activation.CLAMPED_SWISH, Activation.CLAMPED_PLUS_ONE
+    plan.matmul(*first, lines, expanded, activation=on_first, cap=part.clamp)
+    if up:
+        plan.matmul(*up[0], lines, expanded, activation=on_up, cap=part.clamp, combine=Combine.MULTIPLY)
     plan.matmul(*down, expanded, lines)
-    plan.emit(Kind.MERGE, lines, out, **shape, **how)
+    if part.latent:
+        plan.emit(Kind.MERGE, lines, own, **shape)
+        plan.linear(f"{at}mixer.fc2_latent_proj", own, out, **how)
+    else:
+        plan.emit(Kind.MERGE, lines, out, **shape, **how)
     if part.shared:
         _dense(plan, part.shared, at, x, out, **how | {"combine": Combine.ADD})
 
 
 def _stacks(plan: Recorder, part: Experts, module: str, hidden: int) -> list[tuple[Weight, Weight | None]]:
-    """All the experts' matrices and biases, for the gate, up and down projections."""
+    """All the experts' matrices and biases, for the gate if they have one, and the up and down projections."""
     width, everyone = part.width, range(part.count)
-    if not plan.tensors.has(f"{module}.gate_up_proj") and not part.bias:
-        shapes = zip(part.projections, ((width, hidden), (width, hidden), (hidden, width)), strict=True)
+    if not plan.tensors.has(f"{module}.down_proj") and not part.bias:
+        shapes = [
+            (name, (hidden, width) if name == part.projections[-1] else (width, hidden)) for name in part.projections
+        ]
         apart = ([Part(f"{module}.{e}.{name}.weight", shape) for e in everyone] for name, shape in shapes)
         return [(plan.tensors.matrix(parts, plan.format, stacked=True), None) for parts in apart]
 
@@ -79,6 +92,8 @@ def _stacks(plan: Recorder, part: Experts, module: str, hidden: int) -> list[tup
         bias = plan.tensors.vector(biases) if part.bias else None
         return plan.tensors.matrix(matrices, plan.format, stacked=True), bias
 
+    if len(part.projections) == 2:
+        return [stack("up_proj", width, hidden, None), stack("down_proj", hidden, width, None)]
     both = range(2 * width)
     halves = (both[::2], both[1::2]) if part.interleaved else (both[:width], both[width:])
     return [

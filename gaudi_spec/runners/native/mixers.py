@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from gaudi_spec.runners.native.abi import Activation, Combine, Kind
-from gaudi_spec.runners.native.architecture import Attention, Convolution, DeltaNet, Mixer
-from gaudi_spec.runners.native.caches import ConvolutionInputs, DeltaState, KeysAndValues
+from gaudi_spec.runners.native.architecture import Attention, Convolution, DeltaNet, Indexer, Mamba2, Mixer
+from gaudi_spec.runners.native.caches import ConvolutionInputs, DeltaState, Features, KeysAndValues
 from gaudi_spec.runners.native.recorder import Buffer, Recorder, View
 from gaudi_spec.runners.native.tensors import Part
 
@@ -24,6 +27,8 @@ def mix(plan: Recorder, mixer: Mixer, layer: int, x: Buffer, out: Buffer, **how:
             plan.linear(f"{at}{mixer.module}.out_proj", mixed, out, bias=mixer.bias, **how)
         case DeltaNet():
             plan.linear(f"{at}{mixer.module}.out_proj", _delta_rule(plan, mixer, layer, x), out, **how)
+        case Mamba2():
+            plan.linear(f"{at}{mixer.module}.out_proj", _mamba(plan, mixer, layer, x), out, bias=mixer.bias, **how)
 
 
 def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
@@ -32,6 +37,7 @@ def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
     qkv = Buffer("qkv", width + 2 * mixer.kv_heads * size)
     queries = qkv if mixer.kv_layer is None else Buffer("queries", width)
     _project_heads(plan, mixer, at, x, queries)
+    select = _index(plan, mixer, mixer.indexer, at, x) if mixer.indexer else dict
 
     window = mixer.window if mixer.window < plan.model.max_context else 0
     cache = KeysAndValues(plan.prefix(owner), mixer.kv_heads, size, window, plan.cache_format)
@@ -42,7 +48,7 @@ def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
     mixed = Buffer("mixed", width)
     shape |= {"heads": mixer.heads, "window": window, "scale": mixer.scale, "cap": mixer.cap}
     sinks = plan.vector(at + mixer.sinks, mixer.heads) if mixer.sinks else None
-    plan.emit(Kind.ATTEND, queries, mixed, bias=sinks, **shape)
+    plan.emit(Kind.ATTEND, queries, mixed, bias=sinks, **shape, **select())
 
     if mixer.channel_gates:
         gates = _every_nth_head(at + mixer.qkv[0], mixer, x, 2, 1)
@@ -81,6 +87,34 @@ def _project_heads(plan: Recorder, mixer: Attention, at: str, x: Buffer, out: Bu
     for rope, view, heads in turned:
         if rope and rope.size:
             plan.emit(Kind.ROPE, out=view, weights=rope, heads=heads, inputs=size, outputs=rope.size, span=rope.span)
+
+
+def _index(plan: Recorder, mixer: Attention, indexer: Indexer, at: str, x: Buffer) -> Callable[[], dict[str, Any]]:
+    """Stores the indexer's keys. What it returns records the choice of groups, and gives ATTEND's fields for that."""
+    at, size, group, rope = f"{at}{indexer.module}.", indexer.head_size, indexer.group, mixer.rope
+    assert rope
+    queries = plan.linear(f"{at}index_qk_proj", x, Buffer("index", (indexer.heads + 1) * size))
+    key, cache = View(queries, indexer.heads * size), Features(f"{at}keys", size)
+    mean = {"cache": ConvolutionInputs(at, size, group), "window": group, "scale": 1 / group}
+    plan.emit(Kind.CONVOLVE, key, key, inputs=size, **mean)
+    # A group stands at its first slot.
+    for view, heads, side, turn in (
+        (View(queries), indexer.heads, "q", rope),
+        (key, 1, "k", replace(rope, lag=group - 1)),
+    ):
+        plan.normalize(view, view, size, plan.gains(f"{at}{side}_layernorm", size), heads=heads)
+        plan.emit(Kind.ROPE, out=view, weights=turn, heads=heads, inputs=size, outputs=rope.size, span=rope.span)
+    plan.emit(Kind.KEEP, key, cache=cache, inputs=size)
+
+    def select() -> dict[str, Any]:
+        groups = {"span": group, "outputs": plan.model.max_context // group + 1}
+        chosen = Buffer("selection", groups["outputs"])
+        plan.emit(
+            Kind.SELECT, queries, chosen, cache=cache, heads=indexer.heads, inputs=size, chosen=indexer.chosen, **groups
+        )
+        return {"other": chosen, **groups}
+
+    return select
 
 
 def _every_nth_head(module: str, mixer: Attention, x: Buffer, n: int, first: int) -> list[Part]:
@@ -126,7 +160,37 @@ def _delta_rule(plan: Recorder, mixer: DeltaNet, layer: int, x: Buffer) -> Buffe
     plan.cache_written(layer)
     gains = plan.vector(f"{at}norm.weight", mixer.value_size)  # this one norm has no offset
     plan.normalize(mixed, mixed, mixer.value_size, gains, heads=heads)
-    return plan.linear(f"{at}in_proj_z", x, mixed, activation=Activation.SILU, combine=Combine.MULTIPLY)
+    return plan.linear(f"{at}in_proj_z", x, mixed, activation=mixer.gate, combine=Combine.MULTIPLY)
+
+
+def _mamba(plan: Recorder, mixer: Mamba2, layer: int, x: Buffer) -> Buffer:
+    at, heads, size = f"{plan.prefix(layer)}{mixer.module}.", mixer.heads, mixer.state_size
+    mixed, steps = Buffer("mixed", heads * mixer.head_size), Buffer("gates", heads)
+    inputs = Buffer("qkv", mixed.width + 2 * mixer.groups * size)
+    ends = [*accumulate((0, mixed.width, inputs.width, heads))]
+    gate, signal, step = ([Part(f"{at}in_proj", (ends[-1], x.width), range(*rows))] for rows in pairwise(ends))
+    plan.project(signal, x, inputs, bias=mixer.bias)
+    plan.project(step, x, steps, bias=mixer.bias, exact=True)
+    bias = plan.vector(f"{at}conv1d.bias", inputs.width) if mixer.convolution_bias else None
+    _convolve(plan, f"{at}conv1d", mixer.taps, inputs, bias=bias, activation=Activation.SILU)
+    plan.emit(
+        Kind.MAMBA,
+        inputs,
+        mixed,
+        steps,
+        weights=plan.tensors.vector([Part(at + name, (heads,)) for name in ("A_log", "D")]),
+        bias=plan.vector(f"{at}dt_bias", heads),
+        cache=DeltaState(at, heads, size, mixer.head_size),
+        heads=heads,
+        kv_heads=mixer.groups,
+        inputs=size,
+        outputs=mixer.head_size,
+    )
+    plan.cache_written(layer)
+    plan.project(gate, x, mixed, bias=mixer.bias, activation=Activation.SILU, combine=Combine.MULTIPLY)
+    gains = plan.gains(f"{at}norm", mixed.width)
+    plan.normalize(mixed, mixed, mixed.width // mixer.groups, gains, heads=mixer.groups, span=1)
+    return mixed
 
 
 def _convolve(plan: Recorder, module: str, taps: int, x: Buffer, **numbers: Any) -> None:

@@ -10,6 +10,7 @@ from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.feed_forward import feed_forward
 from gaudi_spec.runners.native.mixers import mix
 from gaudi_spec.runners.native.recorder import Buffer, Operation, Recorder, View
+from gaudi_spec.runners.native.streams import record_streams
 from gaudi_spec.runners.native.tensors import Part, Tensors, Weight
 
 
@@ -19,11 +20,13 @@ def record(model: Architecture, tensors: Tensors, quantize: str) -> list[Operati
     embedding = tensors.matrix([Part(f"{names.embedding}.weight", shape)], plan.table_format)
     _embed(plan, embedding, residual)
     per_layer = _embed_per_layer(plan, residual) if model.per_layer_size else None
-    for index in range(len(model.layers)):
-        record_layer(plan, index, residual, per_layer)
-
-    plan.layer = len(model.layers)
-    x = plan.norm(names.final_norm, residual)
+    if model.streams > 1:
+        x = record_streams(plan, residual)
+    else:
+        for index in range(len(model.layers)):
+            record_layer(plan, index, residual, per_layer)
+        plan.layer = len(model.layers)
+        x = plan.norm(names.final_norm, residual)
     if names.project_out:
         x = plan.linear(names.project_out, x, Buffer("embedded", model.embedding_size))
     tied = model.tied and not tensors.differ(f"{names.head}.weight", f"{names.embedding}.weight")
@@ -74,6 +77,11 @@ def record_layer(plan: Recorder, index: int, residual: Buffer, per_layer: Buffer
         else:
             part(residual, combine=Combine.ADD, scale=model.residual_scale)
 
+    if not (layer.mixer and layer.feed_forward):
+        x = norm(names.mixer_norm)
+        add(partial(mix, plan, layer.mixer, index, x), None)
+        add(partial(feed_forward, plan, layer.feed_forward, at, x, residual), None)
+        return
     x = residual if model.norm_after else norm(names.mixer_norm)
     early = norm(names.mlp_norm, Buffer("normed early", model.hidden)) if model.parallel_residual else None
     add(partial(mix, plan, layer.mixer, index, x), names.mixer_out_norm)

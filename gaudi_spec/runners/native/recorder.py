@@ -60,7 +60,8 @@ class Recorder:
         self.cache_format = Format.F16 if self.format or tensors.quantized else Format.F32
         self.operations: list[Operation] = []
         self.layer = -1
-        self._last_writer = max((at for at, layer in enumerate(model.layers) if layer.kv_layer is None), default=-1)
+        writers = (at for at, layer in enumerate(model.layers) if layer.mixer and layer.kv_layer is None)
+        self._last_writer = max(writers, default=-1)
         self._wanted_only = False
         self._quantized: tuple[Buffer, Format] | None = None  # what the pass's groups hold
 

@@ -22,6 +22,7 @@ class Rope:
     switch: int | None = None  # a text longer than this is long
     still: int = 0  # further pairs of channels, after those with a frequency, that do not turn
     growth: tuple[float, int] | None = None  # (b, n): the gain is multiplied by 1 + b log(1 + position // n)
+    lag: int = 0  # a token is turned as if it stood this much earlier
 
     @property
     def size(self) -> int:
@@ -35,7 +36,7 @@ class Rope:
 
     def table(self, capacity: int) -> torch.Tensor:
         """[short and long, capacity, size]. The angles are fp32 products, as in transformers."""
-        positions = torch.arange(capacity)[:, None]
+        positions = torch.arange(capacity)[:, None] - self.lag
         angles = positions.float() * torch.tensor(self.frequencies, dtype=torch.float32)[:, None]
         table = torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(self.gain)
         return table.mul_(1 + self.growth[0] * (positions // self.growth[1]).log1p()) if self.growth else table

@@ -148,4 +148,4 @@ def bytes_read(operation: Operation) -> int:
         return operation.bias.nbytes
     if operation.kind == Kind.MATMUL and isinstance(weights := operation.weights, Weight):
         return weights.stride * operation.numbers["chosen"] if weights.stacked else weights.nbytes
-    return operation.cache.row_bytes(1) if operation.cache and operation.kind == Kind.DELTA else 0
+    return operation.cache.row_bytes(1) if operation.cache and operation.kind in (Kind.DELTA, Kind.MAMBA) else 0

@@ -22,9 +22,23 @@ _FOUR_BITS = _GRIDS.values()
 _STORED_FORMATS: dict[Grid | torch.dtype, Format] = dict([*FORMATS.items(), *_GRIDS.items(), (Grid.OTHER, Format.INT8)])
 _HUGE = 1 << 27  # a matrix of more weights waits for its packing as halves
 # The last is for a language model that was taken out of its wrapper and saved: transformers keeps the names.
-_PREFIXES = ("model.", "", "transformer.", "gpt_neox.", "model.decoder.", "decoder.", "model.language_model.")
+_PREFIXES = (
+    "model.",
+    "",
+    "transformer.",
+    "gpt_neox.",
+    "model.decoder.",
+    "decoder.",
+    "backbone.",
+    "model.language_model.",
+)
 # transformers' name for a module, and the one that checkpoints may have instead
 _SAVED_NAMES = {"lm_head.": "embed_out.", ".mlp.": ".block_sparse_moe.", ".g_proj.": ".gate_proj."}
+_SAVED_NAMES |= {
+    "_moe.experts.gate_up_proj": "_moe.input_linear.weight",
+    "_moe.experts.down_proj": "_moe.output_linear.weight",
+    "_moe.router.": "_moe.router.layer.",
+}
 
 
 class Part(NamedTuple):

@@ -13,7 +13,7 @@ from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import Format
 from gaudi_spec.runners.native.backend import NativeBackend
 from gaudi_spec.runners.native.levels import Levels
-from tests.support.families import NEW_FAMILIES, new_model
+from tests.support.families import NATIVE_ONLY, NEW_FAMILIES, new_model
 from tests.support.tiny import tiny_model
 
 
@@ -73,7 +73,7 @@ MODELS = {
 
 
 def build(name, **changes):
-    if name in NEW_FAMILIES:
+    if name in NEW_FAMILIES | NATIVE_ONLY:
         return new_model(name, **changes)
     family, config = MODELS[name]
     return tiny_model(family, attn_implementation="eager", **copy.deepcopy(config) | changes)

@@ -13,13 +13,14 @@ from tests.support.trees import read_trees
 PRECISIONS = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "none")]
 PRECISIONS += [(torch.float32, "int8"), (torch.float32, "int4")]
 EVERY_PART = ["smollm2", "dynamic", "mistral", "gemma-3", "gpt2", "qwen3_5_moe", "gemma4-e2b", "lfm3", "gpt_oss"]
+LATER_PARTS = ["qwen4_moe", "nemotron_h", "granite4-h"]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "quantize"),
     [
         *((name, *precision) for name in EVERY_PART for precision in PRECISIONS),
-        *((name, torch.float32, "int8") for name in NEW_FAMILIES if name not in EVERY_PART),
+        *((name, torch.float32, "int8") for name in (*NEW_FAMILIES, *LATER_PARTS) if name not in EVERY_PART),
     ],
 )
 def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, quantize):
@@ -48,7 +49,7 @@ def test_logits_do_not_depend_on_widths_rows_rejections_or_threads(name, dtype, 
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
-@pytest.mark.parametrize("name", EVERY_PART)
+@pytest.mark.parametrize("name", EVERY_PART + LATER_PARTS)
 def test_a_node_of_a_tree_gets_the_logits_of_its_own_text_and_only_the_kept_path_leaves_a_trace(name, quantize):
     """Three rows' trees take two passes, cross the edges of pages, and go around a sliding layer's ring."""
     model, texts = build(name), [text(length, seed) for seed, length in enumerate((200, 137, 65))]

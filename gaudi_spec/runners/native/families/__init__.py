@@ -9,7 +9,7 @@ from gaudi_spec.errors import UnsupportedError, first_line
 from gaudi_spec.models.config import quantization_settings
 from gaudi_spec.models.quantized.schemes import obstacle
 from gaudi_spec.runners.native.architecture import Architecture
-from gaudi_spec.runners.native.families import gemma, gpt, lfm, llama, qwen
+from gaudi_spec.runners.native.families import gemma, gpt, lfm, llama, mamba, qwen
 from gaudi_spec.runners.native.families.common import refuse
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
@@ -19,7 +19,8 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "ministral3": llama.ministral3,
     "smollm3": llama.smollm3,
     "granite": llama.granite,
-    "granitemoehybrid": llama.granite4,
+    "granitemoehybrid": mamba.granite4,
+    "nemotron_h": mamba.nemotron_h,
     "olmo3": llama.olmo3,
     "phi3": llama.phi3,
     "qwen2": qwen.qwen2,
@@ -27,6 +28,8 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
+    "qwen4_text": qwen.qwen4,
+    "qwen4_moe_text": qwen.qwen4_moe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,

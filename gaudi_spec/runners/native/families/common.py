@@ -14,6 +14,7 @@ from gaudi_spec.runners.native.rope import read_rope
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _ACTIVATIONS = {
     "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
     **dict.fromkeys(("silu", "swish"), Activation.SILU),
     **dict.fromkeys(("gelu", "gelu_python"), Activation.GELU),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), Activation.GELU_TANH),

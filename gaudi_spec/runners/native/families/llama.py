@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gaudi_spec.models.config import FULL
 from gaudi_spec.runners.native.architecture import Architecture, Attention, Dense, Experts, Names
 from gaudi_spec.runners.native.families.common import QK_NORMS, attention, by_layer_type, decoder, refuse, uniform_kind
 
@@ -41,26 +40,16 @@ def smollm3(config: Any) -> Architecture:
 
 
 def granite(config: Any) -> Architecture:
-    return _granite(config, Dense(config.intermediate_size, bias=config.mlp_bias))
+    mixer = attention(config, bias=config.attention_bias, scale=float(config.attention_multiplier))
+    return decoder(config, mixer, Dense(config.intermediate_size, bias=config.mlp_bias), **granite_scales(config))
 
 
-def granite4(config: Any) -> Architecture:
-    """Only the members of this family that are plain transformers."""
-    refuse(set(config.layer_types or ["mamba"]) - {"attention", FULL}, "Mamba layers")
-    refuse(config.num_local_experts, "granitemoehybrid models with experts")
-    fused, rope = "shared_mlp.input_linear", {} if config.position_embedding_type == "rope" else {"rope": None}
-    return _granite(config, Dense(config.shared_intermediate_size, fused, fused, "shared_mlp.output_linear"), **rope)
-
-
-def _granite(config: Any, mlp: Dense, **own: Any) -> Architecture:
-    return decoder(
-        config,
-        attention(config, bias=config.attention_bias, scale=float(config.attention_multiplier), **own),
-        mlp,
-        embedding_scale=float(config.embedding_multiplier),
-        residual_scale=float(config.residual_multiplier),
-        logit_scale=1 / config.logits_scaling,
-    )
+def granite_scales(config: Any) -> dict[str, Any]:
+    return {
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": 1 / config.logits_scaling,
+    }
 
 
 def olmo3(config: Any) -> Architecture:

@@ -1,6 +1,8 @@
 /* Attention over the KV cache. The input is a token's query heads. What is stored is the other input: its key heads,
    then its value heads. A bias is a sink for each head: a score that takes its share of the softmax, and has no value.
 
+   With a `span`, the other input of ATTEND says which groups of so many slots a token sees (select.h).
+
    A layer's cache is [rows][kv_heads][pages]. A page holds keys as panels of slots, [PAGE / PANEL][channels][PANEL],
    then values as panels of channels, [channels / PANEL][PAGE][PANEL]. So both products are the matrix kernel's, and
    a head's past is one stream. Softmax is updated page by page, and a slot that a query cannot see adds an exact
@@ -93,6 +95,7 @@ typedef struct {
     float top, total; /* its highest score so far, and the sum of the weights relative to that */
     float *out;
     Token token;
+    const float *selection; /* or NULL */
 } Query;
 
 INLINE int first_visible(const Op *op, Token token) {
@@ -142,6 +145,12 @@ INLINE int list_branch(const Query *query, int start, int *slots, int *cells) {
     return count;
 }
 
+INLINE void hide_unselected(const Op *op, const Query *query, float *scores, int start, int begin, int end) {
+    int stop = min(start + end, min((query->token.slot + 1) / op->span, op->outputs) * op->span);
+    for (int slot = start + begin, group = slot / op->span; slot < stop; group++)
+        for (; slot < min((group + 1) * op->span, stop); slot++) scores[slot - start] += query->selection[group];
+}
+
 static void attend_tile(const Op *op, int kv_head, Query *queries, int count, const float *x) {
     enum { STEP = SPAN * PANEL };
     int first = queries[0].first, last = 0, size = padded_head(op), width = round_up(size, STEP);
@@ -172,6 +181,7 @@ static void attend_tile(const Op *op, int kv_head, Query *queries, int count, co
         for (int q = 0; q < count; q++) {
             float *own = scores[q], *sums = mixed + q * width;
             for (int i = 0; i < depths[q]; i++) own[slots[q][i]] = own[cells[q][i]];
+            if (queries[q].selection) hide_unselected(op, &queries[q], own, start, begin, end);
             float shrink = weigh(&queries[q], op->cap, own, start, begin, end);
             for (int at = end; at < reach; at++) own[at] = 0;
             for (int i = depths[q] - 1; i >= 0; i--) {
@@ -215,7 +225,9 @@ static void attend_tiles(const void *context, int begin, int end) {
                     store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
                 float *out = op->out + (size_t)t * op->out_stride + offset;
                 float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                queries[count] = (Query){first_visible(op, tokens[t]), last, sink, op->bias != NULL, out, tokens[t]};
+                const float *selection = op->span ? op->other + (size_t)t * op->other_stride : NULL;
+                int first = first_visible(op, tokens[t]);
+                queries[count] = (Query){first, last, sink, op->bias != NULL, out, tokens[t], selection};
             }
         }
         attend_tile(op, kv_head, queries, count, x);

@@ -1,4 +1,5 @@
 /* A causal convolution of each channel by itself. The weights are [window][channels], the oldest tap first.
+   With no weights, each is `scale`.
 
    The cache is [rows][ring][channels]: the inputs by cell, so that a rejected draft's is simply overwritten. */
 #pragma once
@@ -27,8 +28,10 @@ static void convolve_blocks(const void *context, int begin, int end) {
         for (int at = begin * CHANNEL_BLOCK; at < last; at += LANES) {
             int left = last - at;
             vf sum = op->bias ? load_some(op->bias + at, left) : splat(0);
-            for (int tap = oldest; tap < taps; tap++)
-                sum = fused(load_some(weights + tap * channels + at, left), load_some(inputs[tap] + at, left), sum);
+            for (int tap = oldest; tap < taps; tap++) {
+                vf weight = weights ? load_some(weights + tap * channels + at, left) : splat(op->scale);
+                sum = fused(weight, load_some(inputs[tap] + at, left), sum);
+            }
             store_some(own + at, load_some(in + at, left), left);
             store_some(out + at, activate(op->activation, sum, op->cap), left);
         }

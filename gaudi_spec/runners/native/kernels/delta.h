@@ -5,6 +5,9 @@
    A value head has a state S, [inputs][outputs]. For each token,
      u = sigmoid(b) (v - decay S'k),   out = decay S'q + (k'q) u,   and then   S = decay S + k u'.
 
+   Mamba-2 is the same without the correction: u = softplus(a) v, and out gets D v too. Its input has the values first,
+   then the keys (B) and the queries (C). Its other input is only a, and its weights have each head's D after the rates.
+
    That last step cannot be undone. So a token only leaves a record (k, u, decay), which is folded into S when the
    next token needs it: in place if the token is kept, and in a scratch copy while it is a draft. A draft that proves
    right is folded again in a later pass, by the same operations, so S has the same bits however the text was read.
@@ -37,7 +40,7 @@ typedef struct {
 typedef struct {
     const float *query, *key, *value;
     float *out;
-    float decay, beta, overlap;
+    float decay, beta, overlap, skip;
     Token token;
 } Reader;
 
@@ -99,8 +102,10 @@ static void walk_strip(const Op *op, State *state, int strip, const Reader *read
         float *update = updates + own_cell(token) % RECORDS * PANEL;
         for (int lane = 0, at = strip * PANEL; lane < PANEL && at < op->outputs; lane += LANES, at += LANES) {
             int left = op->outputs - at;
-            vf u = (load_some(reader->value + at, left) - load(found[0] + lane) * reader->decay) * reader->beta;
-            store_some(reader->out + at, load(found[1] + lane) * reader->decay + u * reader->overlap, left);
+            vf value = load_some(reader->value + at, left);
+            vf u = (op->kind == MAMBA ? value : value - load(found[0] + lane) * reader->decay) * reader->beta;
+            vf out = load(found[1] + lane) * reader->decay + u * reader->overlap;
+            store_some(reader->out + at, op->kind == MAMBA ? out + value * reader->skip : out, left);
             store_some(update + lane, u, left);
         }
     }
@@ -109,16 +114,19 @@ static void walk_strip(const Op *op, State *state, int strip, const Reader *read
 static Reader make_reader(const Call *call, size_t t, int head) {
     const Op *op = call->op;
     const float *in = op->in + t * op->in_stride, *gates = op->other + t * op->other_stride;
-    int size = op->inputs, keys = op->kv_heads * size;
-    const float *query = in + head / (op->heads / op->kv_heads) * size, *key = query + keys;
+    const float *weights = op->weights;
+    int size = op->inputs, keys = op->kv_heads * size, own = head / (op->heads / op->kv_heads) * size;
+    int mamba = op->kind == MAMBA;
+    const float *key = in + (mamba ? op->heads * op->outputs : keys) + own, *query = mamba ? key + keys : key - keys;
     vf products = {0};
     for (int at = 0; at < size; at += LANES)
         products = fused(load_some(query + at, size - at), load_some(key + at, size - at), products);
-    float a = gates[op->heads + head] + op->bias[head], softplus = a > 20 ? a : log1pf(expf(a));
-    float decay = exponential(splat(-expf(((const float *)op->weights)[head]) * softplus))[0];
-    const float *value = in + 2 * keys + head * op->outputs;
-    float *out = op->out + t * op->out_stride + head * op->outputs, beta = sigmoid(splat(gates[head]))[0];
-    return (Reader){query, key, value, out, decay, beta, sum_lanes(products), call->pass->tokens[t]};
+    float a = gates[mamba ? head : op->heads + head] + op->bias[head], softplus = a > 20 ? a : log1pf(expf(a));
+    float decay = exponential(splat(-expf(weights[head]) * softplus))[0];
+    const float *value = in + (mamba ? 0 : 2 * keys) + head * op->outputs;
+    float *out = op->out + t * op->out_stride + head * op->outputs;
+    float beta = mamba ? softplus : sigmoid(splat(gates[head]))[0], skip = mamba ? weights[op->heads + head] : 0;
+    return (Reader){query, key, value, out, decay, beta, sum_lanes(products), skip, call->pass->tokens[t]};
 }
 
 static void walk_heads(const void *context, int begin, int end) {

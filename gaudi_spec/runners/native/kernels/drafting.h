@@ -1,4 +1,4 @@
-/* What only trained drafters need. Their features are a cache of [rows][ring slots][inputs]. */
+/* What trained drafters need. Their features are a cache of [rows][ring slots][inputs], as an indexer's keys are. */
 #pragma once
 
 #include "pool.h"

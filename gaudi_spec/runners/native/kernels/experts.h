@@ -29,6 +29,13 @@ static float total_weight(const Op *op, const float *scores, const int *best) {
     return total;
 }
 
+/* Sigmoid scores are the weights themselves. They are ranked with a bias, which is added in place. */
+static float weigh_by_score(const Op *op, const float *scores, const int *best, int expert) {
+    float total = op->renormalize ? 1e-20f : 1;
+    for (int rank = 0; op->renormalize && rank < op->chosen; rank++) total += scores[best[rank]] - op->bias[best[rank]];
+    return (scores[expert] - op->bias[expert]) / total * op->scale;
+}
+
 /* The other input is the router's scores. The weights, if there are any, are a further factor for each expert. */
 static void route(const Call *call) {
     const Op *op = call->op;
@@ -37,7 +44,9 @@ static void route(const Call *call) {
     int best[MAX_TOKENS][MAX_CHOSEN], lines[MAX_EXPERTS]; /* first how many each expert has, then its next one */
     memset(lines, 0, op->experts * sizeof(int));
     for (int t = 0; t < call->count; t++) {
-        choose_experts(op, op->other + (size_t)t * op->other_stride, best[t]);
+        float *scores = (float *)op->other + (size_t)t * op->other_stride;
+        for (int expert = 0; op->bias && expert < op->experts; expert++) scores[expert] += op->bias[expert];
+        choose_experts(op, scores, best[t]);
         for (int rank = 0; rank < op->chosen; rank++) lines[best[t][rank]]++;
     }
     routing->active = 0;
@@ -53,6 +62,7 @@ static void route(const Call *call) {
         for (int rank = 0; rank < op->chosen; rank++) {
             int expert = best[t][rank], line = lines[expert]++;
             float weight = exponential(splat(scores[expert] - scores[best[t][0]]))[0] / total;
+            if (op->bias) weight = weigh_by_score(op, scores, best[t], expert);
             routing->choices[t][rank] = (Choice){line, factors ? weight * factors[expert] : weight};
             memcpy(op->out + (size_t)line * op->out_stride, in, op->inputs * sizeof(float));
         }

@@ -11,6 +11,8 @@
 #include "quantize.h"
 #include "rescore.h"
 #include "scan.h"
+#include "select.h"
+#include "streams.h"
 #include "tokenwise.h"
 
 /* In the cache that the operation writes, if any, brings a branch from its cells to its slots. */
@@ -20,7 +22,7 @@ static void keep_branch(const Op *op, Token token) {
         if (cell == slot) continue;
         if (op->kind == STORE) move_keys_and_values(op, token.row, cell, slot);
         if (op->kind == CONVOLVE) move_convolution_input(op, token.row, cell, slot);
-        if (op->kind == DELTA) move_record(op, token.row, cell, slot);
+        if (op->kind == DELTA || op->kind == MAMBA) move_record(op, token.row, cell, slot);
         if (op->kind == KEEP) move_feature(op, token.row, cell, slot);
     }
 }
@@ -47,12 +49,16 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
         case ATTEND: attend(&call); break;
         case SCALE: each_token(scale_tokens, &call); break;
         case CONVOLVE: convolve(&call); break;
+        case MAMBA:
         case DELTA: apply_delta_rule(&call); break;
         case ROUTE: route(&call); break;
         case MERGE: each_token(merge_tokens, &call); break;
         case KEEP: each_token(keep_features, &call); break;
         case RECALL: each_token(recall_features, &call); break;
         case CONVOLVE_BLOCK: each_token(convolve_in_blocks, &call); break;
+        case SELECT: select_groups(&call); break;
+        case GATHER: each_token(gather_streams, &call); break;
+        case SCATTER: each_token(scatter_streams, &call); break;
         case SCORE_TWICE: score_twice(&call); break;
         }
         if (op->kind == MATMUL && seconds() > deadline) break;

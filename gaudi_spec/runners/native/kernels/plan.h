@@ -19,9 +19,11 @@ enum {
 typedef enum { F32, F16, BF16, INT8, INT4, INT4_SHIFTED, INT4_CODED } Format;
 typedef enum {
     EMBED, POSITION, NORM, QUANTIZE, MATMUL, ROPE, STORE, ATTEND, SCALE, CONVOLVE, DELTA, ROUTE, MERGE,
-    KEEP, RECALL, CONVOLVE_BLOCK, SCORE_TWICE
+    KEEP, RECALL, CONVOLVE_BLOCK, SCORE_TWICE, MAMBA, SELECT, GATHER, SCATTER
 } Kind;
-typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP, SIGMOID, CLAMPED_SWISH, CLAMPED_PLUS_ONE } Activation;
+typedef enum {
+    IDENTITY, RELU, SILU, GELU, GELU_TANH, SOFTCAP, SIGMOID, CLAMPED_SWISH, CLAMPED_PLUS_ONE, RELU_SQUARED
+} Activation;
 typedef enum { SET, ADD, MULTIPLY } Combine;
 
 /* A tree's drafts are stored one after the other from `kept` on, parents first. So a draft's cell in the cache may lie
@@ -75,7 +77,7 @@ typedef struct {
     int32_t window;          /* how many slots a token sees, itself included; 0 for all */
     int32_t ring;            /* a row of the cache wraps around after this many pages, or slots where it has none */
     int32_t centered;        /* layer norm rather than RMS norm */
-    int32_t span;            /* RoPE turns each channel together with the one this much further on */
+    int32_t span;            /* RoPE turns each channel with the one this much further on; others' is in their file */
     int32_t experts, chosen; /* how many there are, and how many a token gets; 0 outside a layer of experts */
     int32_t renormalize;     /* the chosen experts' weights sum to one */
     int32_t anchored;        /* the window counts back from the token's `kept`, and not from its slot */

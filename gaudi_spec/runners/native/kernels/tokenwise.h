@@ -36,8 +36,7 @@ static void embed_tokens(const void *context, int begin, int end) {
     }
 }
 
-INLINE void normalize(const Op *op, const float *in, float *out) {
-    const float *gains = op->weights;
+INLINE void normalize(const Op *op, const float *gains, const float *in, float *out) {
     int size = op->inputs;
     vf sums = {0}, squares = {0};
     if (op->centered)
@@ -56,11 +55,14 @@ INLINE void normalize(const Op *op, const float *in, float *out) {
     }
 }
 
+/* With a `span`, each head has gains of its own. */
 static void normalize_tokens(const void *context, int begin, int end) {
     const Op *op = ((const Call *)context)->op;
     for (size_t t = begin; t < (size_t)end; t++)
-        for (int at = 0; at < op->heads * op->inputs; at += op->inputs)
-            normalize(op, op->in + t * op->in_stride + at, op->out + t * op->out_stride + at);
+        for (int at = 0; at < op->heads * op->inputs; at += op->inputs) {
+            const float *gains = op->span ? (const float *)op->weights + at : op->weights;
+            normalize(op, gains, op->in + t * op->in_stride + at, op->out + t * op->out_stride + at);
+        }
 }
 
 /* Multiplies by the one weight if there is one, and each head by its number in the other input if there is that. */

@@ -92,6 +92,7 @@ INLINE vf softcap(vf x, float cap) { return (sigmoid(x * (2 / cap)) * 2.0f - 1.0
 INLINE vf activate(Activation activation, vf x, float cap) {
     switch (activation) {
     case RELU: return choose(x < 0.0f, splat(0), x);
+    case RELU_SQUARED: return choose(x < 0.0f, splat(0), x * x);
     case SILU: return x * sigmoid(x);
     case GELU: return x * normal_below(x);
     case GELU_TANH: return x * sigmoid(x * fused(x * x, splat(0.0713548163f), splat(1.59576912f)));
