@@ -45,7 +45,7 @@ def test_a_row_is_true(family):
         [precision for precision in PRECISIONS if passes(backend.check, config, options, precision)]
         for backend in (NativeBackend(), TorchBackend())
     )
-    shardable = torch and passes(sharding.check_family, family)
+    shardable = torch and (family in sharding.SLICED_FAMILIES or passes(sharding.check_family, family))
     found = {
         "Native": "yes" if native else "no",
         "Quantize": ", ".join(precision for precision in native + torch if precision != "none") or "no",

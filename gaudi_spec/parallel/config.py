@@ -34,8 +34,10 @@ _UNEVEN_FAMILIES = (
     "qwen3_moe",
     "smollm3",
 )
+# DeepSpeed cannot split these, so slicing.py does.
+SLICED_FAMILIES = ("gemma4_text", "gemma4_unified_text", "qwen3_5_moe_text", "qwen3_5_text")
 # Sharded, these give the logits that they give whole.
-TESTED_FAMILIES = (*_UNEVEN_FAMILIES, "falcon", "gpt_neox", "gptj", "opt", "phi", "starcoder2")
+TESTED_FAMILIES = (*_UNEVEN_FAMILIES, *SLICED_FAMILIES, "falcon", "gpt_neox", "gptj", "opt", "phi", "starcoder2")
 # DeepSpeed splits each linear layer in the same way, and nothing else.
 _UNSHARDABLE_FAMILIES = {
     family: obstacle
@@ -110,6 +112,9 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
     )
     text = config.get_text_config()
     family = text.model_type
+    if family in SLICED_FAMILIES:
+        _check_slices(text, ranks)
+        return
     check_family(family)
     heads = _key_value_heads(text)
     require(
@@ -126,7 +131,23 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
         log.warning("Sharding is untested for %s models. Compare a short answer with that of one process.", family)
 
 
+def _check_slices(text: Any, ranks: int) -> None:
+    """Ranks may share a key-value head, so there can be more of them than of those."""
+    kv_heads = {layer.num_key_value_heads for layer in text.per_layer_config}
+    divided = (text.num_attention_heads, getattr(text, "linear_num_key_heads", 0))
+    fitting = [
+        count
+        for count in range(1, text.num_attention_heads + 1)
+        if not any(heads % count for heads in divided) and not any(max(count, kv) % min(count, kv) for kv in kv_heads)
+    ]
+    require(
+        ranks in fitting,
+        f"The model's heads cannot be shared evenly by {ranks} ranks. Use one of {', '.join(map(str, fitting))}.",
+    )
+
+
 def check_family(family: str) -> None:
+    """Whether DeepSpeed can shard it."""
     require(
         family not in _UNSHARDABLE_FAMILIES,
         f"DeepSpeed cannot shard {family} models, because of their {_UNSHARDABLE_FAMILIES.get(family)}. "

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -121,28 +122,24 @@ class Group:
 
 @functools.cache
 def join(device: str) -> Group:
-    """Start DeepSpeed on hccl or gloo, unless the program has done so. Every rank must call this."""
+    """Start hccl or gloo, unless the program has done so. Every rank must call this."""
     os.environ.setdefault("DS_ACCELERATOR", device)
     if sys.platform == "linux" and launch.local_world_size() == launch.world_size():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo would listen on the machine's public address
     try:
         if device == "hpu":
             register_hccl()
-        import deepspeed
+        deepspeed = _import_deepspeed() if find_spec("deepspeed") else None
     except ImportError as error:
         remedy = "Run scripts/setup_gaudi.sh" if device == "hpu" else "Run: DS_BUILD_OPS=0 pip install deepspeed"
         raise GaudiSpecError(f"Several ranks need DeepSpeed: {first_line(error)} {remedy}") from None
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output, on every rank
-    if deepspeed.get_accelerator().device_name() == "cpu":
-        # DeepSpeed 0.20's shared-memory reduction compiles for minutes, spins for ever on a rank that has died,
-        # and never unlinks its 66 MB a rank.
-        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
-    # Habana's fork turns on deterministic mode, in which `torch.empty` writes every weight of a model built empty.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     started = dist.is_initialized()
     signals.install()
     try:
-        deepspeed.init_distributed(verbose=False)  # the accelerator names the backend
+        if deepspeed:
+            deepspeed.init_distributed(verbose=False)  # the accelerator names the backend
+        elif not started:  # the families that we slice ourselves can do without it
+            dist.init_process_group("hccl" if device == "hpu" else "gloo")
         group = Group()
     except (RuntimeError, ValueError) as error:
         raise GaudiSpecError(
@@ -152,6 +149,19 @@ def join(device: str) -> Group:
     if not started:
         atexit.register(_leave, group)
     return group
+
+
+def _import_deepspeed() -> Any:
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output, on every rank
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        # DeepSpeed 0.20's shared-memory reduction compiles for minutes, spins for ever on a rank that has died,
+        # and never unlinks its 66 MB a rank.
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+    # Habana's fork turns on deterministic mode, in which `torch.empty` writes every weight of a model built empty.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return deepspeed
 
 
 def _give_up(error: str | None) -> None:

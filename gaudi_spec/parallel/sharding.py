@@ -12,6 +12,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ from gaudi_spec.host.memory import require_memory
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models import leftovers
 from gaudi_spec.models.checkpoint import Checkpoint, open_floats
-from gaudi_spec.parallel.config import Sharding
+from gaudi_spec.parallel import slicing
+from gaudi_spec.parallel.config import SLICED_FAMILIES, Sharding
 from gaudi_spec.parallel.group import Group
 
 log = logging.getLogger(__name__)
@@ -53,9 +55,11 @@ class Sharder:
         """This rank's share of the model. `build(meta)` makes the whole one, with or without its weights."""
         from gaudi_spec.gaudi.classes import share_rotary_tables  # late, since it imports much of transformers
 
-        _check_grain(self.sharding)
+        self.group.jointly(self._check_splitter)
         model, names = self.group.jointly(lambda: self._build(build))
         share_rotary_tables(model)  # before DeepSpeed moves each block to the card
+        if self._is_sliced:
+            return self._slice(model, names)
         policy = _policy(model)
         blocks = {name: block for name, block in model.named_modules() if type(block) in policy}
         # DeepSpeed casts buffers along with the weights, and RoPE's frequencies need their precision.
@@ -73,6 +77,31 @@ class Sharder:
         scope_reductions(model)
         return model.requires_grad_(False)
 
+    @property
+    def _is_sliced(self) -> bool:
+        return self.checkpoint.config.get_text_config().model_type in SLICED_FAMILIES
+
+    def _check_splitter(self) -> None:
+        if self._is_sliced:
+            has_grain = "tp_grain_size" in self.sharding.tensor_parallel
+            require(not has_grain, "tp_grain_size is DeepSpeed's, which does not split this model. Drop it.")
+            return
+        remedy = "Run scripts/setup_gaudi.sh" if self.device == "hpu" else "Run: DS_BUILD_OPS=0 pip install deepspeed"
+        require(find_spec("deepspeed"), f"Several ranks need DeepSpeed for this model. {remedy}")
+        _check_grain(self.sharding)
+
+    def _slice(self, model: Any, names: dict[str, str]) -> Any:
+        hidden = None if launch.is_leader() else True
+        for index, layer in enumerate(
+            progress_bar(model.model.layers, description="Sharding", unit="layer", disable=hidden)
+        ):
+            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"model.layers.{index}.")})
+            slicing.slice_layer(layer)
+            _return_freed_memory()
+        self._fill(model, names)
+        slicing.slice_head(model)
+        return model.requires_grad_(False)
+
     def _build(self, build: Callable[[bool], Any]) -> tuple[Any, dict[str, str]]:
         """The model, and the checkpoint's name for each tensor that it still lacks."""
         model = build(True)
@@ -84,7 +113,7 @@ class Sharder:
             reason = "its adapter must be merged" if self.has_adapter else "transformers must convert its checkpoint"
             log.warning("Each rank reads the whole model into host memory before it is sharded, since %s.", reason)
             return build(False), {}
-        if self.device == "cpu" or self.sharding.keep_module_on_host:
+        if self.device == "cpu" or self.sharding.keep_module_on_host or self._is_sliced:
             self._require_memory(size // launch.world_size(), "the ranks' shares of the model")
         return model, names
 

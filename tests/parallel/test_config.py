@@ -107,9 +107,7 @@ def test_families_that_cannot_be_split(family, message):
         check_shardable(transformers.AutoConfig.for_model(family), LoadOptions(), 3)
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_5", "qwen3_5_moe", "gemma4", "lfm2", "lfm3", "gpt_oss", "llama4", "olmo3", "granitemoehybrid"]
-)
+@pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "lfm3", "gpt_oss", "llama4", "olmo3", "granitemoehybrid"])
 def test_layers_that_deepspeed_splits_wrongly_are_named(family):
     with pytest.raises(InputError, match=rf"cannot shard {family}\w* models, because of their .* start one process"):
         check_shardable(transformers.AutoConfig.for_model(family), LoadOptions(), 2)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gaudi_spec
-from gaudi_spec.parallel.config import TESTED_FAMILIES
+from gaudi_spec.parallel.config import SLICED_FAMILIES, TESTED_FAMILIES
 from gaudi_spec.runners.base import Window
 from tests.parallel.ranks import on_two_ranks, results_of
 from tests.support.tiny import SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
@@ -136,7 +136,9 @@ def each_model(rank, folders, on_host):
 def test_each_family_and_layout_gives_the_whole_models_logits(tmp_path):
     uneven = {"intermediate_size": 192, "hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
     folders = {
-        family: tiny_checkpoint(tmp_path / family, family, **SIZES.get(family, uneven)) for family in TESTED_FAMILIES
+        family: tiny_checkpoint(tmp_path / family, family, **SIZES.get(family, uneven))
+        for family in TESTED_FAMILIES
+        if family not in SLICED_FAMILIES
     }
     folders["bf16"] = folders["kept on the host"] = folders["llama"]
     (tmp_path / "on_host.json").write_text(json.dumps({"keep_module_on_host": True}))

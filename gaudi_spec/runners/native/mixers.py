@@ -95,7 +95,7 @@ def _index(plan: Recorder, mixer: Attention, indexer: Indexer, at: str, x: Buffe
     assert rope
     queries = plan.linear(f"{at}index_qk_proj", x, Buffer("index", (indexer.heads + 1) * size))
     key, cache = View(queries, indexer.heads * size), Features(f"{at}keys", size)
-    mean = {"cache": ConvolutionInputs(at, size, group), "window": group, "scale": 1 / group}
+    mean: dict[str, Any] = {"cache": ConvolutionInputs(at, size, group), "window": group, "scale": 1 / group}
     plan.emit(Kind.CONVOLVE, key, key, inputs=size, **mean)
     # A group stands at its first slot.
     for view, heads, side, turn in (
@@ -107,7 +107,7 @@ def _index(plan: Recorder, mixer: Attention, indexer: Indexer, at: str, x: Buffe
     plan.emit(Kind.KEEP, key, cache=cache, inputs=size)
 
     def select() -> dict[str, Any]:
-        groups = {"span": group, "outputs": plan.model.max_context // group + 1}
+        groups: dict[str, Any] = {"span": group, "outputs": plan.model.max_context // group + 1}
         chosen = Buffer("selection", groups["outputs"])
         plan.emit(
             Kind.SELECT, queries, chosen, cache=cache, heads=indexer.heads, inputs=size, chosen=indexer.chosen, **groups

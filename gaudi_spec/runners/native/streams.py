@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gaudi_spec.runners.native.abi import Activation, Combine, Kind
 from gaudi_spec.runners.native.feed_forward import feed_forward
 from gaudi_spec.runners.native.mixers import mix
@@ -12,7 +14,7 @@ def record_streams(plan: Recorder, embedded: Buffer) -> Buffer:
     """From the embedding, which starts every stream, to the output layer's input."""
     model = plan.model
     streams, branch = Buffer("streams", model.streams * model.hidden), Buffer("branch", model.hidden)
-    shape = {"heads": model.streams, "inputs": model.hidden}
+    shape: dict[str, Any] = {"heads": model.streams, "inputs": model.hidden}
     plan.emit(Kind.SCATTER, embedded, streams, **shape)
     for index, layer in enumerate(model.layers):
         plan.layer, at = index, plan.prefix(index)

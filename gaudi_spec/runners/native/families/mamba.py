@@ -17,7 +17,7 @@ _MAMBA = "linear_attention"
 def granite4(config: Any) -> Architecture:
     # transformers 4 has other words for the layers.
     kinds = [{"mamba": _MAMBA, "attention": FULL}.get(kind, kind) for kind in config.layers_block_type]
-    rope = {} if config.position_embedding_type == "rope" else {"rope": None}
+    rope: dict[str, Any] = {} if config.position_embedding_type == "rope" else {"rope": None}
     mixers: dict[str, Mixer] = {
         FULL: attention(config, bias=config.attention_bias, scale=float(config.attention_multiplier), **rope)
     }
