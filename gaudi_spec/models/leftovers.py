@@ -41,6 +41,8 @@ def complaint(model: str, names: list[str]) -> str:
 def _is_harmless(name: str, text: Any) -> bool:
     if _HARMLESS.search(name):
         return True
+    if name == "model.embed_tokens.weight":  # `ModelTensors` gives a tied output layer that name too
+        return bool(getattr(text, "tie_word_embeddings", False))
     if not (match := _LAYER.search(name)):
         return False
     layer, layers = int(match[1]), text.num_hidden_layers

@@ -1,5 +1,7 @@
 """Qwen3.5 and Gemma 4 on two ranks, with transformers 5 and no DeepSpeed."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -29,8 +31,12 @@ def decode(rank, pairs, device):
     for target, assistant in pairs:
         gaudi = gaudi_spec.GaudiOptions(use_hpu_graphs=device == "hpu")
         with gaudi_spec.load(target, assistant, device=device, gaudi=gaudi) as engine:
-            answer = engine.generate(IDS, max_new_tokens=8, ignore_eos=True, num_assistant_tokens=3, logprobs=0)
-            found.append((answer.token_ids, answer.logprobs, answer.drafted, engine.target.shard.weight_bytes))
+            shard, drafting = engine.target.shard, {"num_assistant_tokens": 4, "tree_size": 9}
+            with mock.patch.object(shard, "_check", wraps=shard._check) as checked:
+                answer = engine.generate(IDS, max_new_tokens=8, ignore_eos=True, logprobs=0, **drafting)
+            branched = any(call.args[0].parents for call in checked.call_args_list)
+            assert branched or not shard.traits.tree_size or device == "hpu" or assistant == "mtp"
+            found.append((answer.token_ids, answer.logprobs, answer.drafted, shard.weight_bytes))
     return found
 
 
@@ -42,7 +48,7 @@ def check(model, found):
     assert size < 0.8 * sum(weight.nbytes for weight in model.parameters())
 
 
-def test_two_ranks_give_the_whole_models_answer_with_drafts(tmp_path, tiny_assistant):
+def test_two_ranks_give_the_whole_models_answer_with_chains_and_trees(tmp_path, tiny_assistant):
     pairs = [(new_checkpoint(tmp_path / name, name, **changes), tiny_assistant) for name, changes in CASES.items()]
     pairs.append((mtp(tmp_path / "mtp").target, "mtp"))
     models = [*(new_model(name, **changes) for name, changes in CASES.items()), new_model("qwen3_5")]
