@@ -45,7 +45,8 @@ class Row:
         self.penalties = Penalties(request, self.ids, vocab_size)
         self._ends = settings.eos_token_ids or ()
         self._past_end = False
-        self.preference = request.text_matcher and CallPreference(request.text_matcher)  # until it has chosen
+        # Until it has chosen between a call and text.
+        self.preference = CallPreference(request.text_matcher) if request.text_matcher else None
         reply = request.reply_format
         self._parser = None if reply.parser is Verbatim else reply.parser()
         in_text = [stop for stop in settings.stop if self._parser and not any(one in stop for one in reply.structure)]
