@@ -101,7 +101,7 @@ REFUSED = {
 OWN_FLAGS = frozenset(
     {
         *("--model", "--runner", "--max_context", "--quantize", "--assistant_quantize", "--threads"),
-        "--tree_size",
+        *("--tree_size", "--chat_template"),
         *("--num_assistant_tokens", "--prompt_lookup", "--no-prompt_lookup", "--acceptance", "--compare"),
         *("--stop", "--repetition_penalty", "--min_new_tokens", "--min_p", "--system_prompt", "--resume"),
         *("--prompt_file", "--prompt_encoding", "--dataset_config", "--dataset_split", "--deepspeed_config"),

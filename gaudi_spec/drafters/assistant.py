@@ -141,7 +141,7 @@ class AssistantModel(ModelDrafter):
         self._note_read(starting)
         for node, scores in zip([node for own in by_row.values() for node in own], logits, strict=True):
             guesses, drawn_from = host_sampler.guess(scores[: self.choices], node.row, node.path)
-            rivals = node.tree.size or node.children  # otherwise a chain is the model's own first choices
+            rivals = node.tree.size or len(node.children)  # otherwise a chain is the model's own first choices
             node.add(guesses[0][0], self, guesses[0][1], drawn_from)
             node.add_likely(guesses[1:] if rivals else (), self)
 
