@@ -21,8 +21,6 @@ def decode(rank, target, drafters):
     for drafter in drafters:
         with gaudi_spec.load(target, drafter, gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
             found.append(drafts_of(engine, PROMPTS, batch_size=2))
-            for draft in found[-1][1].values():
-                draft.settle()
     return found
 
 

@@ -72,7 +72,6 @@ def test_tied_embedding_is_stored_once_unless_the_head_differs():
         ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 3}, "chosen_experts is 3, and the limit is 2"),
         ("mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, "already quantized"),
         ("lfm2", {"conv_L_cache": 0}, "taps is 0"),
-        ("granitemoehybrid", {}, "Mamba layers"),
         ("llama", {"hidden_act": "mish"}, "mish activation"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, "already quantized with hqq"),
         ("llama", {"rope_scaling": {"rope_type": "spiral"}}, "'spiral' RoPE"),

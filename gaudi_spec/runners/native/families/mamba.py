@@ -16,7 +16,8 @@ _MAMBA = "linear_attention"
 
 def granite4(config: Any) -> Architecture:
     # transformers 4 has other words for the layers.
-    kinds = [{"mamba": _MAMBA, "attention": FULL}.get(kind, kind) for kind in config.layers_block_type]
+    stated = config.layer_types or ["mamba"] * config.num_hidden_layers
+    kinds = [{"mamba": _MAMBA, "attention": FULL}.get(kind, kind) for kind in stated]
     rope: dict[str, Any] = {} if config.position_embedding_type == "rope" else {"rope": None}
     mixers: dict[str, Mixer] = {
         FULL: attention(config, bias=config.attention_bias, scale=float(config.attention_multiplier), **rope)
