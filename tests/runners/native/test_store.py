@@ -36,6 +36,11 @@ def saved(tmp_path, monkeypatch):
     return rig
 
 
+def stored(saved):
+    """All but the notes on where each came from."""
+    return [path for path in saved.store.iterdir() if path.suffix != ".source"]
+
+
 def loads_right(saved):
     return torch.equal(read(load(saved.folder, "int8"), IDS), saved.logits)
 
@@ -44,7 +49,7 @@ def test_each_precision_is_packed_once(saved):
     for _ in range(2):
         assert loads_right(saved)
         load(saved.folder, "int4")
-    assert saved.packings == len(list(saved.store.iterdir())) == 2
+    assert saved.packings == len(stored(saved)) == 2
 
 
 def test_changed_checkpoint_replaces_its_file_even_with_the_same_size_and_date(saved):
@@ -55,7 +60,7 @@ def test_changed_checkpoint_replaces_its_file_even_with_the_same_size_and_date(s
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert file.stat().st_size == before.st_size
     assert torch.equal(read(load(saved.folder, "int8"), IDS), read(start(other, "int8"), IDS))
-    assert len(list(saved.store.iterdir())) == 1
+    assert len(stored(saved)) == 1
 
 
 def test_file_of_another_version_is_packed_again(saved, monkeypatch):
@@ -67,7 +72,7 @@ def test_file_of_another_version_is_packed_again(saved, monkeypatch):
 
 def test_any_damage_is_noticed_and_mended(saved):
     load(saved.folder, "int8")
-    (file,), dice = saved.store.iterdir(), random.Random(0)
+    (file,), dice = stored(saved), random.Random(0)
     whole = file.read_bytes()
 
     def flip(at):
@@ -103,7 +108,7 @@ def test_processes_that_write_at_once_leave_one_whole_file(saved, monkeypatch):
     assert [writer.exitcode for writer in writers] == [0] * 3
     assert loads_right(saved)
     assert saved.packings == 0
-    assert len(list(saved.store.iterdir())) == 1
+    assert len(stored(saved)) == 1
 
 
 def test_runner_outlives_the_clearing_of_the_store(saved):
@@ -117,7 +122,7 @@ def test_runner_outlives_the_clearing_of_the_store(saved):
 @pytest.mark.parametrize("length", [0, 5000, None], ids=["emptied", "cut short", "overwritten"])
 def test_file_that_changes_while_it_is_mapped_is_an_error_with_a_way_out(saved, length, threads):
     load(saved.folder, "int8")
-    (file,), mapped = saved.store.iterdir(), load(saved.folder, "int8", threads=threads)
+    (file,), mapped = stored(saved), load(saved.folder, "int8", threads=threads)
     mapped.grain = 1
     mapped.reserve(1, 20)
     file.touch()
@@ -142,7 +147,7 @@ def test_full_disk_is_a_warning(saved, monkeypatch, caplog, when):
         monkeypatch.setattr(os, "fsync", full)
     assert loads_right(saved)
     assert "No space left" in caplog.text
-    assert not list(saved.store.iterdir())
+    assert not stored(saved)
 
 
 def test_file_left_by_a_killed_writer_is_removed_once_it_is_old(saved):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.openvino_env
 
 
 def left_in(cache):
-    return [path.name for path in cache.iterdir() if path.suffix != ".lock"]
+    return [path.name for path in cache.iterdir() if path.suffix not in (".lock", ".source")]
 
 
 @pytest.fixture

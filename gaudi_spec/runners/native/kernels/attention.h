@@ -151,9 +151,9 @@ INLINE void hide_unselected(const Op *op, const Query *query, float *scores, int
         for (; slot < min((group + 1) * op->span, stop); slot++) scores[slot - start] += query->selection[group];
 }
 
-static void attend_tile(const Op *op, int kv_head, Query *queries, int count, const float *x) {
+static void attend_tile(const Op *op, int row, int kv_head, Query *queries, int count, const float *x) {
     enum { STEP = SPAN * PANEL };
-    int first = queries[0].first, last = 0, size = padded_head(op), width = round_up(size, STEP);
+    int first = INT32_MAX, last = 0, size = padded_head(op), width = round_up(size, STEP);
     for (int q = 0; q < count; q++) first = min(first, queries[q].first), last = max(last, queries[q].last);
     size_t key_panel = panel_bytes(op->format, size), value_panel = panel_bytes(op->format, PAGE);
     _Alignas(LINE) float mixed[TILE * MAX_HEAD], scores[TILE][2 * PAGE]; /* a page's cells may reach into the next */
@@ -168,8 +168,8 @@ static void attend_tile(const Op *op, int kv_head, Query *queries, int count, co
             depths[q] = list_branch(&queries[q], start, slots[q], cells[q]);
             if (depths[q]) reach = max(reach, round_up(cells[q][depths[q] - 1] + 1, SLICE));
         }
-        const char *pages[2] = {find_page(op, queries->token.row, kv_head, start)};
-        if (reach > PAGE) pages[1] = find_page(op, queries->token.row, kv_head, start + PAGE);
+        const char *pages[2] = {find_page(op, row, kv_head, start)};
+        if (reach > PAGE) pages[1] = find_page(op, row, kv_head, start + PAGE);
         for (int q = 0; q < count; q++) {
             memset(scores[q], 0, PAGE * sizeof(float));
             if (reach > PAGE) memset(scores[q] + PAGE, 0, PAGE * sizeof(float));
@@ -230,7 +230,7 @@ static void attend_tiles(const void *context, int begin, int end) {
                 queries[count] = (Query){first, last, sink, op->bias != NULL, out, tokens[t], selection};
             }
         }
-        attend_tile(op, kv_head, queries, count, x);
+        attend_tile(op, tokens[tiling->starts[run]].row, kv_head, queries, count, x);
     }
 }
 
