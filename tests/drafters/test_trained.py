@@ -71,7 +71,7 @@ def _rounds(engine, case, monkeypatch, prompts):
     if blocks:  # one pass of the oracle gives a whole block
         lines = iter(logits for *_, logits in opened)
         return [(ids, chain, torch.stack([next(lines) for _ in chain.tokens])) for ids, chain in blocks]
-    assert any(len(path) > 1 for _, path, _ in opened)
+    assert max(len(path) for _, path, _ in opened) >= min(case.drafts - 1, 2)
     return [(ids, Draft([*path, 0]), logits[None]) for ids, path, logits in opened[:: len(opened) // 40 + 1]]
 
 

@@ -96,7 +96,8 @@ def test_processes_that_write_at_once_leave_one_whole_file(saved, monkeypatch):
     all_written, replace = forks.Barrier(3), Path.replace
 
     def replace_together(partial, path):
-        all_written.wait(60)
+        if path.suffix == ".packed":
+            all_written.wait(60)
         return replace(partial, path)
 
     monkeypatch.setattr(Path, "replace", replace_together)
