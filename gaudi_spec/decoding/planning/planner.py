@@ -12,6 +12,7 @@ choice is worth, `opening` which nodes a drafter should see, and `admission` whe
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
@@ -48,6 +49,7 @@ class Planner:
         self._costs = costs = Costs(target)
         self._models = {one: DrafterCosts(costs, target, one) for one in drafters if isinstance(one, ModelDrafter)}
         self._warnings: set[str] = set()
+        self._chances: WeakKeyDictionary[Row, Chances] = WeakKeyDictionary()
         # Of the current round:
         self._trees: list[Tree] = []
         self._rooms: dict[Drafter, dict[Tree, int]] = {}  # how deep each drafter can go, in the trees where it can
@@ -59,7 +61,7 @@ class Planner:
 
     def forget(self) -> None:
         """Forget what the texts so far have taught, but not what steps cost."""
-        self._chances = {greedy: Chances() for greedy in (False, True)}
+        self._shared = {greedy: Chances() for greedy in (False, True)}
         self._admissions = {model: Admission(model, costs) for model, costs in self._models.items()}
         # Of late:
         self._speedup = Count()  # a row's tokens, over the time in plain steps
@@ -68,6 +70,8 @@ class Planner:
         self._fruitless = self._rest = 0  # rounds that wanted no drafts, and those still to go unplanned
 
     def begin(self, row: Row) -> None:
+        # At a fixed length a request learns by itself, so that its statistics repeat and tell nothing of other texts.
+        self._chances[row] = Chances() if row.fixed_length else self._shared[row.greedy]
         for drafter in self._drafters:
             drafter.begin(row)
         wants_tree = row.settings.tree_size and row.settings.num_assistant_tokens != 0
@@ -122,7 +126,7 @@ class Planner:
         trees, gained = self._trees, 0.0
         for tree, draft, tokens in zip(trees, drafts, committed, strict=False):
             tree.settle()
-            self._chances[tree.row.greedy].learn(tree, tokens)
+            self._chances[tree.row].learn(tree, tokens)
             for drafter, rooms in self._rooms.items():
                 if tree in rooms:
                     drafter.observe(tree, tokens, draft.logits)
@@ -140,7 +144,7 @@ class Planner:
     def advice(self) -> str | None:
         """Why no model pays for the latest rows, if none does."""
         reasons = [
-            admission.advice(self._chances[self._rows[0].greedy].acceptance(model), len(self._rows))
+            admission.advice(self._chances[self._rows[0]].acceptance(model), len(self._rows))
             for model, admission in (self._admissions.items() if self._rows else ())
         ]
         return reasons[0] if reasons and all(reasons) else None
@@ -167,7 +171,7 @@ class Planner:
     def _ask_free_drafters(self, payoff: Payoff) -> Cut:
         """Let them go on, a level at a time, and find the best use of the trees as they then stand."""
         for tree in self._trees:
-            chances = self._chances[tree.row.greedy]
+            chances = self._chances[tree.row]
             free = [drafter for drafter, rooms in self._rooms.items() if tree in rooms and drafter not in self._models]
             chances.weigh(tree)
             while free and (nodes := opening.for_free_drafter(tree, free[0])):
@@ -182,7 +186,7 @@ class Planner:
         step = self._next_step(model, payoff, cut, taken=0)
         outcome = "drafted" if step.nodes else "not worth it" if rooms else "no room"
         if paced := [node.row for node in step.nodes if node.parent is None and not node.row.fixed_length]:
-            rounds_a_token = max(1 - self._chances[paced[0].greedy].acceptance(model), 0.25)
+            rounds_a_token = max(1 - self._chances[paced[0]].acceptance(model), 0.25)
             if not admission.admits(paced, step.gain / payoff.rate * rounds_a_token, plain):
                 outcome = "backlog" if step.gain > 0.15 * len(paced) else "not worth it"
                 step = step._replace(nodes=[node for node in step.nodes if node.row.fixed_length])
@@ -206,7 +210,7 @@ class Planner:
         costs, gains, fixed_depth, acceptance = self._models[model], dict[Node, float](), 0, 0.0
         most = MAX_DRAFTS if costs.measured or model.drafts_blocks else _TRIAL_STEPS
         for tree, room in self._rooms[model].items():
-            chances, fixed = self._chances[tree.row.greedy], tree.row.fixed_length
+            chances, fixed = self._chances[tree.row], tree.row.fixed_length
             if taken < (tree.depth if fixed else most) and (not taken or model in tree.root.opened):
                 acceptance, price = chances.acceptance(model), payoff.rate * costs.token()
                 own = opening.for_model(tree, model, room, acceptance * chances.ease(tree.row), cut.floor, price)
