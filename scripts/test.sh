@@ -38,13 +38,13 @@ test_main() {
     .venv/bin/lint-imports
     .venv/bin/mypy
     .venv/bin/python -m pytest -q "${report[@]}"
-    .venv/bin/python -m pytest -v "${report[@]}" --card
     tests/check_wheel.sh
 }
 
 test_others() {
     .venv-gaudi/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider
     .venv-gaudi/bin/python -m pytest -v "${report[@]}" -p no:cacheprovider --card
+    .venv/bin/python -m pytest -v "${report[@]}" -p no:cacheprovider --card
     tests/runners/openvino/make_env.sh
     .venv-openvino/bin/python -m pytest -q "${report[@]}" -p no:cacheprovider tests/runners/openvino
     tests/drafters/make_env.sh
