@@ -46,6 +46,10 @@ class Node:
         """From the root down to itself."""
         return [*self.parent.lineage(), self] if self.parent else [self]
 
+    def proposed_by(self, drafter: Drafter) -> dict[Node, float]:
+        """Its children that this drafter has proposed, with their confidences."""
+        return {child: child.evidence[drafter] for child in self.children.values() if drafter in child.evidence}
+
     def add(self, token: int, drafter: Drafter, confidence: float, drawn_from: Any = None) -> Node:
         """Propose a child. A token that is one already gains the evidence. A sampled one replaces all others."""
         if drawn_from is not None:

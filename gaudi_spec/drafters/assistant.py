@@ -224,8 +224,7 @@ class AssistantModel(ModelDrafter):
     def _count(self, tree: Tree, committed: Sequence[int]) -> None:
         node = tree.root
         for depth, token in enumerate(committed):
-            own = {child: child.evidence[self] for child in node.children.values() if self in child.evidence}
-            if not own:
+            if not (own := node.proposed_by(self)):
                 return
             self.tries[depth] += 1
             if (node := max(own, key=own.__getitem__)).path[-1] != token:

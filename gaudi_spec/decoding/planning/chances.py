@@ -75,7 +75,7 @@ class Chances:
             right, children = node.children.get(token), node.children.values()
             self._by_row.setdefault(tree.row, Count()).add(bool(right), min(sum(self._odds_below(node)), 1), 0.97)
             for drafter in node.opened:
-                if own := {child: child.evidence[drafter] for child in children if drafter in child.evidence}:
+                if own := node.proposed_by(drafter):
                     self._by_drafter[drafter].add(right in own, sum(own.values()), 0.95)
                     self._trust[drafter] = min(self._by_drafter[drafter].share(1, 1.5), 1)
                     self._first_choices[drafter].add(max(own, key=own.__getitem__) is right, 1, 0.98)
