@@ -59,11 +59,7 @@ def write_table(
         own |= dict.fromkeys(row.fields)
         for name, value in answer.items():
             if name in kinds or (len(kinds) < _MOST_PROPERTIES and (value or name.startswith("answer."))):
-                kinds[name] |= (
-                    set()
-                    if value is None
-                    else {str if isinstance(value, int) and abs(value) >= _EXACT else type(value)}
-                )
+                kinds[name] |= _kinds_of(value)
     properties = [name for name in kinds if name.startswith("answer.")]
     ours = ["sample"] * ("sample" in kinds) + ["answer", *properties]
     ours += [name for name in ("reasoning", "tool_calls") if name in kinds] + ["finish_reason", "error"]
@@ -74,6 +70,12 @@ def write_table(
     columns: _Kinds = {name: set() for name in own} | {prefix + name: kinds[name] for name in ours}
     cells = ([*map(row.fields.get, own), *map(answer.get, ours)] for row, answer in records())
     _WRITERS[suffix.lower()](file, columns, cells)
+
+
+def _kinds_of(value: Any) -> set[type]:
+    if value is None:
+        return set()
+    return {str if isinstance(value, int) and abs(value) >= _EXACT else type(value)}
 
 
 def _answer(generation: Generation, parsed: bool) -> dict[str, Any]:
