@@ -25,6 +25,7 @@ __all__ = ["main", "run_program"]
 logger = logging.getLogger(__name__)
 
 # Each module offers `add_arguments(parser)` and `run(args) -> int`. It is imported only when it is chosen.
+# A name of two words is a mode of the first.
 COMMANDS = {
     "generate": ("gaudi_spec.cli.generate", "Decode prompts, a prompt file or a dataset"),
     "chat": ("gaudi_spec.cli.chat", "Talk with a model in the terminal"),
@@ -82,6 +83,8 @@ def _dispatch(argv: list[str], command: str | None) -> int:
     if command is None:
         if argv and argv[0].startswith("--local_rank="):  # a launcher's; the environment says the same
             del argv[0]
+        if " ".join(argv[:2]) in COMMANDS:
+            argv[:2] = [" ".join(argv[:2])]
         overview = _overview()
         if (command := overview.parse_known_args(argv[:1])[0].command) is None:
             overview.error(f"start with a command: {', '.join(COMMANDS)}")
@@ -126,9 +129,9 @@ def _overview() -> Parser:
     parser = Parser(
         prog="gaudi-spec",
         description="Assisted (speculative) decoding for causal language models, on Intel Gaudi and on CPUs.",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:15}{summary}" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", nargs="?", choices=COMMANDS, help="each has its own --help")
+    parser.add_argument("command", nargs="?", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
     parser.add_argument("--version", action="version", version=f"gaudi-spec {__version__}")
     return parser
