@@ -12,13 +12,13 @@ from gaudi_spec.loading.prepare import load
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.engine import Engine
-    from gaudi_spec.mixin import adapt
+    from gaudi_spec.mixin.attach import adapt
 
 __version__ = "0.2.0"
 __all__ = ["Completion", "Engine", "GaudiOptions", "GaudiSpecError", "Settings", "Statistics", "Token", "adapt", "load"]
 
 # These import torch, which reads Gaudi's environment variables once, so `load` must be able to set them first.
-_LAZY = {"Engine": "gaudi_spec.engine.engine", "adapt": "gaudi_spec.mixin"}
+_LAZY = {"Engine": "gaudi_spec.engine.engine", "adapt": "gaudi_spec.mixin.attach"}
 
 
 def __getattr__(name: str) -> Any:

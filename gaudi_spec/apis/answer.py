@@ -25,7 +25,7 @@ _NO_TOOL = Origin("")
 
 
 @dataclass(eq=False)
-class Part:
+class AnswerPart:
     """A stretch of reasoning or of text, or one tool call."""
 
     index: int  # among the parts of its choice
@@ -38,22 +38,22 @@ class Part:
 
 
 @dataclass(eq=False)
-class Choice:
+class AnswerChoice:
     index: int
     request: Request
     completion: Completion  # the loop's, which may be ahead of the events until `finish` is set
-    parts: list[Part] = field(default_factory=list)
+    parts: list[AnswerPart] = field(default_factory=list)
     tokens: int = 0
     finish: Finish | None = None
     unshown: list[Token] = field(default_factory=list)  # the latest tokens, which belong to no part yet
 
     @property
-    def calls(self) -> list[Part]:
+    def calls(self) -> list[AnswerPart]:
         return [part for part in self.parts if part.kind == "call"]
 
 
-class Delta(NamedTuple):
-    part: Part
+class PartDelta(NamedTuple):
+    part: AnswerPart
     text: str
     opens: bool  # the part is new, so the one before it is whole
     tokens: list[Token]
@@ -62,9 +62,9 @@ class Delta(NamedTuple):
 class Event(NamedTuple):
     """What some tokens add to one choice. A whole answer is one event for each choice."""
 
-    choice: Choice
+    choice: AnswerChoice
     first: bool
-    deltas: list[Delta]
+    deltas: list[PartDelta]
     tokens: list[Token]
     finish: Finish | None
 
@@ -84,7 +84,7 @@ class Answer:
     def __init__(self, model: str, query: Query, requests: Sequence[Request], spell: Callable[[int], bytes]) -> None:
         self.model, self.query, self.spell = model, query, spell
         self.created = int(time.time())
-        self.choices = [Choice(index, request, Completion(request)) for index, request in enumerate(requests)]
+        self.choices = [AnswerChoice(index, request, Completion(request)) for index, request in enumerate(requests)]
         self._by_request = {choice.request: choice for choice in self.choices}
 
     @property
@@ -110,13 +110,13 @@ class Answer:
         )
 
 
-def _advance(choice: Choice, tokens: list[Token], query: Query) -> Event:
+def _advance(choice: AnswerChoice, tokens: list[Token], query: Query) -> Event:
     last = tokens[-1]
     if last.finish_reason == "error":
         raise ApiError(400, f"The answer could not go on: {last.completion.error}", code="answer_failed")
     first, choice.completion = choice.completion is not last.completion, last.completion
     known = {part: len(part.tokens) for part in choice.parts[-1:]}
-    added: dict[Part, list[str]] = {}
+    added: dict[AnswerPart, list[str]] = {}
     for token in tokens:
         choice.unshown.append(token)
         for piece in _pieces(token, choice.parts[-1] if choice.parts else None, query):
@@ -129,7 +129,7 @@ def _advance(choice: Choice, tokens: list[Token], query: Query) -> Event:
             part.tokens += choice.unshown
             choice.unshown = []
     deltas = [
-        Delta(part, "".join(texts), part not in known, part.tokens[known.get(part, 0) :])
+        PartDelta(part, "".join(texts), part not in known, part.tokens[known.get(part, 0) :])
         for part, texts in added.items()
     ]
     real = [token for token in tokens if token.id != NO_TOKEN]
@@ -142,7 +142,7 @@ def _advance(choice: Choice, tokens: list[Token], query: Query) -> Event:
     return Event(choice, first, deltas, real, choice.finish)
 
 
-def _pieces(token: Token, latest: Part | None, query: Query) -> Iterator[Part]:
+def _pieces(token: Token, latest: AnswerPart | None, query: Query) -> Iterator[AnswerPart]:
     """What a token adds, in order. A call that is whole comes with all of its text."""
 
     def origin(name: str) -> Origin:
@@ -152,16 +152,16 @@ def _pieces(token: Token, latest: Part | None, query: Query) -> Iterator[Part]:
     for call in token.tool_calls:
         tool = origin(call.name)
         text = text_of(call.arguments) if tool.custom else json.dumps(call.arguments, ensure_ascii=False)
-        calls.append(Part(0, "call", text, call.id, tool, call))
+        calls.append(AnswerPart(0, "call", text, call.id, tool, call))
     if calls and latest and calls[0].call_id == latest.call_id:
         yield calls.pop(0)
     if token.reasoning:
-        yield Part(0, "reasoning", token.reasoning)
+        yield AnswerPart(0, "reasoning", token.reasoning)
     if token.text:
-        yield Part(0, "text", token.text)
+        yield AnswerPart(0, "text", token.text)
     yield from calls
     if query.streamed and (piece := token.call_piece) and not origin(piece.name).custom:
-        yield Part(0, "call", piece.arguments, piece.id, origin(piece.name))
+        yield AnswerPart(0, "call", piece.arguments, piece.id, origin(piece.name))
 
 
 class Writer(ABC):

@@ -18,24 +18,24 @@ _APIS = {"anthropic": "messages", "gemini": "gemini"}
 _PROMPTS = {"messages", "contents", "input", "prompt"}
 
 
-class Line(NamedTuple):
+class BatchLine(NamedTuple):
     provider: str | None  # None for a request without an envelope
     api: str | None  # as `reading.read` takes it
     body: Any
 
 
-def split_line(record: Mapping[str, Any]) -> tuple[Line, dict[str, Any]] | None:
+def split_line(record: Mapping[str, Any]) -> tuple[BatchLine, dict[str, Any]] | None:
     """The request and the fields beside it, such as its id. None unless the record is a provider's line."""
     for envelope, provider in ENVELOPES.items():
         body = record.get(envelope)
         if isinstance(body, Mapping) and ("custom_id" in record or not _PROMPTS.isdisjoint(body)):
             api = record.get("url") if provider == "openai" else _APIS[provider]
             beside = {name: value for name, value in record.items() if name not in (envelope, "method", "url")}
-            return Line(provider, api, body), beside
+            return BatchLine(provider, api, body), beside
     return None
 
 
-def ask(line: Line, flags: Mapping[str, Any], room: int, system_prompt: str | None = None) -> Asked:
+def ask(line: BatchLine, flags: Mapping[str, Any], room: int, system_prompt: str | None = None) -> Asked:
     """As the server reads the body, but `room` bounds an answer that nothing else does: the cache is sized by it."""
     from gaudi_spec.apis.generation import UNLIMITED  # pydantic's classes take a while to build
     from gaudi_spec.apis.reading import read

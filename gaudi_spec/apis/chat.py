@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from gaudi_spec.apis.answer import Event, Part
+from gaudi_spec.apis.answer import AnswerPart, Event
 from gaudi_spec.apis.choices import ChoicesBody, ChoicesWriter
 from gaudi_spec.apis.errors import ApiError
 from gaudi_spec.apis.generation import Alternatives, Length, constraint_of
@@ -75,7 +75,7 @@ class _Tool(Object):
         return [(Origin(str(self.function.get("name"))), self.function)]
 
 
-class Conversation(Object):
+class ChatPrompt(Object):
     """The fields that make the prompt, which /tokenize takes too."""
 
     messages: Annotated[Items[Message], Field(min_length=1)]
@@ -116,7 +116,7 @@ class Conversation(Object):
         )
 
 
-class ChatBody(ChoicesBody, Conversation):
+class ChatBody(ChoicesBody, ChatPrompt):
     harmless: ClassVar = ChoicesBody.harmless | {"prediction", "verbosity"}
     unsupported: ClassVar = ChoicesBody.unsupported | {
         **dict.fromkeys(("audio", "web_search_options"), ()),
@@ -174,7 +174,7 @@ def _texts(event: Event) -> dict[str, Any]:
     return {"content": text} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def _call(part: Part, text: str) -> Json:
+def _call(part: AnswerPart, text: str) -> Json:
     if part.tool.custom:
         return {"id": part.call_id, "type": "custom", "custom": {"name": part.tool.name, "input": text}}
     return {"id": part.call_id, "type": "function", "function": {"name": part.tool.name, "arguments": text}}

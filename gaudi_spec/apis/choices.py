@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 from gaudi_spec.apis.answer import Answer, Event, StreamWriter, new_id
-from gaudi_spec.apis.generation import Count, Format, Generation
+from gaudi_spec.apis.generation import Count, GenerationBody, JsonFormat
 from gaudi_spec.apis.schema import Json, Object
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "tool_calls": "tool_calls", None: None}
@@ -20,11 +20,11 @@ class _StreamOptions(Object):
     continuous_usage_stats: bool = False  # vLLM's
 
 
-class _NamedSchema(Format):
+class _NamedSchema(JsonFormat):
     type: Literal["json_schema"] = "json_schema"
 
 
-class _ResponseFormat(Format):
+class _ResponseFormat(JsonFormat):
     json_schema: _NamedSchema | None = None
 
     def json_schema_or_none(self) -> Json | None:
@@ -32,7 +32,7 @@ class _ResponseFormat(Format):
         return nested.json_schema_or_none() if nested else super().json_schema_or_none()
 
 
-class ChoicesBody(Generation):
+class ChoicesBody(GenerationBody):
     n: Count = 1
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat | None = None

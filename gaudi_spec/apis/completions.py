@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from gaudi_spec.apis.answer import Answer, Choice, Event, finite
+from gaudi_spec.apis.answer import Answer, AnswerChoice, Event, finite
 from gaudi_spec.apis.choices import ChoicesBody, ChoicesWriter
 from gaudi_spec.apis.generation import Alternatives, constraint_of
 from gaudi_spec.apis.query import Query
@@ -81,7 +81,7 @@ class CompletionsWriter(ChoicesWriter):
             named.setdefault(self._name(token), finite(logprob))
         return named
 
-    def _prompt(self, choice: Choice) -> str:
+    def _prompt(self, choice: AnswerChoice) -> str:
         given = self.answer.query.prompts[choice.index // self.answer.query.samples]
         if isinstance(given, str):
             return given

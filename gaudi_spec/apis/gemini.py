@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 from pydantic.alias_generators import to_snake
 
-from gaudi_spec.apis.answer import Answer, Event, Part, Writer, new_id
+from gaudi_spec.apis.answer import Answer, AnswerPart, Event, Writer, new_id
 from gaudi_spec.apis.errors import invalid
-from gaudi_spec.apis.generation import Count, Generation, Length, Stops
+from gaudi_spec.apis.generation import Count, GenerationBody, Length, Stops
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.schema import Items, Json, Object
 from gaudi_spec.chat.options import ChatOptions
@@ -33,7 +33,7 @@ class _Proto(Object):
         return {to_snake(name): value for name, value in super()._respelled(fields).items()}
 
 
-class _Call(_Proto):
+class _GeminiCall(_Proto):
     id: str | None = None
     name: str
     args: Json = {}
@@ -53,7 +53,7 @@ class _Part(_Proto):
 
     text: str = ""
     thought: bool = False
-    function_call: _Call | None = None
+    function_call: _GeminiCall | None = None
     function_response: _Result | None = None
 
 
@@ -79,7 +79,7 @@ class _Content(_Proto):
             }
 
 
-class _Function(_Proto):
+class _GeminiFunction(_Proto):
     harmless: ClassVar = {"response", "response_json_schema"}
 
     name: str
@@ -92,7 +92,7 @@ class _Function(_Proto):
         return {"name": self.name, "description": self.description, "parameters": parameters}
 
 
-class _Tool(_Proto):
+class _GeminiTool(_Proto):
     unsupported: ClassVar = dict.fromkeys(
         (
             *("google_search", "google_search_retrieval", "google_maps", "retrieval"),
@@ -101,7 +101,7 @@ class _Tool(_Proto):
         (),
     )
 
-    function_declarations: Items[_Function] = []
+    function_declarations: Items[_GeminiFunction] = []
 
 
 class _Calling(_Proto):
@@ -113,7 +113,7 @@ class _ToolConfig(_Proto):
     function_calling_config: _Calling = _Calling()
 
 
-class _Thinking(_Proto):
+class _GeminiThinking(_Proto):
     include_thoughts: bool = False
     thinking_budget: Annotated[int, Field(ge=-1)] = -1  # as much as it likes
     thinking_level: str = ""
@@ -141,7 +141,7 @@ class _Config(_Proto):
     response_mime_type: Literal["text/plain", "application/json", "text/x.enum"] = "text/plain"
     response_schema: Json | None = None
     response_json_schema: Json | None = None
-    thinking_config: _Thinking = _Thinking()
+    thinking_config: _GeminiThinking = _GeminiThinking()
 
     def constraint(self) -> Json:
         schema = self.response_json_schema or _json_schema(self.response_schema)
@@ -153,13 +153,13 @@ class _Config(_Proto):
         return {"choices": schema["enum"]}
 
 
-class GeminiBody(_Proto, Generation):
-    harmless: ClassVar = Generation.harmless | {"safety_settings", "labels"}
-    unsupported: ClassVar = Generation.unsupported | {"cached_content": ()}
+class GeminiBody(_Proto, GenerationBody):
+    harmless: ClassVar = GenerationBody.harmless | {"safety_settings", "labels"}
+    unsupported: ClassVar = GenerationBody.unsupported | {"cached_content": ()}
 
     contents: Annotated[Items[Annotated[_Content, _Worded]], Field(min_length=1), _Listed]
     system_instruction: Annotated[_Content, _Worded] | None = None
-    tools: Annotated[Items[_Tool], _Listed] = []
+    tools: Annotated[Items[_GeminiTool], _Listed] = []
     tool_config: _ToolConfig = _ToolConfig()
     generation_config: _Config = _Config()
 
@@ -170,7 +170,7 @@ class GeminiBody(_Proto, Generation):
         config = super()._respelled(config) if isinstance(config, dict) else {}
         if isinstance(count := config.get("top_k"), float) and count.is_integer():  # as Google's client writes it
             config["top_k"] = int(count)
-        shared = config.keys() & Generation.model_fields.keys() & _Config.model_fields.keys()
+        shared = config.keys() & GenerationBody.model_fields.keys() & _Config.model_fields.keys()
         return fields | {name: config[name] for name in shared} | {"stop": config.get("stop_sequences")}
 
     def query(self, flags: Mapping[str, Any]) -> Query:
@@ -220,7 +220,7 @@ class GeminiWriter(Writer):
         return {"candidates": candidates, "usageMetadata": counts, "modelVersion": model, "responseId": new_id("")}
 
 
-def _part(part: Part) -> Json:
+def _part(part: AnswerPart) -> Json:
     if part.call:
         return {"functionCall": {"id": part.call.id, "name": part.call.name, "args": part.call.arguments}}
     return {"text": part.text} | ({"thought": True} if part.kind == "reasoning" else {})

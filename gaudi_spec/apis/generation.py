@@ -62,7 +62,7 @@ _Grammar = Annotated[str, AfterValidator(_as_lark)]
 _Choices = Annotated[Items[str], Field(min_length=1)]
 
 
-class Format(Object):
+class JsonFormat(Object):
     """How an answer is to be JSON."""
 
     harmless: ClassVar = {"name", "description", "strict"}  # a schema is always enforced, and never shown
@@ -78,7 +78,7 @@ class Format(Object):
         return {"type": "object"} if self.schema_ is None else self.schema_
 
 
-def constraint_of(output: Format | None) -> Json:
+def constraint_of(output: JsonFormat | None) -> Json:
     """As a field of `Settings`."""
     schema = output and output.json_schema_or_none()
     return {} if schema is None else {"json_schema": schema}
@@ -102,7 +102,7 @@ class _StructuredOutputs(Object):
     grammar: _Grammar | None = None
 
 
-class Generation(Body):
+class GenerationBody(Body):
     harmless: ClassVar = {
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
+from gaudi_spec.apis.answer import Answer, AnswerPart, Event, StreamWriter, new_id
 from gaudi_spec.apis.errors import ApiError
-from gaudi_spec.apis.generation import Format, Generation, Length, Stops, constraint_of
+from gaudi_spec.apis.generation import GenerationBody, JsonFormat, Length, Stops, constraint_of
 from gaudi_spec.apis.query import Query, encoding
 from gaudi_spec.apis.schema import Content, Items, Json, Object, Text
 from gaudi_spec.apis.tools import built_in, without_built_in
@@ -115,7 +115,7 @@ class _Message(Object):
             }
 
 
-class _Tool(Object):
+class _AnthropicTool(Object):
     harmless: ClassVar = {"cache_control", "eager_input_streaming", "defer_loading", "allowed_callers"}
 
     type: Literal["custom"] = "custom"
@@ -151,29 +151,29 @@ class _Thinking(Object):
 
 class _OutputConfig(Object):
     effort: str | None = None
-    format: Format | None = None
+    format: JsonFormat | None = None
 
 
-class CountBody(Generation):
+class CountBody(GenerationBody):
     """To count tokens, no length is needed."""
 
-    harmless: ClassVar = Generation.harmless | {
+    harmless: ClassVar = GenerationBody.harmless | {
         "cache_control",
         "inference_geo",
         "speed",
         "diagnostics",
         "context_management",
     }
-    unsupported: ClassVar = Generation.unsupported | {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar = GenerationBody.unsupported | {"container": (), "mcp_servers": ([],)}
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Annotated[Text, BeforeValidator(_without_billing)] = ""
     stop_sequences: Stops = []
-    tools: Annotated[Items[_Tool], BeforeValidator(without_built_in)] = []
+    tools: Annotated[Items[_AnthropicTool], BeforeValidator(without_built_in)] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
-    output_format: Format | None = None  # the older place of output_config.format
+    output_format: JsonFormat | None = None  # the older place of output_config.format
     chat_template_kwargs: Json = {}
 
     def query(self, flags: Mapping[str, Any]) -> Query:
@@ -258,14 +258,14 @@ class MessagesWriter(StreamWriter):
         }
 
 
-def _ending_of(part: Part) -> Iterator[Json]:
+def _ending_of(part: AnswerPart) -> Iterator[Json]:
     if part.kind == "reasoning":
         delta = {"type": "signature_delta", "signature": _SIGNATURE}
         yield {"type": "content_block_delta", "index": part.index, "delta": delta}
     yield {"type": "content_block_stop", "index": part.index}
 
 
-def _block(part: Part, empty: bool = False) -> Json:
+def _block(part: AnswerPart, empty: bool = False) -> Json:
     if part.kind == "call":
         arguments = part.call.arguments if part.call and not empty else {}
         return {"type": "tool_use", "id": part.call_id, "name": part.tool.name, "input": arguments}

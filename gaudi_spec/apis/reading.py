@@ -13,7 +13,7 @@ from gaudi_spec.apis.chat import ChatBody, ChatWriter
 from gaudi_spec.apis.completions import CompletionsBody, CompletionsWriter
 from gaudi_spec.apis.errors import ApiError, invalid
 from gaudi_spec.apis.gemini import GeminiBody, GeminiWriter
-from gaudi_spec.apis.generation import Generation
+from gaudi_spec.apis.generation import GenerationBody
 from gaudi_spec.apis.messages import MessagesBody, MessagesWriter
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.responses import ResponsesBody, ResponsesWriter
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class Api(NamedTuple):
     path: str | None  # None if the server lacks it
-    body: type[Generation]
+    body: type[GenerationBody]
     writer: Callable[[Answer, Any], Writer]
 
 
@@ -47,7 +47,7 @@ _PARSER = BodyParser()
 @dataclass(frozen=True)
 class Asked:
     api: str  # a key of `APIS`
-    body: Generation
+    body: GenerationBody
     query: Query
 
     def writer(self, model: str, requests: Sequence[Request], spell: Callable[[int], bytes]) -> Writer:

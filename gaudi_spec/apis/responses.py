@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
 
-from gaudi_spec.apis.answer import Answer, Event, Part, StreamWriter, new_id
+from gaudi_spec.apis.answer import Answer, AnswerPart, Event, StreamWriter, new_id
 from gaudi_spec.apis.errors import ApiError, invalid
-from gaudi_spec.apis.generation import Alternatives, Format, Generation, constraint_of
+from gaudi_spec.apis.generation import Alternatives, GenerationBody, JsonFormat, constraint_of
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.schema import Content, Items, Json, Object
 from gaudi_spec.apis.tools import TEXT_ARGUMENT, Origin, Tool, built_in, chosen, origins, without_built_in
@@ -88,7 +88,7 @@ def _as_items(given: Any) -> Any:
 class _TextOptions(Object):
     harmless: ClassVar = {"verbosity"}  # a hint that only OpenAI's own models were taught
 
-    format: Format | None = None
+    format: JsonFormat | None = None
 
 
 class _Reasoning(Object):
@@ -97,9 +97,9 @@ class _Reasoning(Object):
     effort: str | None = None
 
 
-class ResponsesBody(Generation):
-    harmless: ClassVar = Generation.harmless | {"stream_options", "max_tool_calls"}  # it limits only built-in tools
-    unsupported: ClassVar = Generation.unsupported | {
+class ResponsesBody(GenerationBody):
+    harmless: ClassVar = GenerationBody.harmless | {"stream_options", "max_tool_calls"}  # it limits only built-in tools
+    unsupported: ClassVar = GenerationBody.unsupported | {
         "conversation": (),
         "background": (False,),
         "context_management": ([],),
@@ -259,20 +259,20 @@ class ResponsesWriter(StreamWriter):
         fields = {"code": error.code, "message": str(error), "param": error.param}
         return {"type": "error", "sequence_number": next(self._numbers)} | fields | error.for_openai()
 
-    def _open(self, part: Part) -> Iterator[Json]:
+    def _open(self, part: AnswerPart) -> Iterator[Json]:
         empty: Json = {_text_field(part): ""} if part.kind == "call" else {"content": []}
         item = self._item(part) | empty | ({} if part.tool.custom else {"status": "in_progress"})
         yield self._event("output_item.added", output_index=part.index, item=item)
         if part.kind != "call":
-            yield self._event("content_part.added", **self._place(part), part=self._content(Part(0, part.kind)))
+            yield self._event("content_part.added", **self._place(part), part=self._content(AnswerPart(0, part.kind)))
 
-    def _close(self, part: Part) -> Iterator[Json]:
+    def _close(self, part: AnswerPart) -> Iterator[Json]:
         yield self._text_event(part, "done", part.tokens, **{_text_field(part): part.text})
         if part.kind != "call":
             yield self._event("content_part.done", **self._place(part), part=self._content(part))
         yield self._event("output_item.done", output_index=part.index, item=self._item(part))
 
-    def _item(self, part: Part) -> Json:
+    def _item(self, part: AnswerPart) -> Json:
         cut = self._choice.finish == "length" and part is self._choice.parts[-1]
         cut = not part.call if part.kind == "call" else cut
         item = {"id": self._place(part)["item_id"], "status": "incomplete" if cut else "completed"}
@@ -286,11 +286,11 @@ class ResponsesWriter(StreamWriter):
             return item | {"type": "reasoning", "summary": [], "content": [self._content(part)]}
         return item | {"type": "message", "role": "assistant", "content": [self._content(part)]}
 
-    def _place(self, part: Part) -> Json:
+    def _place(self, part: AnswerPart) -> Json:
         place = {"item_id": f"{_ID_PREFIXES[part.kind]}_{self._id}{part.index}", "output_index": part.index}
         return place if part.kind == "call" else place | {"content_index": 0}
 
-    def _text_event(self, part: Part, step: str, tokens: list[Token], **fields: Any) -> Json:
+    def _text_event(self, part: AnswerPart, step: str, tokens: list[Token], **fields: Any) -> Json:
         fields |= {"logprobs": self._scored(tokens, with_bytes=False)} if part.kind == "text" else {}
         name = "custom_tool_call_input" if part.tool.custom else _TEXT_EVENTS[part.kind]
         return self._event(f"{name}.{step}", **self._place(part), **fields)
@@ -298,13 +298,13 @@ class ResponsesWriter(StreamWriter):
     def _event(self, name: str, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _content(self, part: Part) -> Json:
+    def _content(self, part: AnswerPart) -> Json:
         if part.kind == "reasoning":
             return {"type": "reasoning_text", "text": part.text}
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
 
 
-def _text_field(part: Part) -> str:
+def _text_field(part: AnswerPart) -> str:
     return "text" if part.kind != "call" else "input" if part.tool.custom else "arguments"
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from gaudi_spec.chat import fitting
 from gaudi_spec.chat.control import ControlTokens
 from gaudi_spec.chat.formats import harmony
-from gaudi_spec.chat.formats.base import Layout
+from gaudi_spec.chat.formats.base import TurnLayout
 from gaudi_spec.chat.formats.detect import detect
 from gaudi_spec.chat.formats.tagged import Tagged
 from gaudi_spec.chat.markers import Markers
@@ -93,7 +93,7 @@ class ChatTemplate:
             changes.pop()
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> TurnLayout:
         return detect(self._tokenizer, self._source, self._added, self._sample)
 
     @cached_property

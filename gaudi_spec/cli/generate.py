@@ -16,7 +16,7 @@ from gaudi_spec.jobs.job import Job, Search
 from gaudi_spec.jobs.journal import earlier_run
 from gaudi_spec.jobs.outputs import check_outputs
 from gaudi_spec.jobs.resume import Recipe
-from gaudi_spec.workloads import Rules
+from gaudi_spec.workloads.rules import Rules
 
 _REPEATS = {"cpu": (0, 1), "hpu": (3, 5)}  # --warmup and --n_iterations; an HPU keeps upstream's
 

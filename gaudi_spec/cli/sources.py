@@ -12,8 +12,11 @@ from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.decoding.settings import unescape_stop
 from gaudi_spec.errors import require
 from gaudi_spec.jobs.notes import not_needed
-from gaudi_spec.workloads import PromptSet, Row, Rules, read_dataset, read_prompt_file
 from gaudi_spec.workloads.book import read_book
+from gaudi_spec.workloads.dataset import read_dataset
+from gaudi_spec.workloads.prompt_file import read_prompt_file
+from gaudi_spec.workloads.prompt_set import InputRow, PromptSet
+from gaudi_spec.workloads.rules import Rules
 from gaudi_spec.workloads.template import Template
 
 logger = logging.getLogger(__name__)
@@ -94,7 +97,9 @@ def read_prompts(args: argparse.Namespace, rules: Rules) -> PromptSet:
     if args.book_source:
         require(args.max_input_tokens > 0, "--book_source needs --max_input_tokens: the length of the prompt.")
         prompts = [read_book(args.max_input_tokens)]
-    return PromptSet(Row(one, {"prompt": one}) for one in islice(cycle(prompts), max(len(prompts), args.batch_size)))
+    return PromptSet(
+        InputRow(one, {"prompt": one}) for one in islice(cycle(prompts), max(len(prompts), args.batch_size))
+    )
 
 
 def _read_many(args: argparse.Namespace, flag: str, rules: Rules) -> PromptSet:

@@ -39,7 +39,7 @@ class Delta(NamedTuple):
     call_piece: CallPiece | None = None
 
 
-class Parser(Protocol):
+class ReplyParser(Protocol):
     def feed(self, text: str, last: bool) -> Delta:
         """The parts that this text makes final. The sum does not depend on how the text is cut."""
 
@@ -56,5 +56,5 @@ class ReplyFormat:
     """How a request's tokens are read."""
 
     markers: Mapping[int, str] = field(default_factory=dict)  # the text that the parser gets for these tokens
-    parser: Callable[[], Parser] = Verbatim
+    parser: Callable[[], ReplyParser] = Verbatim
     structure: Collection[str] = ()  # a stop string that holds one of these counts in any part, and others in the text

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gaudi_spec.decoding.noise import Noise, Use
 from gaudi_spec.decoding.penalties import Penalties
 from gaudi_spec.decoding.preference import CallPreference
-from gaudi_spec.decoding.reply import Delta, Parser, Verbatim
+from gaudi_spec.decoding.reply import Delta, ReplyParser, Verbatim
 from gaudi_spec.decoding.request import NO_TOKEN, Choice, Completion, FinishReason, Origin, Request, Token
 from gaudi_spec.decoding.text import Stops, TextStream
 
@@ -122,7 +122,7 @@ class Row:
             vars(committed).update(reasoning=delta.reasoning, tool_calls=delta.tool_calls, call_piece=delta.call_piece)
         return committed
 
-    def _parse(self, parser: Parser, text: str, *, last: bool) -> Delta:
+    def _parse(self, parser: ReplyParser, text: str, *, last: bool) -> Delta:
         delta, stops = parser.feed(text, last), self._text_stops
         if not stops.strings:
             return delta

@@ -11,7 +11,7 @@ from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
-from gaudi_spec.apis.batch import Line, ask, split_line
+from gaudi_spec.apis.batch import BatchLine, ask, split_line
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.request import Completion, Request, number_samples
 from gaudi_spec.decoding.settings import ROOM, Settings, unused_sampling
@@ -96,7 +96,7 @@ def make_requests(
             ids = encoder.encode(prompt, chat=chat and options, system_prompt=system_prompt)
             own = common.with_room(chat=(is_chat := chat or is_messages(prompt)))
             return Made(encoder.request(ids, own, chat=options if is_chat else None), own)
-        line, _ = split_line(prompt) or (Line(None, None, prompt), None)
+        line, _ = split_line(prompt) or (BatchLine(None, None, prompt), None)
         flags = common.given | ({"temperature": 0} if changes.get("do_sample") is False else {})
         query = ask(line, flags, ROOM, system_prompt).query
         require(query.samples * len(query.prompts) == 1, "A request in a list has one answer. Repeat it for more.")

@@ -24,7 +24,7 @@ from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.shapes import round_up
-from gaudi_spec.stock.batch import Library
+from gaudi_spec.stock.batch import StockLibrary
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def _library(model: Any, options: LoadOptions) -> HpuLibrary:
     return HpuLibrary(model, options)
 
 
-class HpuLibrary(Library):
+class HpuLibrary(StockLibrary):
     """transformers' `generate`. Its shapes change at every step, so it is neither captured nor compiled."""
 
     profiled = False  # as a baseline, it leaves the profile to the other side

@@ -20,7 +20,7 @@ from gaudi_spec.errors import require
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.journal import encode_json
-from gaudi_spec.workloads import PromptSet, Row
+from gaudi_spec.workloads.prompt_set import InputRow, PromptSet
 from gaudi_spec.workloads.values import as_text
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def write_table(
 ) -> None:
     """It reads the records twice, first for the columns, and never holds them in memory."""
 
-    def records() -> Iterator[tuple[Row, dict[str, Any]]]:
+    def records() -> Iterator[tuple[InputRow, dict[str, Any]]]:
         for row, (_, answers) in zip(rows, groupby(generations(), key=lambda one: one.index), strict=True):
             parsed = settings.json_schema is not None or row.line is not None
             yield from ((row, _answer(one, parsed)) for one in answers)

@@ -15,17 +15,18 @@ from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import require
 from gaudi_spec.gaudi.statistics import device_statistics
 from gaudi_spec.jobs import notes, outputs, report
-from gaudi_spec.jobs.inputs import Inputs
+from gaudi_spec.jobs.inputs import JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import RESUME, open_journal
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.resume import Recipe, date_in, instruction_set_of, make_recipe
-from gaudi_spec.jobs.run import Run
+from gaudi_spec.jobs.run import JobRun
 from gaudi_spec.jobs.search import check_search, set_up_search
 from gaudi_spec.loading.prepare import Prepared, prepare
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.stock.engine import StockEngine
-from gaudi_spec.workloads import PromptSet, Rules
+from gaudi_spec.workloads.prompt_set import PromptSet
+from gaudi_spec.workloads.rules import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> N
                 (one.output for one in journal if one.output), str(encoder.tokenizer.chat_template)
             )
         prepared = replace(prepared, prompts=replace(encoder, now=began))
-        inputs = Inputs(job, rows, prepared.prompts)
-        run = Run(job, inputs, device, journal)
+        inputs = JobInputs(job, rows, prepared.prompts)
+        run = JobRun(job, inputs, device, journal)
         _note(job, inputs, prepared, device)
 
         engine = stack.enter_context(_loaded(prepared))
@@ -109,7 +110,7 @@ def _record(job: Job, rows: PromptSet, prepared: Prepared, device: str) -> dict[
     return settings
 
 
-def _note(job: Job, inputs: Inputs, prepared: Prepared, device: str) -> None:
+def _note(job: Job, inputs: JobInputs, prepared: Prepared, device: str) -> None:
     rows = inputs.rows
     for message in notes.unneeded(job, device, prepared.runner, rows.has_lines):
         logger.info("%s", message)

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gaudi_spec.apis.batch import Line, ask
+from gaudi_spec.apis.batch import BatchLine, ask
 from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.workloads import Prompt, PromptSet, Row, Rules
+from gaudi_spec.workloads.prompt_set import InputRow, Prompt, PromptSet
+from gaudi_spec.workloads.rules import Rules
 
 if TYPE_CHECKING:
     from gaudi_spec.apis.reading import Asked
@@ -35,7 +36,7 @@ class Input:
     """A row, with the sequences that answer it or the reason why none can."""
 
     index: int
-    row: Row
+    row: InputRow
     settings: Settings  # as asked, before the context and the chat's grammar have changed them
     sequences: list[Sequence] = field(default_factory=list)
     chat: bool = False
@@ -44,7 +45,7 @@ class Input:
     seconds: float = 0.0  # spent on tokenizing
 
 
-class Inputs:
+class JobInputs:
     def __init__(self, job: Job, rows: PromptSet, encoder: PromptEncoder) -> None:
         self.rows, self.encoder = rows, encoder
         self._job = job
@@ -67,7 +68,7 @@ class Inputs:
     def all(self, length: int | None = None) -> Iterator[Input]:
         return (self.read(index, row, length) for index, row in enumerate(self.rows))
 
-    def read(self, index: int, row: Row, length: int | None = None) -> Input:
+    def read(self, index: int, row: InputRow, length: int | None = None) -> Input:
         """`length` simulates a prompt of that many tokens."""
         start = time.perf_counter()
         try:
@@ -88,7 +89,7 @@ class Inputs:
         text: str = self.encoder.tokenizer.decode(sequence.request.prompt_ids, skip_special_tokens=True)
         return text
 
-    def _prompt(self, index: int, row: Row, length: int | None) -> Input:
+    def _prompt(self, index: int, row: InputRow, length: int | None) -> Input:
         job, prompt = self._job, row.prompt
         options = self._options if self.texts_are_chats or not isinstance(prompt, str) else None
         kept = prompt
@@ -103,7 +104,7 @@ class Inputs:
         sequences = [Sequence(prompt, replace(request, sample=n), verbatim) for n in range(job.num_return_sequences)]
         return Input(index, row, self.settings, sequences, chat=bool(options))
 
-    def _line(self, index: int, row: Row, line: Line) -> Input:
+    def _line(self, index: int, row: InputRow, line: BatchLine) -> Input:
         job, flags = self._job, self.settings.given
         flags.pop("max_new_tokens", None)
         if not job.default_length or line.provider is None:

@@ -11,7 +11,7 @@ from gaudi_spec.errors import require
 from gaudi_spec.gaudi.flags import stock_is_baseline
 from gaudi_spec.loading.demand import Demand
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.workloads import Rules
+from gaudi_spec.workloads.rules import Rules
 
 _NOT_FLAGS = ("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar")
 

@@ -13,12 +13,12 @@ from gaudi_spec.engine.arguments import unfinished
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import InputError
 from gaudi_spec.jobs.generation import Generation, written
-from gaudi_spec.jobs.inputs import Input, Inputs
+from gaudi_spec.jobs.inputs import Input, JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
 from gaudi_spec.jobs.outcome import Ending, Outcome
 from gaudi_spec.jobs.transcript import Transcript
-from gaudi_spec.workloads import Rules
+from gaudi_spec.workloads.rules import Rules
 
 
 @dataclass
@@ -30,11 +30,11 @@ class _OpenRow:
     tokens: list[Token] = field(default_factory=list)  # of a provider's line, for its response
 
 
-class Pass:
+class OnePass:
     """A file's records go to its journal, or nowhere, so that any number of rows takes the same memory."""
 
     def __init__(
-        self, job: Job, inputs: Inputs, journal: Journal | None, transcript: Transcript, outcome: Outcome
+        self, job: Job, inputs: JobInputs, journal: Journal | None, transcript: Transcript, outcome: Outcome
     ) -> None:
         self._job, self._inputs, self._journal, self._transcript = job, inputs, journal, transcript
         self._outcome, self._counts = outcome, not outcome.endings  # the answers of later iterations are not kept

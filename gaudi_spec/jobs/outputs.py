@@ -19,7 +19,7 @@ from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, encode_json, holds_run, writing
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.report import RESULTS, write_results
-from gaudi_spec.workloads import PromptSet
+from gaudi_spec.workloads.prompt_set import PromptSet
 
 FORMAT_VERSION = 1
 BATCH_RESULTS = "batch_results.jsonl"

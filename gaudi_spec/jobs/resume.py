@@ -21,7 +21,7 @@ from gaudi_spec.host.files import user_path, write_text
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.workloads import Rules
+from gaudi_spec.workloads.rules import Rules
 
 if TYPE_CHECKING:
     from gaudi_spec.models.checkpoint import Checkpoint

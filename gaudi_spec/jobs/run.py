@@ -19,15 +19,15 @@ from gaudi_spec.gaudi.statistics import EnergyMeter, synchronize
 from gaudi_spec.host.profiler import Profiler
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.jobs.compare import compare, without_drafts
-from gaudi_spec.jobs.inputs import Inputs
+from gaudi_spec.jobs.inputs import JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
-from gaudi_spec.jobs.one_pass import Pass
+from gaudi_spec.jobs.one_pass import OnePass
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.survey import check_repeats, survey
 from gaudi_spec.jobs.transcript import Transcript
 from gaudi_spec.loading import stock
-from gaudi_spec.mixin import from_engine
+from gaudi_spec.mixin.attach import from_engine
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class _Side:
     """One way of decoding the rows. A comparison has two."""
 
-    def __init__(self, engine: BaseEngine, inputs: Inputs, *, plain: bool = False) -> None:
+    def __init__(self, engine: BaseEngine, inputs: JobInputs, *, plain: bool = False) -> None:
         self.engine, self.inputs, self.plain, self.outcome = engine, copy(inputs), plain, Outcome()
         self.inputs.encoder = engine.prompts  # the runner may have less context than the checkpoint
         if plain:
@@ -43,10 +43,10 @@ class _Side:
         self.model = from_engine(cast("Engine", engine))  # the mixin takes the stock engine too
 
 
-class Run:
+class JobRun:
     """Making one checks every row, so make it before the weights are loaded."""
 
-    def __init__(self, job: Job, inputs: Inputs, device: str, journal: Journal | None) -> None:
+    def __init__(self, job: Job, inputs: JobInputs, device: str, journal: Journal | None) -> None:
         self._job, self._inputs, self._device, self._journal = job, inputs, device, journal
         self._survey = survey(job, inputs, journal)
         self._batch_size = min(job.rows, self._survey.sequences)
@@ -122,7 +122,7 @@ class Run:
             smoothing=0,  # time left comes from the mean rate, since sequences finish in bursts
             disable=live or None,
         )
-        this = Pass(job, side.inputs, journal, transcript, outcome)
+        this = OnePass(job, side.inputs, journal, transcript, outcome)
         if iteration == 0:
             outcome.generations = this.generations  # the first is the one that is shown and kept
 

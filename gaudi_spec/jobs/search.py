@@ -5,9 +5,9 @@ from __future__ import annotations
 import transformers
 
 from gaudi_spec.errors import require
-from gaudi_spec.jobs.inputs import Inputs
+from gaudi_spec.jobs.inputs import JobInputs
 from gaudi_spec.jobs.job import Job
-from gaudi_spec.mixin import adapt
+from gaudi_spec.mixin.attach import adapt
 from gaudi_spec.stock.engine import StockEngine
 
 
@@ -19,7 +19,7 @@ def check_search(job: Job) -> None:
     )
 
 
-def set_up_search(engine: StockEngine, job: Job, inputs: Inputs) -> None:
+def set_up_search(engine: StockEngine, job: Job, inputs: JobInputs) -> None:
     search = job.search
     adapt(engine.model)
     if search.penalty_alpha:

@@ -9,11 +9,11 @@ from itertools import islice
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import require
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.jobs.inputs import Input, Inputs
+from gaudi_spec.jobs.inputs import Input, JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
 from gaudi_spec.jobs.resume import START_OVER
-from gaudi_spec.workloads import Rules
+from gaudi_spec.workloads.rules import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Survey:
     stale: list[tuple[int, int]] = field(default_factory=list)  # in the journal, and to be decoded again
 
 
-def survey(job: Job, inputs: Inputs, journal: Journal | None) -> Survey:
+def survey(job: Job, inputs: JobInputs, journal: Journal | None) -> Survey:
     """A bad --prompt is refused. A file's bad rows are named now, and recorded later."""
     rows, found, failures, named = inputs.rows, Survey(), 0, []
     for index, row in enumerate(progress_bar(rows, description="Checking", unit="prompt")):
@@ -60,7 +60,7 @@ def survey(job: Job, inputs: Inputs, journal: Journal | None) -> Survey:
     return found
 
 
-def check_repeats(engine: BaseEngine, inputs: Inputs, journal: Journal) -> None:
+def check_repeats(engine: BaseEngine, inputs: JobInputs, journal: Journal) -> None:
     """For a run that did not record its instruction set: its first answers must come out the same again."""
     kept = (
         (item.index, one.request, generation.token_ids[:_REPEATED_TOKENS])
@@ -78,7 +78,7 @@ def check_repeats(engine: BaseEngine, inputs: Inputs, journal: Journal) -> None:
         )
 
 
-def _stale(item: Input, inputs: Inputs, journal: Journal) -> list[int]:
+def _stale(item: Input, inputs: JobInputs, journal: Journal) -> list[int]:
     """The answers that were cut and now have more room. A provider's response is made of all its answers at once."""
     done, stale = [], []
     for sample in range(inputs.count(item)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from gaudi_spec.host.terminal import harmless
-from gaudi_spec.workloads import Prompt
+from gaudi_spec.workloads.prompt_set import Prompt
 
 Place = tuple[int, int]  # a row's index, and a sample's number
 

@@ -12,7 +12,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.host.files import user_path
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.backends import find_backend
-from gaudi_spec.loading.choose import Choice
+from gaudi_spec.loading.choose import RunnerChoice
 from gaudi_spec.loading.siblings import find_drafter, find_sibling
 from gaudi_spec.loading.trained import PreparedDrafter, prepare_drafter, prepare_mtp, why_no_mtp
 from gaudi_spec.options import LoadOptions
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class PreparedAssistant:
     checkpoint: Checkpoint
-    choice: Choice
+    choice: RunnerChoice
     tokenizer: Any  # None if it is the target's
 
     @property
@@ -51,7 +51,7 @@ class PreparedAssistant:
 AnyAssistant = PreparedAssistant | PreparedDrafter
 
 
-def assistant_for(choice: Choice, name: str, target: Checkpoint) -> AnyAssistant | None:
+def assistant_for(choice: RunnerChoice, name: str, target: Checkpoint) -> AnyAssistant | None:
     options = choice.options
     _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
     require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
@@ -72,7 +72,7 @@ def _check_ranks_assistant(name: str | None) -> None:
     )
 
 
-def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssistant | None:
+def prepare_assistant(name: str, target: Checkpoint, choice: RunnerChoice) -> AnyAssistant | None:
     """`choice` is the target's. None if the name is "auto" and none is found, which leaves lookup."""
     if name != "auto" or user_path(name).is_dir():
         return _prepare_named(name, target, choice)
@@ -99,12 +99,12 @@ def prepare_assistant(name: str, target: Checkpoint, choice: Choice) -> AnyAssis
     return None
 
 
-def _prepare_found(name: str, target: Checkpoint, choice: Choice) -> AnyAssistant:
+def _prepare_found(name: str, target: Checkpoint, choice: RunnerChoice) -> AnyAssistant:
     """It is fetched now, while there is something to fall back on, unless it comes with the target's weights."""
     return prepare_mtp(target, choice) if name == "mtp" else _prepare_named(name, target, choice).fetch()
 
 
-def _prepare_named(name: str, target: Checkpoint, chosen: Choice) -> AnyAssistant:
+def _prepare_named(name: str, target: Checkpoint, chosen: RunnerChoice) -> AnyAssistant:
     from gaudi_spec.models.checkpoint import load_tokenizer, locate, read_config, share_a_tokenizer
 
     options = chosen.options
@@ -125,7 +125,7 @@ def _prepare_named(name: str, target: Checkpoint, chosen: Choice) -> AnyAssistan
         checkpoint = read_config(located, options)
         tokenizer = None if share_a_tokenizer(checkpoint, target) else load_tokenizer(checkpoint, options)
         options = replace(options, peft_model=None)
-    choice = Choice(
+    choice = RunnerChoice(
         candidates.for_assistant(options, checkpoint.exported_for), checkpoint.config, options, assistant=True
     )
     try:

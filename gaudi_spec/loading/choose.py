@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Choice:
+class RunnerChoice:
     """The candidates that have not refused a model, and why the others did. The first one is chosen."""
 
     candidates: Sequence[Candidate]
@@ -42,7 +42,7 @@ class Choice:
     def reason(self) -> str:
         return "; ".join(f"not {name} ({why})" for name, why in self.refusals) or self.candidates[0].reason
 
-    def first(self, attempt: Callable[[Choice], Result]) -> Result:
+    def first(self, attempt: Callable[[RunnerChoice], Result]) -> Result:
         """What `attempt` makes of the first candidate that passes its check and does not refuse."""
         choice = self
         while choice.candidates:
@@ -63,7 +63,7 @@ class Choice:
         message = f"No runner takes this {self.config.model_type} model: {choice.reason}. {candidate.way_out}"
         raise UnsupportedError(message.rstrip())
 
-    def checked(self) -> Choice:
+    def checked(self) -> RunnerChoice:
         return self.first(lambda choice: choice)
 
     def load(self, checkpoint: Checkpoint) -> Runner:
@@ -126,7 +126,7 @@ def from_model(
         warn_of_threads(options)
     candidates = for_model(options, assistant=assistant, sharded=sharded, modified=modified)
     try:
-        choice = Choice(candidates, model.config, options, assistant).checked()
+        choice = RunnerChoice(candidates, model.config, options, assistant).checked()
     except UnsupportedError as error:
         if options.runner == "auto" or assistant:
             raise

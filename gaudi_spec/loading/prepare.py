@@ -21,7 +21,7 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
-from gaudi_spec.loading.choose import Choice, warn_of_threads
+from gaudi_spec.loading.choose import RunnerChoice, warn_of_threads
 from gaudi_spec.loading.demand import Demand
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
@@ -74,7 +74,7 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Dem
         options = replace(options, peft_model=target.adapter.name if target.adapter else None)
     prompts = _prompt_encoder(target, options)
     listed = candidates.for_target(target, options, demand)
-    choice = Choice(listed, target.config, options).checked()
+    choice = RunnerChoice(listed, target.config, options).checked()
     helper = None if assistant is None else assistant_for(choice, assistant, target)
     if launch.world_size() > 1:
         from gaudi_spec.parallel.group import join
@@ -89,7 +89,7 @@ class Prepared:
     """All but the weights."""
 
     target: Checkpoint
-    choice: Choice
+    choice: RunnerChoice
     prompts: PromptEncoder
     options: LoadOptions
     assistant: AnyAssistant | None
@@ -121,7 +121,7 @@ class Prepared:
         """On the other ranks of a launcher, which go on to `follow`."""
         return cast("ShardedEngine", self.load())
 
-    def _engine(self, chosen: Choice, target: Checkpoint, helper: AnyAssistant | None) -> BaseEngine:
+    def _engine(self, chosen: RunnerChoice, target: Checkpoint, helper: AnyAssistant | None) -> BaseEngine:
         from gaudi_spec.engine.engine import Engine
         from gaudi_spec.loading.starting_table import give_starting_table
 

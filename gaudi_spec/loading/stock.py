@@ -12,7 +12,7 @@ from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.models.config import caps_attention
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.weights import read_model, use_threads
-from gaudi_spec.stock.batch import Library
+from gaudi_spec.stock.batch import StockLibrary
 from gaudi_spec.stock.engine import StockEngine
 
 
@@ -40,4 +40,4 @@ def from_model(model: Any, options: LoadOptions, prompts: PromptEncoder) -> Stoc
 
         return StockEngine(baseline_library(model, options), prompts)
     require(not options.torch_compile, "On a CPU the stock runner does not compile. Drop --torch_compile.")
-    return StockEngine(Library(model, options), prompts)
+    return StockEngine(StockLibrary(model, options), prompts)

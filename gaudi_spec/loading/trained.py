@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gaudi_spec.errors import InputError, UnsupportedError, require
-from gaudi_spec.loading.choose import Choice
+from gaudi_spec.loading.choose import RunnerChoice
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ class PreparedDrafter:
     checkpoint: Checkpoint  # for a built-in layer, the target's
     target: Checkpoint
     spec: DrafterSpec
-    choice: Choice  # the target's
+    choice: RunnerChoice  # the target's
     prefix: str = ""  # of its tensors' names
     optional: bool = False  # it was not asked for by name, so lookup may take its place
     tensors: Mapping[str, Tensor] | None = None  # those of a GGUF file, which has been read already
@@ -71,7 +71,7 @@ class PreparedDrafter:
         return f"{self.name} cannot be the assistant. {error} Choose another, or none."
 
 
-def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: Choice) -> PreparedDrafter | None:
+def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: RunnerChoice) -> PreparedDrafter | None:
     """None if the checkpoint is no trained drafter."""
     from gaudi_spec.models.checkpoint import stored_config
     from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
@@ -101,7 +101,7 @@ def why_no_mtp(target: Checkpoint) -> str | None:
     return None if any(name.startswith(MTP_PREFIX) for name in names) else "it was saved without its mtp.* tensors"
 
 
-def prepare_mtp(target: Checkpoint, choice: Choice) -> PreparedDrafter:
+def prepare_mtp(target: Checkpoint, choice: RunnerChoice) -> PreparedDrafter:
     from gaudi_spec.models.trained.dialects import built_in_mtp
     from gaudi_spec.models.trained.tensors import MTP_PREFIX
 

@@ -11,14 +11,14 @@ from gaudi_spec.errors import UnsupportedError, require
 
 
 @dataclass(frozen=True)
-class Batch:
+class PaddedPrompts:
     ids: torch.Tensor  # [rows, width], on the host
     mask: torch.Tensor  # [rows, width], true for real tokens
     pad: int
     device: torch.device  # where the caller's tensors are
 
     @classmethod
-    def read(cls, inputs: Any, mask: Any, pad: int, mask_pads: bool = False) -> Batch:
+    def read(cls, inputs: Any, mask: Any, pad: int, mask_pads: bool = False) -> PaddedPrompts:
         """From a tensor, or from lists of ids of any lengths. With `mask_pads`, the pad token is never text."""
         if not isinstance(inputs, torch.Tensor):
             require(
@@ -51,9 +51,11 @@ class Batch:
     def prompt(self, row: int) -> list[int]:
         return self.ids[row][self.mask[row]].tolist()
 
-    def repeat(self, times: int) -> Batch:
+    def repeat(self, times: int) -> PaddedPrompts:
         require(isinstance(times, int) and times > 0, f"num_return_sequences must be at least 1, not {times!r}.")
-        return Batch(self.ids.repeat_interleave(times, 0), self.mask.repeat_interleave(times, 0), self.pad, self.device)
+        return PaddedPrompts(
+            self.ids.repeat_interleave(times, 0), self.mask.repeat_interleave(times, 0), self.pad, self.device
+        )
 
     def extended(self, answers: list[list[int]], length: int) -> torch.Tensor:
         """The prompts, then `length` new tokens: each answer's first ones, and padding after its end."""

@@ -17,7 +17,7 @@ from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.engine.arguments import refuse_media
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.mixin import config as fields
-from gaudi_spec.mixin.batch import Batch
+from gaudi_spec.mixin.batch import PaddedPrompts
 from gaudi_spec.mixin.processors import RowProcessor, check_row_wise
 
 SETTINGS_ARGUMENTS = ("seed", "acceptance", "prompt_lookup", "tree_size")
@@ -35,8 +35,8 @@ class Listeners:
 
 
 @dataclass(frozen=True)
-class Call:
-    batch: Batch  # a row for each sequence to return
+class GenerateCall:
+    batch: PaddedPrompts  # a row for each sequence to return
     settings: Settings
     batch_size: int
     listeners: Listeners
@@ -47,7 +47,7 @@ class Call:
     tuning: dict[str, Any] = field(default_factory=dict)  # arguments that do not change the answer
 
 
-def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: Any) -> Call:
+def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: Any) -> GenerateCall:
     """Raises `UnsupportedError`, naming the feature, for a call that only the parent serves."""
     rest = dict(arguments)
     needs_loop = not rest.keys().isdisjoint(OWN_ARGUMENTS)
@@ -64,9 +64,9 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
         settings, samples = rest.pop("settings"), rest.pop("num_return_sequences", 1)
         require(isinstance(settings, Settings), "settings must be a gaudi_spec.Settings.")
         require(not rest, f"settings says how to decode, so leave out {', '.join(sorted(rest))}.")
-        batch = Batch.read(inputs, mask, _pad(model.generation_config)).repeat(samples)
+        batch = PaddedPrompts.read(inputs, mask, _pad(model.generation_config)).repeat(samples)
         _check_in_step(batch, batch_size, listeners.streamer is not None)
-        return Call(batch, settings, batch_size or len(batch), listeners, needs_loop)
+        return GenerateCall(batch, settings, batch_size or len(batch), listeners, needs_loop)
 
     if rest.pop("synced_gpus", False) or is_deepspeed_zero3_enabled():
         raise UnsupportedError("weights that are gathered from other ranks at every step")
@@ -81,7 +81,7 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     model._prepare_special_tokens(config, device="cpu")
     ends, pad = config._eos_token_tensor, config._pad_token_tensor
     mask_pads = pad is not None and (ends is None or pad not in ends)
-    batch = Batch.read(inputs, mask, _pad(config), mask_pads).repeat(config.num_return_sequences)
+    batch = PaddedPrompts.read(inputs, mask, _pad(config), mask_pads).repeat(config.num_return_sequences)
     _check_in_step(batch, batch_size, listeners.streamer is not None or bool(criteria))
     if len(batch) > 1:
         check_row_wise(processors)
@@ -105,7 +105,9 @@ def read_call(model: Any, arguments: dict[str, Any], assistant: Any, tokenizer: 
     settings = fields.to_settings(config, batch.width, on_host, **own)
     rows = range(len(batch) if on_host else 0)
     chains = [RowProcessor(model, config, batch, row, processors, allowed_tokens) for row in rows]
-    return Call(batch, settings, batch_size or len(batch), listeners, needs_loop, config, chains, criteria, tuning)
+    return GenerateCall(
+        batch, settings, batch_size or len(batch), listeners, needs_loop, config, chains, criteria, tuning
+    )
 
 
 def _read_media(model: Any, arguments: dict[str, Any]) -> None:
@@ -120,7 +122,7 @@ def _read_media(model: Any, arguments: dict[str, Any]) -> None:
             del arguments[name]
 
 
-def _check_in_step(batch: Batch, batch_size: int | None, needs_columns: bool) -> None:
+def _check_in_step(batch: PaddedPrompts, batch_size: int | None, needs_columns: bool) -> None:
     require(
         not needs_columns or batch_size is None or batch_size >= len(batch),
         f"A streamer and stopping_criteria see all {len(batch)} rows together, but batch_size={batch_size} decodes "

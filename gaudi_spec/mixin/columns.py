@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from gaudi_spec.mixin.batch import Batch
+from gaudi_spec.mixin.batch import PaddedPrompts
 
 
 class Columns:
@@ -14,7 +14,7 @@ class Columns:
     run ahead of the column at which it is stopped loses the surplus.
     """
 
-    def __init__(self, batch: Batch, on_column: Callable[["Columns"], torch.Tensor | None]) -> None:
+    def __init__(self, batch: PaddedPrompts, on_column: Callable[["Columns"], torch.Tensor | None]) -> None:
         """`on_column` returns the rows to stop, [rows] of bool, or None."""
         self.answers: list[list[int]] = [[] for _ in range(len(batch))]
         self.count = 0  # of columns shown

@@ -12,7 +12,7 @@ from transformers import StoppingCriteriaList, generation
 from gaudi_spec.decoding.request import Request, number_samples
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.mixin import habana
-from gaudi_spec.mixin.call import Call
+from gaudi_spec.mixin.call import GenerateCall
 from gaudi_spec.mixin.columns import Columns
 from gaudi_spec.mixin.processors import stack_column
 from gaudi_spec.parallel.engine import ShardedEngine
@@ -20,7 +20,7 @@ from gaudi_spec.parallel.engine import ShardedEngine
 log = logging.getLogger(__name__)
 
 
-def decode(engine: Engine, call: Call) -> Any:
+def decode(engine: Engine, call: GenerateCall) -> Any:
     try:
         if not isinstance(engine, ShardedEngine):
             return _to(call.batch.device, _decode(engine, call))
@@ -36,7 +36,7 @@ def _to(device: torch.device | str, result: Any) -> Any:
     return tuple(tensor.to(device) for tensor in result) if isinstance(result, tuple) else result.to(device)
 
 
-def _decode(engine: Engine, call: Call) -> Any:
+def _decode(engine: Engine, call: GenerateCall) -> Any:
     steps = _Steps(call)
     columns = Columns(call.batch, steps.take)
     rows = {request: row for row, request in enumerate(_requests(engine, call, columns))}
@@ -70,7 +70,7 @@ def _decode(engine: Engine, call: Call) -> Any:
     return sequences
 
 
-def _requests(engine: Engine, call: Call, columns: Columns) -> list[Request]:
+def _requests(engine: Engine, call: GenerateCall, columns: Columns) -> list[Request]:
     def should_stop(row: int, prompt_length: int, ids: list[int]) -> bool:
         if call.batch_size < len(call.batch):  # columns come too late, and the only criteria here go row by row
             return bool(_stops(call, torch.tensor([ids])))
@@ -92,7 +92,7 @@ def _requests(engine: Engine, call: Call, columns: Columns) -> list[Request]:
 class _Steps:
     """What the parent does at the end of each of its steps."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: GenerateCall) -> None:
         self.scores: tuple[torch.Tensor, ...] = ()
         self.logits: tuple[torch.Tensor, ...] = ()
         self._call = call
@@ -115,7 +115,7 @@ class _Steps:
         return _stops(call, columns.sequences(), self.scores or None) if in_step else None
 
 
-def _stops(call: Call, sequences: torch.Tensor, scores: Any = None) -> torch.Tensor:
+def _stops(call: GenerateCall, sequences: torch.Tensor, scores: Any = None) -> torch.Tensor:
     # optimum-habana's criteria answer row by row only when told that rows may end at an end-of-text token.
     habana_arguments = {"token_idx": sequences.shape[1], "ignore_eos": False, "eos_token_id": call.batch.pad}
     criteria = StoppingCriteriaList(call.criteria)

@@ -19,7 +19,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
 from gaudi_spec.loading.demand import Demand
 from gaudi_spec.mixin import changes, habana, trained
-from gaudi_spec.mixin.call import Call
+from gaudi_spec.mixin.call import GenerateCall
 from gaudi_spec.mixin.config import UndraftableError
 from gaudi_spec.mixin.parent import can_draft
 from gaudi_spec.mixin.source import Source
@@ -71,7 +71,9 @@ class LoadedSource(Source):
             logging.WARNING if lost else logging.INFO, f"The model's own generate decodes this{without}: {reason}."
         )
 
-    def _engine_for(self, model: Any, call: Call, assistant: Any, tokenizer: Any, assistant_tokenizer: Any) -> Engine:
+    def _engine_for(
+        self, model: Any, call: GenerateCall, assistant: Any, tokenizer: Any, assistant_tokenizer: Any
+    ) -> Engine:
         if assistant is not None:
             require_assistant(assistant)
         wanted = trained.wanted_drafter(model, assistant, call.config)
@@ -108,7 +110,7 @@ class LoadedSource(Source):
         return engine
 
     def _assistant(
-        self, model: Any, call: Call, assistant: Any, options: LoadOptions, load: _LoadDrafter | None
+        self, model: Any, call: GenerateCall, assistant: Any, options: LoadOptions, load: _LoadDrafter | None
     ) -> Runner | None:
         """`load` is for a trained drafter."""
         try:
@@ -144,18 +146,18 @@ class LoadedSource(Source):
             if isinstance(outcome := self._built.pop(dropped).outcome, Runner):
                 outcome.close()
 
-    def _options_for(self, model: Any, call: Call) -> LoadOptions:
+    def _options_for(self, model: Any, call: GenerateCall) -> LoadOptions:
         tuning = {name: call.tuning[name] for name in self._honoured(model, call)}
         if "hpu_graphs" in tuning:
             tuning["use_hpu_graphs"] = tuning.pop("hpu_graphs")
         return replace(self._options, gaudi=replace(self._options.gaudi, **tuning))
 
-    def _honoured(self, model: Any, call: Call) -> list[str]:
+    def _honoured(self, model: Any, call: GenerateCall) -> list[str]:
         """optimum-habana's arguments that the torch runner has too."""
         known = {"hpu_graphs", *vars(self._options.gaudi)} - set(STOCK_ONLY)
         return [name for name in call.tuning if name in known and model.device.type == "hpu"]
 
-    def _unneeded(self, model: Any, call: Call) -> list[str]:
+    def _unneeded(self, model: Any, call: GenerateCall) -> list[str]:
         return [name for name in call.tuning if name not in self._honoured(model, call)]
 
 

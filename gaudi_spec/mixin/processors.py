@@ -7,7 +7,7 @@ import torch
 from transformers.generation import logits_process
 
 from gaudi_spec.errors import UnsupportedError
-from gaudi_spec.mixin.batch import Batch
+from gaudi_spec.mixin.batch import PaddedPrompts
 
 # These keep no state, and treat each row by itself.
 _ROW_WISE = {
@@ -36,7 +36,7 @@ class RowProcessor:
     """A `Request.processor`: the chain that transformers would build, shown the row as transformers would show it."""
 
     def __init__(
-        self, model: Any, config: Any, batch: Batch, row: int, processors: Sequence[Any], allowed_tokens: Any
+        self, model: Any, config: Any, batch: PaddedPrompts, row: int, processors: Sequence[Any], allowed_tokens: Any
     ) -> None:
         self._prompt = batch.ids[row].tolist()
         self._unpadded_length = int(batch.mask[row].sum())

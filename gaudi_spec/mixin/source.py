@@ -6,7 +6,7 @@ from typing import Any
 
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError, UnsupportedError
-from gaudi_spec.mixin.call import Call
+from gaudi_spec.mixin.call import GenerateCall
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,9 @@ class Source:
         self._holder: int | None = None
         self._said: set[str] = set()
 
-    def acquire(self, model: Any, call: Call, assistant: Any, tokenizer: Any, assistant_tokenizer: Any) -> Engine:
+    def acquire(
+        self, model: Any, call: GenerateCall, assistant: Any, tokenizer: Any, assistant_tokenizer: Any
+    ) -> Engine:
         """Wait for other threads' calls, and return the engine for this one."""
         if self._holder == threading.get_ident():
             raise UnsupportedError("a call made inside another on the same model")
@@ -48,13 +50,15 @@ class Source:
         """Called before a call goes to the parent. Raises if the parent cannot take it either."""
         raise InputError(f"The assisted loop does not serve this ({reason}). Load the model with transformers for it.")
 
-    def _engine_for(self, model: Any, call: Call, assistant: Any, tokenizer: Any, assistant_tokenizer: Any) -> Engine:
+    def _engine_for(
+        self, model: Any, call: GenerateCall, assistant: Any, tokenizer: Any, assistant_tokenizer: Any
+    ) -> Engine:
         if assistant is not None or assistant_tokenizer is not None:
             raise InputError("This model drafts with its engine's assistant. Name the assistant in gaudi_spec.load.")
         assert self.engine is not None
         return self.engine
 
-    def _unneeded(self, model: Any, call: Call) -> list[str]:
+    def _unneeded(self, model: Any, call: GenerateCall) -> list[str]:
         return list(call.tuning)
 
     def _say(self, level: int, message: str) -> None:

@@ -27,7 +27,7 @@ _IGNORE_PADDING = {"bloom", "mpt", *TESTED_FAMILIES} - {"granitemoehybrid", "lla
 _IGNORE_PADDING -= RECURRENT_FAMILIES
 
 
-class Library:
+class StockLibrary:
     """transformers' `generate`. optimum-habana's is a subclass."""
 
     finish: Callable[[], None] | None = None
@@ -62,10 +62,10 @@ class Library:
             return self.model.generate(ids, attention_mask=mask, **keywords)
 
 
-class Batch:
+class StockBatch:
     """Requests with the same settings, padded on the left."""
 
-    def __init__(self, library: Library, requests: Sequence[Request], prompts: PromptEncoder) -> None:
+    def __init__(self, library: StockLibrary, requests: Sequence[Request], prompts: PromptEncoder) -> None:
         self._library = library
         self._settings = settings = requests[0].settings
         for name in _beyond_library(requests):

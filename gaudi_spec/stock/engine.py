@@ -17,7 +17,7 @@ from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.stock.batch import Batch, Library
+from gaudi_spec.stock.batch import StockBatch, StockLibrary
 from gaudi_spec.stock.session import Steps, StockSession
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 class StockEngine(BaseEngine):
     """Decodes whole batches, one after another. `generate_kwargs` takes further arguments, such as `num_beams`."""
 
-    def __init__(self, library: Library, prompts: PromptEncoder) -> None:
+    def __init__(self, library: StockLibrary, prompts: PromptEncoder) -> None:
         self.model = library.model
         self.generate_kwargs = library.keywords
         self.prompts = prompts
@@ -83,7 +83,7 @@ class StockEngine(BaseEngine):
             finish()
 
     def _steps(self, requests: Sequence[Request]) -> Steps:
-        return Batch(self._library, requests, self.prompts).steps()
+        return StockBatch(self._library, requests, self.prompts).steps()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:

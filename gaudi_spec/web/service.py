@@ -23,7 +23,7 @@ _LAST_WORDS_SECONDS = 2  # for telling clients that their answers were cut short
 _ACCEPTED_AT_ONCE = 16  # each takes a file before the limit on connections sees it
 
 
-class Worker(Protocol):
+class EngineWorker(Protocol):
     """The only user of the engine."""
 
     def run(self) -> None:
@@ -39,7 +39,7 @@ class Service:
     def __init__(
         self,
         app: Any,
-        worker: Worker,
+        worker: EngineWorker,
         listener: socket.socket,
         drain_seconds: float,
         most_requests: int = 0,

@@ -26,7 +26,7 @@ _CHOICE_FIELDS = [
 
 
 @dataclass(frozen=True)
-class Layout:
+class FieldLayout:
     main: str
     parts: tuple[str, ...]  # joined by blank lines; `main` is among them
     system: str | None = None
@@ -38,7 +38,7 @@ class Layout:
         return [name for name in (self.system, self.history, *self.parts, *self.choices) if name is not None]
 
 
-def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
+def find_layout(names: Sequence[str], column: str | None, where: str) -> FieldLayout:
     """`column` is one field's name, or several joined by +. Then no other field is read."""
     if column is not None:
         return _chosen(names, column, where)
@@ -55,14 +55,14 @@ def find_layout(names: Sequence[str], column: str | None, where: str) -> Layout:
     system, history = (next(iter(present(wanted)), None) for wanted in (_SYSTEM, ("history",)))
     choices = max((present(list(takewhile(spelled.__contains__, row))) for row in _CHOICE_FIELDS), key=len)
     lettered = tuple(choices) if fields.plain_name(main) == "question" and len(choices) > 1 else ()
-    return Layout(main, (*present(before), main, *present(after)), system, history, lettered)
+    return FieldLayout(main, (*present(before), main, *present(after)), system, history, lettered)
 
 
-def _chosen(names: Sequence[str], column: str, where: str) -> Layout:
+def _chosen(names: Sequence[str], column: str, where: str) -> FieldLayout:
     whole = fields.plain_name(column) in map(fields.plain_name, names)
     parts = [fields.choose_field(names, part, where) for part in ([column] if whole else fields.parts(column))]
     system = parts.pop(0) if len(parts) > 1 and fields.plain_name(parts[0]) in _SYSTEM else None
-    return Layout(parts[-1], tuple(parts), system)
+    return FieldLayout(parts[-1], tuple(parts), system)
 
 
 def may_belong(name: str) -> bool:

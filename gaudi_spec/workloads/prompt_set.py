@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from gaudi_spec.apis.batch import Line
+from gaudi_spec.apis.batch import BatchLine
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads.scratch import scratch_file, writing_scratch
 from gaudi_spec.workloads.values import as_text
@@ -22,17 +22,17 @@ _MOST_BAD_AT_FIRST = 100  # then it is the file or a flag that is wrong
 
 
 @dataclass(frozen=True)
-class Row:
+class InputRow:
     prompt: Prompt = ""  # a provider's line has its prompt in its body
     fields: dict[str, Any] = field(default_factory=dict)  # the record's own, which go with its answer
-    line: Line | None = None  # if it asks for more than an answer to its prompt
+    line: BatchLine | None = None  # if it asks for more than an answer to its prompt
     error: str | None = None  # why it cannot be read
 
 
 class PromptSet:
     """A snapshot on disk: standard input can be read again, and editing the source does not disturb a run."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[InputRow]) -> None:
         stack = ExitStack()
         self._file = stack.enter_context(scratch_file())
         weakref.finalize(self, stack.close)
@@ -62,11 +62,11 @@ class PromptSet:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[InputRow]:
         position = 0
         for _ in range(self._count):
             self._file.seek(position)  # another iterator may have moved it
             text = self._file.readline()
             position += len(text)
             prompt, fields, line, error = json.loads(text, parse_constant=lambda _: None)  # NaN is a missing value
-            yield Row(prompt, fields, line and Line(*line), error)
+            yield InputRow(prompt, fields, line and BatchLine(*line), error)

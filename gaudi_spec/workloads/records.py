@@ -9,13 +9,13 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from gaudi_spec.apis.batch import ENVELOPES, Line, split_line
+from gaudi_spec.apis.batch import ENVELOPES, BatchLine, split_line
 from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
-from gaudi_spec.workloads.layout import Layout, find_layout, may_belong
+from gaudi_spec.workloads.layout import FieldLayout, find_layout, may_belong
 from gaudi_spec.workloads.messages import Message, alternating, is_conversation, is_texts, read_messages
-from gaudi_spec.workloads.prompt_set import Prompt, Row
+from gaudi_spec.workloads.prompt_set import InputRow, Prompt
 from gaudi_spec.workloads.rules import Rules
 from gaudi_spec.workloads.template import Template
 from gaudi_spec.workloads.values import as_text
@@ -49,7 +49,7 @@ class RecordReader:
         self._column, self._template, self._rules = column, template, rules
         self._ids: set[str] = set()  # of a provider's lines
         self._names: list[str] = []  # of the latest record,
-        self._layout: Layout | None = None  # and its layout
+        self._layout: FieldLayout | None = None  # and its layout
         self._used: dict[str, None] = {}
         self._applied: dict[str, None] = {}
         self._left_out: dict[str, None] = {}
@@ -62,22 +62,22 @@ class RecordReader:
         if error is None:
             self._report()
 
-    def row(self, record: Any, where: str) -> Row:
+    def row(self, record: Any, where: str) -> InputRow:
         """A record that cannot be read keeps its place, as an error."""
         if isinstance(record, BadRecord):
-            return Row(fields=record.fields, error=record.error)
+            return InputRow(fields=record.fields, error=record.error)
         own = record if isinstance(record, dict) else {"prompt": record}
         asks = self._column is None and self._rules == Rules.CURRENT
         if asks and not fields.candidates(own) and (split := split_line(own)):
             line, own = split
-            return Row("", own, line, self._repeated_id(own, where))
+            return InputRow("", own, line, self._repeated_id(own, where))
         try:
             prompt = self.prompt(record, where)
         except InputError as error:
-            return Row(fields=own, error=str(error))
+            return InputRow(fields=own, error=str(error))
         if settings := _settings(own, chat=not isinstance(prompt, str)) if asks else None:
             self._applied |= dict.fromkeys(settings)
-        return Row(prompt, own, Line(None, None, settings) if settings else None)
+        return InputRow(prompt, own, BatchLine(None, None, settings) if settings else None)
 
     def _repeated_id(self, own: dict[str, Any], where: str) -> str | None:
         given = as_text(own.get("custom_id"))
@@ -114,13 +114,13 @@ class RecordReader:
         history = [] if layout.history is None else _history(record[layout.history], where)
         return [*(opening if opening != chat[:1] else ()), *history, *chat]
 
-    def _layout_of(self, names: list[str], where: str) -> Layout:
+    def _layout_of(self, names: list[str], where: str) -> FieldLayout:
         if self._layout and names == self._names:
             return self._layout
         if self._template or self._rules == Rules.ONE_FIELD:
             wanted = self._template.names if self._template else [self._column]
             parts = tuple(fields.choose_field(names, one, f"{where},") for one in wanted)
-            layout = Layout(parts[0], parts)
+            layout = FieldLayout(parts[0], parts)
         else:
             layout = find_layout(names, self._column, f"{where},")
         # A file may mix "prompt" and "messages", but a row that lost its prompt must not offer its "text".

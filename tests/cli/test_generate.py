@@ -11,7 +11,7 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.host import launch
 from gaudi_spec.jobs import run as running
 from gaudi_spec.jobs.outcome import Outcome
-from gaudi_spec.mixin import AssistedGenerationMixin
+from gaudi_spec.mixin.generate import AssistedGenerationMixin
 from gaudi_spec.workloads import book
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model, tiny_tokenizer
 

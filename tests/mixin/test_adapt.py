@@ -12,7 +12,8 @@ import transformers
 
 import gaudi_spec
 from gaudi_spec.errors import InputError, UnsupportedError
-from gaudi_spec.mixin import AssistedGenerationMixin, from_engine
+from gaudi_spec.mixin.attach import from_engine
+from gaudi_spec.mixin.generate import AssistedGenerationMixin
 from tests.support.tiny import greedy_reference, tiny_model, tiny_tokenizer
 
 PROMPT = [40, 41, 42, 43]

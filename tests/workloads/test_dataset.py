@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from gaudi_spec.errors import GaudiSpecError, InputError
-from gaudi_spec.workloads import book, read_dataset
+from gaudi_spec.workloads import book
+from gaudi_spec.workloads.dataset import read_dataset
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import open_rows, read_dataset, read_prompt_file
+from gaudi_spec.workloads.dataset import read_dataset
+from gaudi_spec.workloads.prompt_file import open_rows, read_prompt_file
 from tests.support.fuzz import spoiled
 
 

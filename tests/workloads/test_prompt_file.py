@@ -11,7 +11,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import open_rows, read_prompt_file, text_file
+from gaudi_spec.workloads import text_file
+from gaudi_spec.workloads.prompt_file import open_rows, read_prompt_file
 
 PROMPTS = ["Write a poem, please.", "Where is the café?", 'Say "hi"; then stop.']
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

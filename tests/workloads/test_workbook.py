@@ -3,7 +3,8 @@ import datetime
 import pytest
 
 from gaudi_spec.errors import InputError
-from gaudi_spec.workloads import read_prompt_file, text_file
+from gaudi_spec.workloads import text_file
+from gaudi_spec.workloads.prompt_file import read_prompt_file
 
 openpyxl = pytest.importorskip("openpyxl")  # only the main environment has it
 

@@ -6,18 +6,18 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from gaudi_spec.chat.formats.cursor import Cursor, Reading
+from gaudi_spec.chat.formats.cursor import Reading, TextCursor
 from gaudi_spec.chat.lark import Lark
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.options import ChatOptions, Json
-from gaudi_spec.decoding.reply import CallPiece, Delta, Parser, ToolCall, new_call_id
+from gaudi_spec.decoding.reply import CallPiece, Delta, ReplyParser, ToolCall, new_call_id
 
 # What reading a call or a schema raises if it is malformed.
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _HELD_CHARACTERS = 64  # arguments this short are not worth streaming, which cannot be taken back if the call breaks
 
 
-class Layout(Protocol):
+class TurnLayout(Protocol):
     """How the parts of a turn follow one another. `tail` is what the prompt holds of this turn already."""
 
     @property
@@ -37,7 +37,7 @@ class Layout(Protocol):
     def begun(self, prompt: str, reasoning: str, text: str) -> str | None:
         """The prompt with its turn begun by this reasoning, left open if there is no text. None if it has no place."""
 
-    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> Parser: ...
+    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> ReplyParser: ...
 
     def grammar(self, lark: Lark, tail: str, options: ChatOptions, answer: str | None) -> str | None:
         """An expression for the whole turn. `answer` is one for its text. Either is None if it is free."""
@@ -137,12 +137,12 @@ class Parts:
 
 
 class Reader:
-    """The `Parser` of a reading that goes through a whole turn."""
+    """The `ReplyParser` of a reading that goes through a whole turn."""
 
     def __init__(
-        self, markers: Markers, functions: Mapping[str, Json], read: Callable[[Cursor, Parts], Reading[None]]
+        self, markers: Markers, functions: Mapping[str, Json], read: Callable[[TextCursor, Parts], Reading[None]]
     ) -> None:
-        self._cursor, self._parts = Cursor(markers), Parts(markers, functions)
+        self._cursor, self._parts = TextCursor(markers), Parts(markers, functions)
         self._reading = read(self._cursor, self._parts)
 
     def feed(self, text: str, last: bool) -> Delta:

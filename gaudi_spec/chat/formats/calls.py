@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 
 from gaudi_spec.chat.formats import wording
 from gaudi_spec.chat.formats.base import Call
-from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.formats.literals import RAW_QUOTE, next_key, read_arguments, read_value, value_of
 from gaudi_spec.chat.formats.schemas import Arguments
 from gaudi_spec.chat.formats.values import COLON, COMMA, GemmaValues, Values
@@ -19,7 +19,7 @@ from gaudi_spec.chat.options import TOOL_NAME, ChatOptions, Json
 NAME = rf"{GAP}({TOOL_NAME}+){HERE}."
 
 
-class Body(Protocol):
+class CallBody(Protocol):
     """A call's name and arguments."""
 
     skipped: ClassVar[str]  # characters that models put around it as they like
@@ -28,7 +28,7 @@ class Body(Protocol):
     def wording(self) -> str:
         """All of its fixed text."""
 
-    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
         """Raises `ValueError` if it is malformed. `tails` are the patterns of what may follow."""
 
     def grammar(self, lark: Lark, arguments: Arguments, tail: str) -> str:
@@ -45,7 +45,7 @@ class ObjectBody:
     skipped: ClassVar = "[],;"
     wording = ""
 
-    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
         yield from cursor.need(wording.gap(self.skipped) + r"\{")
         first, has_arguments = True, False
         while (key := (yield from next_key(cursor, "}", first=first))) is not None:
@@ -88,7 +88,7 @@ class NamedBody:
     def wording(self) -> str:
         return self.after_name + (RAW_QUOTE if self.values is GemmaValues else "")
 
-    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
         call.name = (yield from cursor.need(NAME))[1]
         # Mistral's models often leave out the id that their template writes.
         spellings = (self.after_name, self.after_name.rpartition(wording.ID)[2])
@@ -106,7 +106,7 @@ class NamedBody:
 class Calls:
     """Two calls are: opening, head, body, tail, separator, head, body, tail, closing."""
 
-    body: Body
+    body: CallBody
     opening: str = ""
     head: str = ""
     tail: str = ""
@@ -133,13 +133,13 @@ class Calls:
         texts = {whole: False} | ({inner: True} if inner.startswith("<") else {})
         return {wording.pattern(text, markers, self.body.skipped): bare for text, bare in texts.items() if text}
 
-    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], unwrapped: bool) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: Call, functions: Mapping[str, Json], unwrapped: bool) -> Reading[None]:
         """One call, from after its head to after its tail."""
         tails = list(self._tails(cursor.markers, unwrapped))
         yield from self.body.read(cursor, call, functions, tails)
         yield from cursor.need(*(wording.gap(self.body.skipped) + tail for tail in tails))
 
-    def read_on(self, cursor: Cursor) -> Reading[bool]:
+    def read_on(self, cursor: TextCursor) -> Reading[bool]:
         """After a call: past the next one's head if one follows, and else past the closing."""
         gap, (head, closing) = wording.gap(self.body.skipped), self._patterns(cursor.markers, self.head, self.closing)
         (separator,) = self._patterns(cursor.markers, self.separator)

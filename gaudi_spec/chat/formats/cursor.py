@@ -20,7 +20,7 @@ HERE = "(?P<here>)"  # in a pattern: the cursor stops here, and the rest is only
 _compiled = lru_cache(maxsize=1024)(lambda pattern: regex.compile(pattern, regex.DOTALL))
 
 
-class Cursor:
+class TextCursor:
     """More text must not be able to change a pattern's match, so none ends in a part that is optional."""
 
     def __init__(self, markers: Markers) -> None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gaudi_spec.chat.formats.base import MALFORMED, Call, Layout, Parts
+from gaudi_spec.chat.formats.base import MALFORMED, Call, Parts, TurnLayout
 from gaudi_spec.chat.formats.literals import value_of
 from gaudi_spec.chat.lark import Lark
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.options import ChatOptions, Json
-from gaudi_spec.decoding.reply import Delta, Parser
+from gaudi_spec.decoding.reply import Delta, ReplyParser
 from gaudi_spec.errors import require
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -23,7 +23,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 class Declared:
     """A response template says how to read a call but not how to write one, so no grammar can be made from it."""
 
-    without_tools: Layout
+    without_tools: TurnLayout
     tokenizer: Any
     added_tokens: Collection[str]
     ends = ()
@@ -40,7 +40,7 @@ class Declared:
     def begun(self, prompt: str, reasoning: str, text: str) -> str | None:
         return self.without_tools.begun(prompt, reasoning, text)
 
-    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> Parser:
+    def parser(self, markers: Markers, tail: str, functions: Mapping[str, Json]) -> ReplyParser:
         if not functions:
             return self.without_tools.parser(markers, tail, functions)
         return _Parser(self.tokenizer, markers, tail, functions)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from gaudi_spec.chat.formats import harmony
-from gaudi_spec.chat.formats.base import MALFORMED, Layout
-from gaudi_spec.chat.formats.calls import Body, Calls, NamedBody, ObjectBody
+from gaudi_spec.chat.formats.base import MALFORMED, TurnLayout
+from gaudi_spec.chat.formats.calls import CallBody, Calls, NamedBody, ObjectBody
 from gaudi_spec.chat.formats.declared import Declared
 from gaudi_spec.chat.formats.literals import RAW_QUOTE
 from gaudi_spec.chat.formats.pairs import PairsBody
@@ -33,12 +33,12 @@ _VARIED = ({KEYS[0]: "a, b: c", KEYS[1]: 2, KEYS[2]: ["d", "e"]}, {KEYS[0]: "7"}
 _PYTHON_TAG, _END_OF_MESSAGE = "<|python_tag|>", "<|eom_id|>"  # Llama 3 writes these, and its template does not
 
 
-class Sampler(Protocol):
+class SampleRenderer(Protocol):
     def __call__(self, messages: list[Any], tools: list[Any] | None = None, *, opened: bool = True) -> str:
         """The rendered chat, or nothing if the template refuses it."""
 
 
-def detect(tokenizer: Any, template: str, added_tokens: Collection[str], sample: Sampler) -> Layout:
+def detect(tokenizer: Any, template: str, added_tokens: Collection[str], sample: SampleRenderer) -> TurnLayout:
     if harmony.CHANNEL in added_tokens and harmony.MESSAGE in added_tokens:
         return harmony.Harmony()
     tokens = [one for one in added_tokens if one.strip() and not one.isalnum()]
@@ -64,7 +64,7 @@ class _Derivation:
     """Raises one of `MALFORMED` if the template's calls have no shape that `Calls` can describe."""
 
     def __init__(
-        self, end_of_text: str | None, thinking: Thinking | None, tokens: list[str], sample: Sampler, count: int
+        self, end_of_text: str | None, thinking: Thinking | None, tokens: list[str], sample: SampleRenderer, count: int
     ) -> None:
         self._thinking, self._tokens, self._sample, self._count = thinking, any_of(tokens), sample, count
         self._lexeme = re.compile(rf"{self._tokens.pattern}|{TAG}|\w+|.", re.DOTALL)
@@ -144,7 +144,7 @@ def _shared_count(first: str, second: str) -> int:
     return next((at for at, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def _body(text: str) -> tuple[Body, list[str]]:
+def _body(text: str) -> tuple[CallBody, list[str]]:
     """The kind of body that the sample has, with the texts before, between and after its calls."""
     name, quote = f"(?:{'|'.join(NAMES)})", f"""(?:{re.escape(RAW_QUOTE)}|["'])"""
     pairs = (

@@ -8,7 +8,7 @@ from functools import partial
 
 from gaudi_spec.chat.formats.base import MALFORMED, Call, Parts, Reader
 from gaudi_spec.chat.formats.cursor import END as END_OF_ANSWER
-from gaudi_spec.chat.formats.cursor import GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.cursor import GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.formats.literals import read_arguments
 from gaudi_spec.chat.formats.schemas import Arguments
 from gaudi_spec.chat.formats.values import Values
@@ -76,7 +76,7 @@ def _call(lark: Lark, arguments: Arguments) -> str:
     return lark.rule(f"{header} {kind}? {lark.literal(MESSAGE)} {Values(lark, arguments).arguments()}")
 
 
-def _read(tail: str, cursor: Cursor, parts: Parts) -> Reading[None]:
+def _read(tail: str, cursor: TextCursor, parts: Parts) -> Reading[None]:
     def until(markers: tuple[str, ...], sink: Callable[[str], object]) -> Reading[str]:
         seen = list(map(cursor.markers.seen, markers))
         match = yield from cursor.scan("".join(one[0] for one in seen), list(map(re.escape, seen)), sink)
@@ -111,7 +111,11 @@ def _read(tail: str, cursor: Cursor, parts: Parts) -> Reading[None]:
 
 
 def _read_call(
-    header: str, start: int, cursor: Cursor, parts: Parts, to_its_end: Callable[[Callable[[str], object]], Reading[str]]
+    header: str,
+    start: int,
+    cursor: TextCursor,
+    parts: Parts,
+    to_its_end: Callable[[Callable[[str], object]], Reading[str]],
 ) -> Reading[None]:
     name = re.search(rf"to=functions\.({TOOL_NAME})", header)
     parts.call = call = Call(name and name[1])

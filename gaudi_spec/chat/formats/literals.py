@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gaudi_spec.chat.formats.base import Call
-from gaudi_spec.chat.formats.cursor import GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.cursor import GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.markers import Markers
 
 RAW_QUOTE = '<|"|>'  # nothing is escaped between two of these
@@ -23,7 +23,7 @@ _ESCAPES = [
 _DEEPEST = 100
 
 
-def read_arguments(cursor: Cursor, call: Call) -> Reading[None]:
+def read_arguments(cursor: TextCursor, call: Call) -> Reading[None]:
     """Pairs in braces or in parentheses."""
     closing = _CLOSING[(yield from cursor.need(GAP + "([{(])"))[1]]
     while (key := (yield from next_key(cursor, closing, first=not call.keys))) is not None:
@@ -36,7 +36,7 @@ def read_arguments(cursor: Cursor, call: Call) -> Reading[None]:
             call.value((yield from read_value(cursor)))
 
 
-def next_key(cursor: Cursor, closing: str, *, first: bool) -> Reading[str | None]:
+def next_key(cursor: TextCursor, closing: str, *, first: bool) -> Reading[str | None]:
     """Up to its value. None after the closing bracket."""
     if not (yield from _has_more(cursor, closing, first)):
         return None
@@ -48,7 +48,7 @@ def next_key(cursor: Cursor, closing: str, *, first: bool) -> Reading[str | None
     return key
 
 
-def read_value(cursor: Cursor, depth: int = 0) -> Reading[Any]:
+def read_value(cursor: TextCursor, depth: int = 0) -> Reading[Any]:
     if quote := (yield from _take_quote(cursor)):
         return (yield from _whole_string(cursor, quote))
     start = (yield from cursor.need(GAP + "([[{(])", rf"{GAP}([\w.+-]{{1,1024}}+){HERE}."))[1]
@@ -69,7 +69,7 @@ def read_value(cursor: Cursor, depth: int = 0) -> Reading[Any]:
 
 def value_of(text: str) -> Any:
     """Of a whole text. Raises `ValueError` if it is not one value."""
-    cursor = Cursor(Markers((), {}))
+    cursor = TextCursor(Markers((), {}))
     cursor.feed(text, True)
     try:
         next(read_value(cursor))
@@ -79,7 +79,7 @@ def value_of(text: str) -> Any:
     raise ValueError("not one value")
 
 
-def _has_more(cursor: Cursor, closing: str, first: bool) -> Reading[bool]:
+def _has_more(cursor: TextCursor, closing: str, first: bool) -> Reading[bool]:
     if (yield from cursor.take(rf"{GAP},?+{GAP}\{closing}")):
         return False
     if not first:
@@ -87,19 +87,19 @@ def _has_more(cursor: Cursor, closing: str, first: bool) -> Reading[bool]:
     return True
 
 
-def _take_quote(cursor: Cursor) -> Reading[str | None]:
+def _take_quote(cursor: TextCursor) -> Reading[str | None]:
     quotes = (cursor.markers.seen(RAW_QUOTE), '"""', "'''", '"', "'")
     match = yield from cursor.take(*(f"{GAP}({re.escape(quote)})" for quote in quotes))
     return match and match[1]
 
 
-def _whole_string(cursor: Cursor, quote: str) -> Reading[str]:
+def _whole_string(cursor: TextCursor, quote: str) -> Reading[str]:
     pieces: list[str] = []
     yield from _read_string(cursor, quote, pieces.append)
     return "".join(pieces)
 
 
-def _read_string(cursor: Cursor, quote: str, sink: Callable[[str], object]) -> Reading[None]:
+def _read_string(cursor: TextCursor, quote: str, sink: Callable[[str], object]) -> Reading[None]:
     patterns = [re.escape(quote), *(_ESCAPES if quote[0] in "\"'" else ())]
     while match := (yield from cursor.scan(quote[0] + "\\", patterns, lambda text: sink(cursor.markers.spelled(text)))):
         if match[0] == quote:

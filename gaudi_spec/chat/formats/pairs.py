@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from gaudi_spec.chat.formats import wording
 from gaudi_spec.chat.formats.base import Call
 from gaudi_spec.chat.formats.calls import NAME
-from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.formats.literals import value_of
 from gaudi_spec.chat.formats.schemas import KINDS, Arguments
 from gaudi_spec.chat.formats.values import PythonValues
@@ -37,7 +37,7 @@ class PairsBody:
     def wording(self) -> str:
         return "\n".join((self.after_name, self.before_key, self.before_string, self.before_other, self.after_value))
 
-    def read(self, cursor: Cursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: Call, functions: Mapping[str, Json], tails: list[str]) -> Reading[None]:
         call.name = (yield from cursor.need(NAME))[1]
         yield from cursor.need(GAP + wording.pattern(self.after_name, cursor.markers))
         arguments = Arguments(functions.get(call.name, {"name": call.name}))
@@ -58,14 +58,14 @@ class PairsBody:
                 yield from self._value(cursor, tails, unwritten, pieces.append)
                 call.value(_typed("".join(pieces), kinds))
 
-    def _key(self, cursor: Cursor) -> str:
+    def _key(self, cursor: TextCursor) -> str:
         before, string, other = (
             wording.pattern(text, cursor.markers) for text in (self.before_key, self.before_string, self.before_other)
         )
         return f"{before}{_KEY}(?:(?P<string>{string})|{other})"
 
     def _value(
-        self, cursor: Cursor, tails: list[str], unwritten: set[str], sink: Callable[[str], object]
+        self, cursor: TextCursor, tails: list[str], unwritten: set[str], sink: Callable[[str], object]
     ) -> Reading[None]:
         """A value may hold the format's own tags. Its closing tag is the one that the rest of the call follows.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gaudi_spec.chat.formats.base import MALFORMED, Call, Parts, Reader
 from gaudi_spec.chat.formats.calls import Calls
-from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Cursor, Reading
+from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.lark import TEXT, Lark, either
 from gaudi_spec.chat.markers import Markers
 from gaudi_spec.chat.options import ChatOptions, Json
@@ -110,7 +110,7 @@ class Tagged:
 
 
 def _read(
-    thinking: Thinking | None, so_far: str | None, calls: Calls | None, cursor: Cursor, parts: Parts
+    thinking: Thinking | None, so_far: str | None, calls: Calls | None, cursor: TextCursor, parts: Parts
 ) -> Reading[None]:
     seen = cursor.markers.seen
     if thinking and (so_far is not None or (yield from cursor.take(GAP + re.escape(seen(thinking.start))))):
@@ -128,7 +128,7 @@ def _read(
         yield from _read_calls(calls, cursor, parts, match.start(), unwrapped=starts[match.re.pattern])
 
 
-def _read_reasoning(closing: str, calls: Calls | None, cursor: Cursor, parts: Parts) -> Reading[None]:
+def _read_reasoning(closing: str, calls: Calls | None, cursor: TextCursor, parts: Parts) -> Reading[None]:
     """Calls in it count if the turn ends with them. Otherwise the model was only thinking of them."""
     starts, end = calls.starts(cursor.markers) if calls else {}, re.escape(closing)
     parts.add_reasoning("")
@@ -152,7 +152,7 @@ def _read_reasoning(closing: str, calls: Calls | None, cursor: Cursor, parts: Pa
                 parts.add_call(call)
 
 
-def _read_calls(calls: Calls, cursor: Cursor, parts: Parts, start: int, *, unwrapped: bool) -> Reading[None]:
+def _read_calls(calls: Calls, cursor: TextCursor, parts: Parts, start: int, *, unwrapped: bool) -> Reading[None]:
     """What is malformed, or calls no tool of the request, stays visible as it was written."""
 
     def add(call: ToolCall) -> None:
@@ -167,7 +167,7 @@ def _read_calls(calls: Calls, cursor: Cursor, parts: Parts, start: int, *, unwra
 
 
 def _read_list(
-    calls: Calls, cursor: Cursor, parts: Parts, unwrapped: bool, add: Callable[[ToolCall], None]
+    calls: Calls, cursor: TextCursor, parts: Parts, unwrapped: bool, add: Callable[[ToolCall], None]
 ) -> Reading[None]:
     more = True
     while more:
@@ -178,7 +178,7 @@ def _read_list(
         more = yield from calls.read_on(cursor)
 
 
-def _firsts(calls: Calls | None, cursor: Cursor) -> str:
+def _firsts(calls: Calls | None, cursor: TextCursor) -> str:
     """The characters with which calls can begin."""
     if not calls:
         return ""

@@ -28,7 +28,7 @@ _FOUR_BITS = {
 
 
 @dataclass(eq=False)
-class Blocks(Matrix):
+class BlockMatrix(Matrix):
     """Indexing a stack gives an expert's matrix."""
 
     data: np.ndarray  # bytes: [..., rows, the bytes of a row]
@@ -41,10 +41,10 @@ class Blocks(Matrix):
         self.storage = _FLOATS.get(self.kind, grid)
 
     @classmethod
-    def of(cls, tensor: gguf.ReaderTensor) -> Blocks:
+    def of(cls, tensor: gguf.ReaderTensor) -> BlockMatrix:
         return cls(np.atleast_1d(tensor.data).view(np.uint8), tensor.tensor_type)
 
-    def __getitem__(self, index: object) -> Blocks:
+    def __getitem__(self, index: object) -> BlockMatrix:
         factor = self.factor[index] if self.factor is not None and self.factor.ndim else self.factor  # type: ignore[call-overload]
         return replace(self, data=self.data[index], factor=factor)  # type: ignore[call-overload]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gaudi_spec.models.config import FULL, SLIDING
-from gaudi_spec.models.gguf.blocks import Blocks
+from gaudi_spec.models.gguf.blocks import BlockMatrix
 
 Settings = dict[str, Any]
 _REQUIRED = object()
@@ -35,7 +35,7 @@ class Unsupported(Exception):
 class Keys:
     """The keys of the file's architecture, without its prefix."""
 
-    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Blocks]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, BlockMatrix]) -> None:
         self.architecture, self.tensors = metadata["general.architecture"], tensors
         prefix = f"{self.architecture}."
         self._values = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from gaudi_spec.models.gguf.blocks import Blocks
+from gaudi_spec.models.gguf.blocks import BlockMatrix
 from gaudi_spec.models.gguf.config import Keys, Settings, Unsupported, read_layer_settings, read_settings
 from gaudi_spec.models.gguf.model import is_drafter, plain_errors
 from gaudi_spec.models.gguf.reader import read
@@ -109,7 +109,7 @@ def _dflash(key: Keys, metadata: Mapping[str, Any]) -> Settings:
     return {"architectures": [kind], "dflash_config": own}
 
 
-def _gemma4(metadata: Mapping[str, Any], stored: Mapping[str, Blocks]) -> Settings:
+def _gemma4(metadata: Mapping[str, Any], stored: Mapping[str, BlockMatrix]) -> Settings:
     """A Gemma 4 whose layers all count as MTP layers. The converter leaves its centroids out."""
     own = {name.replace("gemma4-assistant.", "gemma4."): value for name, value in metadata.items()}
     key = Keys(own | {"general.architecture": "gemma4", "gemma4.nextn_predict_layers": 0}, stored)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gaudi_spec.models.gguf.blocks import Blocks
+from gaudi_spec.models.gguf.blocks import BlockMatrix
 
 Metadata = dict[str, Any]
-Tensors = dict[str, Blocks]
+Tensors = dict[str, BlockMatrix]
 
 _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "qwen25vl": "qwen2vl"}
 _KEYS = {

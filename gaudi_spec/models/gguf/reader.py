@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGUFValueType
 
 from gaudi_spec.errors import InputError, first_line, require
-from gaudi_spec.models.gguf.blocks import Blocks
+from gaudi_spec.models.gguf.blocks import BlockMatrix
 
 AGAIN = "Delete it, then download or copy it again."
 _MAX_ARRAY = 1 << 24
@@ -46,7 +46,7 @@ class _Reader(gguf.GGUFReader):
         return at - orig_offs, strings, range(count), types
 
 
-def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Blocks]]:
+def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, BlockMatrix]]:
     """The first part's metadata, and the tensors of all."""
     parts = [_read_file(file) for file in files]
     metadata, tensors = parts[0][0], {name: tensor for _, own in parts for name, tensor in own.items()}
@@ -63,7 +63,7 @@ def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Blocks]]:
     return metadata, tensors
 
 
-def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Blocks]]:
+def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, BlockMatrix]]:
     _check_start(file)
     try:
         with np.errstate(over="raise"):
@@ -81,7 +81,7 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Blocks]]:
             raise _unknown_type(file, "an unknown") from None
         reason = "it ends too soon." if isinstance(error, struct.error) else first_line(error)
         raise InputError(f"{file} is truncated or damaged: {reason} {AGAIN}") from None
-    tensors = {tensor.name: Blocks.of(tensor) for tensor in reader.tensors}
+    tensors = {tensor.name: BlockMatrix.of(tensor) for tensor in reader.tensors}
     for kind, sample in {tensor.kind: tensor for tensor in tensors.values()}.items():
         if not sample.readable:
             raise _unknown_type(file, f"the {kind.name}")

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from gaudi_spec.models.config import FULL
-from gaudi_spec.models.gguf.blocks import Blocks, Rearranged
+from gaudi_spec.models.gguf.blocks import BlockMatrix, Rearranged
 from gaudi_spec.models.gguf.config import Unsupported
 from gaudi_spec.models.quantized.matrix import Matrix, Stack, Stored
 
@@ -53,7 +53,9 @@ _FUSED = {  # the converter may put these one above the other
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
-def restore(architecture: str, stored: Mapping[str, Blocks], config: Any, only_mtp: bool = False) -> dict[str, Stored]:
+def restore(
+    architecture: str, stored: Mapping[str, BlockMatrix], config: Any, only_mtp: bool = False
+) -> dict[str, Stored]:
     """Each tensor of the model, and of its MTP layer. Raises `ValueError` for one that is missing or misshapen."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -87,7 +89,7 @@ def restore(architecture: str, stored: Mapping[str, Blocks], config: Any, only_m
     return restored
 
 
-def _with_scales(stored: Mapping[str, Blocks], wanted: Collection[str]) -> dict[str, Blocks]:
+def _with_scales(stored: Mapping[str, BlockMatrix], wanted: Collection[str]) -> dict[str, BlockMatrix]:
     """NVFP4 has one more scale for each matrix or expert. Those for activations are not needed."""
     tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(".input_scale")}
     for name in [name for name in tensors if name.endswith(".scale") and name not in wanted]:
@@ -114,7 +116,7 @@ def _mtp_shapes(shapes: Mapping[str, tuple[int, ...]], config: Any) -> dict[str,
 class _Source:
     """The file's tensors, with the fused ones taken apart. `rows` has the height of each tensor that is wanted."""
 
-    def __init__(self, stored: Mapping[str, Blocks], rows: Mapping[str, int]) -> None:
+    def __init__(self, stored: Mapping[str, BlockMatrix], rows: Mapping[str, int]) -> None:
         self._tensors = dict(stored)
         for name in stored.keys() - rows.keys():
             module = name.split(".")[-2:][0]
@@ -131,7 +133,7 @@ class _Source:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, shape: tuple[int | None, ...]) -> Blocks:
+    def take(self, name: str, shape: tuple[int | None, ...]) -> BlockMatrix:
         """The converter drops dimensions of 1. None stands for any size."""
         if name not in self._tensors:
             raise ValueError(f"it lacks the tensor {name}")
@@ -180,7 +182,7 @@ def _experts(source: _Source, name: str, stored: str, shape: tuple[int, ...], in
     return Stack(count, lambda index: Rearranged([stack[index] for stack in stacks], order), interleaved)
 
 
-def _undone(architecture: str, config: Any, name: str, stored: Blocks, shape: tuple[int, ...]) -> Tensor | Matrix:
+def _undone(architecture: str, config: Any, name: str, stored: BlockMatrix, shape: tuple[int, ...]) -> Tensor | Matrix:
     rows = columns = None
     if architecture in _ADJACENT_PAIRS and re.search(r"\.[qk]_proj\.", name):
         rows = halves_of_heads(shape[0], config.head_dim)

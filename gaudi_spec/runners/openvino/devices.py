@@ -41,7 +41,7 @@ def _is_discrete(device: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Placement:
+class OpenVinoDevice:
     device: str
     properties: dict[str, Any]
 
@@ -53,7 +53,7 @@ class Placement:
         return f"{self.device}, {threads} thread{'s' * (threads > 1)}" if threads else self.device
 
 
-def place(options: LoadOptions, quantized: bool) -> Placement:
+def place(options: LoadOptions, quantized: bool) -> OpenVinoDevice:
     """Full-precision weights get f32 throughout, so that they give transformers' tokens.
 
     The cache is never quantized. OpenVINO's 8-bit keys share their scales across a block of slots, through which a
@@ -62,11 +62,11 @@ def place(options: LoadOptions, quantized: bool) -> Placement:
     device = resolve_device(options.openvino_device)
     properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
     if device.startswith("NPU"):  # its precision is fixed
-        return Placement(device, properties)
+        return OpenVinoDevice(device, properties)
     if quantized:
         properties["KV_CACHE_PRECISION"] = "f16"
     else:
         properties.update(INFERENCE_PRECISION_HINT="f32", KV_CACHE_PRECISION="f32", DYNAMIC_QUANTIZATION_GROUP_SIZE=0)
     if device == "CPU":
         properties["INFERENCE_NUM_THREADS"] = options.threads or physical_cores()
-    return Placement(device, properties)
+    return OpenVinoDevice(device, properties)

@@ -16,7 +16,7 @@ import torch
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.runners.base import Runner, Traits, Window
-from gaudi_spec.runners.openvino.devices import Placement
+from gaudi_spec.runners.openvino.devices import OpenVinoDevice
 from gaudi_spec.runners.openvino.graph import Graph
 
 _CACHES = ("key_cache.", "value_cache.")
@@ -28,7 +28,7 @@ _AFTER_THE_HEAD = {"Add", "Convert", "Divide", "Multiply", "Tanh"}  # a bias, a 
 class PagedRunner(Runner):
     name = "openvino"
 
-    def __init__(self, graph: Graph, placement: Placement, max_context: int) -> None:
+    def __init__(self, graph: Graph, placement: OpenVinoDevice, max_context: int) -> None:
         self.description = f"{graph.precision}, {placement}, paged cache"
         self.vocab_size, self.weight_bytes, self.max_context = graph.vocab_size, graph.weight_bytes, max_context
         compiled = placement.compile(_rewrite(graph.model))

@@ -13,7 +13,7 @@ import openvino as ov
 import torch
 
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Traits, Window
-from gaudi_spec.runners.openvino.devices import Placement
+from gaudi_spec.runners.openvino.devices import OpenVinoDevice
 from gaudi_spec.runners.openvino.graph import Graph
 
 
@@ -21,7 +21,7 @@ class StatefulRunner(Runner):
     name = "openvino"
     traits = Traits(128)
 
-    def __init__(self, graph: Graph, placement: Placement, max_context: int) -> None:
+    def __init__(self, graph: Graph, placement: OpenVinoDevice, max_context: int) -> None:
         self.description = f"{graph.precision}, {placement}, a cache for each row"
         self.vocab_size, self.weight_bytes, self.max_context = graph.vocab_size, graph.weight_bytes, max_context
         self._inputs, self._slot_elements = graph.inputs, graph.slot_elements
@@ -35,7 +35,7 @@ class StatefulRunner(Runner):
     def close(self) -> None:
         self._compiled, self._requests = None, []
 
-    def _compile(self, graph: Graph, placement: Placement) -> Any:
+    def _compile(self, graph: Graph, placement: OpenVinoDevice) -> Any:
         return placement.compile(graph.model)
 
     def _allocate(self, rows: int, capacity: int) -> None:
@@ -79,7 +79,7 @@ class NpuRunner(StatefulRunner):
     traits = Traits(MAX_DRAFTS + 1, copies_prefix=False)
     _PREFILL = 64  # the width of the plug-in's graph for slot 0, which reads only our first chunk
 
-    def _compile(self, graph: Graph, placement: Placement) -> Any:
+    def _compile(self, graph: Graph, placement: OpenVinoDevice) -> Any:
         self._inputs = graph.inputs - {"beam_idx"}
         return placement.compile(
             graph.model,

@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 
 from gaudi_spec.apis.answer import StreamWriter
 from gaudi_spec.apis.errors import ApiError
-from gaudi_spec.apis.generation import Generation
+from gaudi_spec.apis.generation import GenerationBody
 from gaudi_spec.apis.messages import CountBody
 from gaudi_spec.apis.reading import APIS, Asked
 from gaudi_spec.apis.responses import ResponsesBody, ResponsesWriter
@@ -99,7 +99,7 @@ class _Endpoints:
         }
 
     def generating(self, api: str) -> _Endpoint:
-        def ask(body: Generation, api_key: str | None) -> Asked:
+        def ask(body: GenerationBody, api_key: str | None) -> Asked:
             if isinstance(body, ResponsesBody):
                 body = body.recalled(OwnResponses(self._responses, api_key, body.cache_salt))
             return Asked(api, body, body.query(self._options.drafting.given))

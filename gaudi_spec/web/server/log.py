@@ -20,7 +20,7 @@ _POLLED = ("/health", "/metrics")
 
 
 @dataclass
-class Entry:
+class LogEntry:
     """Those who serve the request fill it in."""
 
     id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex[:24]}")
@@ -42,7 +42,7 @@ class Entry:
         return {name: value for name, value in fields.items() if value is not None}
 
 
-def entry_of(scope: Scope) -> Entry:
+def entry_of(scope: Scope) -> LogEntry:
     return scope["log_entry"]
 
 
@@ -56,7 +56,7 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        entry = scope["log_entry"] = Entry()
+        entry = scope["log_entry"] = LogEntry()
         path = scope["path"]
 
         async def noting(message: Message) -> None:

@@ -15,7 +15,7 @@ MAX_BYTES = 64 << 20
 _OVERHEAD = 1024  # of an entry, beside its JSON
 
 
-class _Entry(NamedTuple):
+class _StoredResponse(NamedTuple):
     response: bytes
     items: bytes  # the conversation up to and with its output
 
@@ -29,11 +29,13 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._entries: dict[str | None, OrderedDict[tuple[str | None, str], _Entry]] = {}  # by key, salt and id
+        self._entries: dict[
+            str | None, OrderedDict[tuple[str | None, str], _StoredResponse]
+        ] = {}  # by key, salt and id
         self._sizes: Counter[str | None] = Counter()
         self._lock = threading.Lock()
 
-    def put(self, key: str | None, name: tuple[str | None, str], entry: _Entry) -> None:
+    def put(self, key: str | None, name: tuple[str | None, str], entry: _StoredResponse) -> None:
         with self._lock:
             self._entries.setdefault(key, OrderedDict())[name] = entry
             self._sizes[key] += entry.size
@@ -41,7 +43,7 @@ class ResponseStore:
                 ((largest, _),) = self._sizes.most_common(1)
                 self._sizes[largest] -= self._entries[largest].popitem(last=False)[1].size
 
-    def get(self, key: str | None, name: tuple[str | None, str], *, remove: bool = False) -> _Entry | None:
+    def get(self, key: str | None, name: tuple[str | None, str], *, remove: bool = False) -> _StoredResponse | None:
         with self._lock:
             entries = self._entries.get(key, OrderedDict())
             if entry := entries.pop(name, None):
@@ -61,7 +63,7 @@ class OwnResponses:
     cache_salt: str | None = None
 
     def keep(self, response: Json, items: list[Json]) -> None:
-        entry = _Entry(json.dumps(response).encode(), json.dumps(items).encode())
+        entry = _StoredResponse(json.dumps(response).encode(), json.dumps(items).encode())
         self.store.put(self.api_key, self._name(response["id"]), entry)
 
     def response(self, name: str, *, remove: bool = False) -> Json | None:

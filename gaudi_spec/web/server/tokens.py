@@ -6,14 +6,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from gaudi_spec.apis.chat import Conversation, Message
+from gaudi_spec.apis.chat import ChatPrompt, Message
 from gaudi_spec.apis.errors import invalid
 from gaudi_spec.apis.query import encoding
 from gaudi_spec.apis.schema import Body, Items, Json
 from gaudi_spec.engine.prompts import PromptEncoder
 
 
-class TokenizeBody(Body, Conversation):
+class TokenizeBody(Body, ChatPrompt):
     unsupported: ClassVar = {"with_pieces": (False,), "parse_special": (True,), "chat_template": ()}
 
     messages: Items[Message] = []

@@ -6,7 +6,7 @@ import transformers
 
 import gaudi_spec
 from gaudi_spec.gaudi.classes import adapt_transformers
-from gaudi_spec.mixin import from_engine
+from gaudi_spec.mixin.attach import from_engine
 from tests.support.tiny import greedy_reference
 
 pytestmark = pytest.mark.gaudi_env

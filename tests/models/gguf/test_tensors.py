@@ -7,7 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 import gaudi_spec
-from gaudi_spec.models.gguf.blocks import Blocks, Rearranged
+from gaudi_spec.models.gguf.blocks import BlockMatrix, Rearranged
 from gaudi_spec.models.quantized.matrix import Grid
 from gaudi_spec.runners.native.abi import Format
 from gaudi_spec.runners.native.abi import Kind as Op
@@ -60,7 +60,9 @@ def random_blocks(kind, rows=5, inputs=512):
 def test_four_bit_codes_stand_for_the_weights_that_the_gguf_package_decodes(kind):
     data, rows = random_blocks(kind), torch.tensor([4, 0, 2])
     columns = torch.arange(512).view(4, 4, 32).transpose(0, 1).flatten()
-    matrix = Rearranged([Blocks(data, kind), Blocks(data[::-1], kind)], torch.tensor([9, 1, 7, 3, 0]), columns)
+    matrix = Rearranged(
+        [BlockMatrix(data, kind), BlockMatrix(data[::-1], kind)], torch.tensor([9, 1, 7, 3, 0]), columns
+    )
     expected = torch.from_numpy(gguf.dequantize(data, kind))[[0, 0, 2]][:, columns]
     assert torch.equal(matrix.floats(rows), expected)
     errors = (Levels(*matrix.codes(rows), table=matrix.table).floats() - expected).view(3, -1, 32)
@@ -69,13 +71,13 @@ def test_four_bit_codes_stand_for_the_weights_that_the_gguf_package_decodes(kind
 
 @pytest.mark.parametrize("kind", [Kind.Q8_0, Kind.Q5_0, Kind.Q2_K, Kind.Q3_K, Kind.Q5_K, Kind.Q6_K, Kind.IQ3_S])
 def test_other_kinds_are_decoded(kind):
-    matrix = Blocks(data := random_blocks(kind), kind)
+    matrix = BlockMatrix(data := random_blocks(kind), kind)
     assert matrix.storage == Grid.OTHER
     assert torch.equal(matrix.floats(), torch.from_numpy(gguf.dequantize(data, kind)))
 
 
 def test_matrices_that_cannot_share_levels_are_widened():
-    one, other = (Blocks(random_blocks(kind), kind) for kind in (Kind.IQ4_NL, Kind.MXFP4))
+    one, other = (BlockMatrix(random_blocks(kind), kind) for kind in (Kind.IQ4_NL, Kind.MXFP4))
     assert Rearranged([one, other]).storage == Grid.OTHER
     assert Rearranged([one], columns=torch.arange(512).roll(16)).storage == Grid.OTHER
 
