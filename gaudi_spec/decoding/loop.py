@@ -16,7 +16,7 @@ from gaudi_spec.decoding.planning.planner import Planner
 from gaudi_spec.decoding.request import Choice, Request, Token
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.host_sampler import with_logprobs
-from gaudi_spec.decoding.sampling.sampler import sampler_for
+from gaudi_spec.decoding.sampling.sampler import Sampler
 from gaudi_spec.decoding.scheduler import Scheduler
 from gaudi_spec.errors import require
 from gaudi_spec.prefixes.store import PrefixStore
@@ -30,6 +30,7 @@ class Loop:
         self,
         target: Runner,
         planner: Planner,
+        sampler: Sampler,
         tokenizer: Any,
         clock: Callable[[], float],
         store: PrefixStore | None = None,
@@ -39,7 +40,7 @@ class Loop:
         self._planner = planner
         self._tokenizer = tokenizer
         self._clock = clock
-        self._sampler = sampler_for(target)
+        self._sampler = sampler
         self._scheduler = Scheduler(target, self._begin, store)
 
     @property

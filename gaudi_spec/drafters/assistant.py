@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gaudi_spec.card.sampler import sampler_for
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.drafter import ModelDrafter
 from gaudi_spec.decoding.request import scope_of
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling import host_sampler
-from gaudi_spec.decoding.sampling.sampler import sampler_for
 from gaudi_spec.decoding.tree import Node, Tree
 from gaudi_spec.drafters.bridge import SameIds
 from gaudi_spec.drafters.excerpt import Excerpt, Gap

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from gaudi_spec.card.drafting import DeviceChain
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.device_chain import DeviceChain
 from gaudi_spec.decoding.sampling.host_sampler import HostChain
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.models.trained.block_heads import BlockHeads

@@ -11,11 +11,12 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gaudi_spec.card.sampler import sampler_for
+from gaudi_spec.card.warm_up import warm_up_sampler
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.planning.planner import Planner
 from gaudi_spec.decoding.request import Request, Token
-from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
@@ -210,7 +211,8 @@ class Engine(BaseEngine):
                 runner.last_user = self._mark
 
     def _forget_caches(self) -> None:
-        self._loop = Loop(self.target, self._planner, self.prompts.tokenizer, self._clock, self._store)
+        sampler = sampler_for(self.target)
+        self._loop = Loop(self.target, self._planner, sampler, self.prompts.tokenizer, self._clock, self._store)
         for drafter in self._drafters:
             if isinstance(drafter, ModelDrafter):
                 drafter.forget()

@@ -11,7 +11,7 @@ import numpy as np
 from habana_frameworks.torch import hpu
 from torch import Tensor
 
-from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.card import graphs
 from gaudi_spec.gaudi.compiling import DRAFTING_WIDTH, CompiledLauncher
 from gaudi_spec.runners.base import Pass, Window
 from gaudi_spec.runners.queue import Queue

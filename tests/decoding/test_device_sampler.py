@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gaudi_spec import Settings
-from gaudi_spec.decoding.sampling import graphs
-from gaudi_spec.decoding.sampling.choosing import Choosing
+from gaudi_spec.card import graphs
+from gaudi_spec.card.choosing import Choosing
 from tests.support.toy import ToyRunner, table, toy_engine, toy_pair
 
 PROMPTS = [[1, 2, 3], [4] * 30, [5, 6], [7, 8, 9, 7, 8], [3]]

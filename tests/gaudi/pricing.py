@@ -20,7 +20,7 @@ from torch.nn.modules import module as hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gaudi_spec.bench.ranks import CHOICES
-from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.card import graphs
 from tests.support.tiny import tiny_tokenizer
 
 VOCABULARY = 2003  # a prime, so that no other dimension is taken for it

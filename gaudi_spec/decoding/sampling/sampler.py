@@ -6,9 +6,7 @@ from typing import Protocol
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.device_sampler import DeviceSampler
-from gaudi_spec.decoding.sampling.host_sampler import HostSampler
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Window
 
 
 class Chain(Protocol):
@@ -40,7 +38,3 @@ class Sampler(Protocol):
 
     def chain(self, rows: Sequence[Row], vocab_size: int | None) -> Chain:
         """`vocab_size` is the target's. None says that the ids are not its, so its noise and penalties do not apply."""
-
-
-def sampler_for(runner: Runner) -> Sampler:
-    return DeviceSampler(runner) if runner.queue else HostSampler(runner)

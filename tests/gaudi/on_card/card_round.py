@@ -6,7 +6,7 @@ from habana_frameworks import card, meter
 from habana_frameworks.clock import clock
 
 import gaudi_spec
-from gaudi_spec.decoding.sampling import graphs
+from gaudi_spec.card import graphs
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.gaudi.classes import adapt_transformers
 from tests.gaudi import pricing

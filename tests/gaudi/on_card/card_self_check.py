@@ -11,8 +11,8 @@ from habana_frameworks.graph import Graph
 from habana_frameworks.torch import hpu
 
 import gaudi_spec
+from gaudi_spec.card import graphs
 from gaudi_spec.decoding import noise
-from gaudi_spec.decoding.sampling import graphs
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi import optimized_step

@@ -12,8 +12,8 @@ from habana_frameworks import card
 from habana_frameworks.torch.hpu import metrics
 
 import gaudi_spec
+from gaudi_spec.card.warm_up import warm_up_sampler
 from gaudi_spec.cli import main
-from gaudi_spec.decoding.sampling.warm_up import warm_up_sampler
 from gaudi_spec.gaudi import placing
 from gaudi_spec.gaudi.compiling import CompiledLauncher
 from gaudi_spec.gaudi.runner import HpuRunner

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gaudi_spec.card.choosing import Choosing, Verified
+from gaudi_spec.card.drafting import DeviceChain, Line, UnreadRecord
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.choosing import Choosing, Verified
-from gaudi_spec.decoding.sampling.device_chain import DeviceChain, Line, UnreadRecord
 from gaudi_spec.decoding.sampling.host_sampler import HostChain, HostSampler
+from gaudi_spec.decoding.sampling.sampler import Sampler
 from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, power_of_two
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import placeholder
@@ -117,6 +118,10 @@ class DeviceSampler:
             places = {(row, len(row.ids)): at for at, (row, _, _) in enumerate(going_on)}
             self._ahead = _Ahead(one, runner.launch(one, tape, None)[0], places)
         return choosing
+
+
+def sampler_for(runner: Runner) -> Sampler:
+    return DeviceSampler(runner) if runner.queue else HostSampler(runner)
 
 
 def _leave_on_device(rows: Sequence[Row], drafts: Sequence[Draft]) -> UnreadRecord | None:

@@ -7,13 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gaudi_spec.decoding.draft import Draft
-from gaudi_spec.decoding.request import Choice
-from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling import graphs
-from gaudi_spec.decoding.sampling.device_chain import UnreadRecord
-from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.sampling.positions import (
+from gaudi_spec.card import graphs
+from gaudi_spec.card.drafting import UnreadRecord
+from gaudi_spec.card.graphs import Mode
+from gaudi_spec.card.positions import (
     Position,
     leaves_few_tokens,
     mode_for,
@@ -21,6 +18,9 @@ from gaudi_spec.decoding.sampling.positions import (
     settings_fields,
     upload_penalties,
 )
+from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.request import Choice
+from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import MAX_LOGPROBS
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import record_length

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from gaudi_spec.card import graphs
+from gaudi_spec.card.graphs import Mode
 from gaudi_spec.decoding.row import Row, Sampling
-from gaudi_spec.decoding.sampling import graphs
-from gaudi_spec.decoding.sampling.graphs import Mode
 from gaudi_spec.runners.queue import Queue
 
 _LEAST_BIASES = 64

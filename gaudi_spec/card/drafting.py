@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gaudi_spec.card import graphs
+from gaudi_spec.card.graphs import Mode
+from gaudi_spec.card.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling import graphs
-from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.sampling.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
 from gaudi_spec.runners.base import Pass, Runner, Window, power_of_two
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import placeholder

@@ -10,20 +10,21 @@ from itertools import product
 import numpy as np
 import torch
 
-from gaudi_spec.decoding.draft import ROOT, Draft
-from gaudi_spec.decoding.request import Choice, Request
-from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling import graphs, host_sampler
-from gaudi_spec.decoding.sampling.choosing import Choosing, Verified
-from gaudi_spec.decoding.sampling.device_chain import Line
-from gaudi_spec.decoding.sampling.graphs import Mode
-from gaudi_spec.decoding.sampling.positions import (
+from gaudi_spec.card import graphs
+from gaudi_spec.card.choosing import Choosing, Verified
+from gaudi_spec.card.drafting import Line
+from gaudi_spec.card.graphs import Mode
+from gaudi_spec.card.positions import (
     leaves_few_tokens,
     mode_for,
     set_keys,
     settings_fields,
     upload_penalties,
 )
+from gaudi_spec.decoding.draft import ROOT, Draft
+from gaudi_spec.decoding.request import Choice, Request
+from gaudi_spec.decoding.row import Row
+from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners.base import Runner
