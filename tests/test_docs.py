@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 import gaudi_spec
-from gaudi_spec.engine.engine import Engine
-from tests.support.toy import ToyRunner, table, toy_engine
 from tests.web.rig import serving
 
 ROOT = Path(__file__).parents[1]
@@ -27,18 +25,16 @@ def test_no_page_has_samples_that_go_untested():
 @pytest.mark.real_model
 @pytest.mark.parametrize(
     ("page", "expected"),
-    [("how-it-works.md", "0 target"), ("python-api.md", "Paris"), ("generate.md", "powerful machines")],
+    [
+        ("how-it-works.md", "1 assistant ' sea'"),
+        ("extending.md", "F G H I J K L M N O P Q R S T U (12 of 12 drafts accepted in 3 rounds)"),
+        ("python-api.md", "Paris"),
+        ("generate.md", "powerful machines"),
+    ],
 )
 def test_python_samples(page, expected, capsys):
     exec(samples(ROOT / "docs" / page), {})
     assert expected in capsys.readouterr().out
-
-
-def test_the_sample_drafter():
-    exec(samples(ROOT / "docs/extending.md"), made := {})
-    loaded = toy_engine(ToyRunner(0 * table(9)))  # it says 0 for ever
-    engine = Engine(loaded.target, loaded.prompts, drafters=[made["Stutter"]()], clock=loaded.target.clock)
-    assert engine.generate([1], max_new_tokens=60).accepted > 40
 
 
 def test_the_client_sample_on_a_tiny_model(tiny_target, tiny_assistant, capsys, monkeypatch):
