@@ -1,6 +1,7 @@
 """Drafts a whole round in one pass of a trained network: DFlash, DSpark and DFlash2."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -10,7 +11,7 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.host_sampler import HostChain
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.models.trained.block_heads import BlockHeads
-from gaudi_spec.models.trained.spec import DFlash
+from gaudi_spec.models.trained.spec import BlockSpec
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.runners.trained import TrainedRunner
 
@@ -22,12 +23,11 @@ class BlockDrafter(TrainedDrafter):
 
     def __init__(self, runner: TrainedRunner) -> None:
         super().__init__(runner)
-        spec, self.whole_branch = runner.spec, True
-        assert isinstance(spec, DFlash)
+        spec, self.whole_branch = cast(BlockSpec, runner.spec), True
         self._heads = BlockHeads(spec, runner.host_heads, runner.token_ids)
         self._estimates = spec.confidence_head and not runner.queue
         self._most = min(spec.most_drafts, MAX_DRAFTS)
-        # A block's positions see each other, so a block does not shrink with the drafts that are wanted.
+        # A block's positions see each other, so its size depends on neither the drafts that are wanted nor other rows.
         self._usual = self._most if runner.traits.accelerator else min(self._most, _CPU_BLOCK - (not spec.from_anchor))
 
     def room(self, row: Row) -> int:
@@ -35,16 +35,16 @@ class BlockDrafter(TrainedDrafter):
 
     def _chains(self, rows: Sequence[Row], depth: int) -> list[Draft]:
         """The host drafts the whole block, whatever the `depth`, since its confidences say how much to verify."""
-        runner, size = self.runner, max(map(self._size, rows))
+        runner, sizes = self.runner, list(map(self._size, rows))
         reads = self._catch_up(rows, runner.traits.chunk if len(rows) == 1 and not runner.queue else MAX_DRAFTS + 1)
         windows = [self._window(row, start, ids, 0) for row, (start, ids) in zip(rows, reads, strict=True)]
         chain = self._sampler.chain(rows, runner.vocab_size)
         if isinstance(chain, DeviceChain):
-            drafts = chain.blocks(*runner.plan_blocks(windows, size), [min(depth, self._size(row)) for row in rows])
+            drafts = chain.blocks(*runner.plan_blocks(windows, sizes), [min(depth, size) for size in sizes])
         else:
             assert isinstance(chain, HostChain)
             drafts = chain.drafts()
-            for row, draft, logits, hidden in zip(rows, drafts, *runner.draft_blocks(windows, size), strict=True):
+            for row, draft, logits, hidden in zip(rows, drafts, *runner.draft_blocks(windows, sizes), strict=True):
                 memory = self._heads.begin()
                 # Under the rejection rule all drafts are verified.
                 for at, scores in enumerate(

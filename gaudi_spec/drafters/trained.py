@@ -7,7 +7,6 @@ from functools import partial
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.bridge import SameIds
-from gaudi_spec.models.trained.spec import Gemma4Assistant
 from gaudi_spec.runners.base import MAX_DRAFTS
 from gaudi_spec.runners.trained import TrainedRunner
 
@@ -21,15 +20,14 @@ class TrainedDrafter(AssistantModel):
     def __init__(self, runner: TrainedRunner) -> None:
         super().__init__(runner, runner.vocab_size, partial(SameIds, vocab_size=runner.vocab_size))
         self.prefill_share = runner.prefill_bytes / runner.step_bytes
-        self._has_cache = not isinstance(runner.spec, Gemma4Assistant)
 
     def backlog(self, row: Row) -> int:
         """Reading the last round's tokens again is part of what every round costs, so it counts with the step."""
-        backlog = super().backlog(row) if self._has_cache else 1
+        backlog = super().backlog(row) if self.runner.spec.stores else 1
         return backlog if backlog > MAX_DRAFTS + 1 else 1
 
     def prefill(self, rows: Sequence[Row], most: int) -> Collection[Row]:
-        return super().prefill(rows, most) if self._has_cache else ()
+        return super().prefill(rows, most) if self.runner.spec.stores else ()
 
     def warning(self) -> str | None:
         spec, tries, hits = self.runner.spec, self.tries[0], self.hits[0]

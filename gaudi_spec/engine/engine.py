@@ -31,7 +31,6 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.memory import require_memory
-from gaudi_spec.models.trained.spec import DFlash
 from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import Runner
 from gaudi_spec.runners.trained import TrainedRunner
@@ -65,7 +64,7 @@ class Engine(BaseEngine):
         free = [ForcedTokens(), own_text, PastAnswers(own_text), self.recycled]
         self._drafter: AssistantModel | None = None
         if isinstance(assistant, TrainedRunner):
-            self._drafter = (BlockDrafter if isinstance(assistant.spec, DFlash) else TrainedDrafter)(assistant)
+            self._drafter = (BlockDrafter if assistant.spec.most_drafts else TrainedDrafter)(assistant)
         elif assistant:
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
             limit = excerpt_limit(assistant, target)

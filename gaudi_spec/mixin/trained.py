@@ -15,7 +15,7 @@ from gaudi_spec.loading.trained import why_no_mtp
 from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
 from gaudi_spec.models.tensors import StoredTensors
 from gaudi_spec.models.trained.dialects import MTP_FAMILIES, built_in_mtp, is_trained_drafter, read_drafter
-from gaudi_spec.models.trained.spec import DFlash, DrafterSpec
+from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import MTP_PREFIX, DrafterTensors
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.runner import ShardedRunner
@@ -54,7 +54,7 @@ def wanted_drafter(model: Any, assistant: Any, config: Any) -> WantedDrafter | N
     trained, name = is_drafter(assistant), type(assistant).__name__
     if getattr(config, "speculation_type", None):
         require(
-            trained and isinstance(read_drafter(name, assistant.config.to_dict(), text), DFlash),
+            trained and read_drafter(name, assistant.config.to_dict(), text).most_drafts,
             "speculation_type='dflash' needs a DFlash drafter as assistant_model. Pass one, or drop the argument.",
         )
 

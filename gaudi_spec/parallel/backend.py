@@ -14,7 +14,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.models.checkpoint import Checkpoint, open_weights
 from gaudi_spec.models.tensors import HEAD
-from gaudi_spec.models.trained.spec import DrafterSpec, Gemma4Assistant
+from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.config import check_family, read_sharding
@@ -59,7 +59,7 @@ class ShardedBackend(Backend):
         return ShardedRunner(self._shards(group).from_model(model, options, quantize), group)  # type: ignore[arg-type]
 
     def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:
-        if isinstance(spec, Gemma4Assistant):
+        if not spec.stores:
             raise UnsupportedError("It reads the target's cache, of which rank 0 has only a part.")
         self._shards().check_drafter(spec, options)
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 class Blocks(NamedTuple):
     """On the host, in float32."""
 
-    logits: Tensor  # [windows, drafts, vocab_size]
-    hidden: Tensor  # [windows, drafts, hidden], after the drafter's final norm
+    logits: Tensor  # [windows, the most drafts, vocab_size]
+    hidden: Tensor  # [windows, the most drafts, hidden], after the drafter's final norm
 
 
 class TrainedRunner(Runner):
@@ -44,17 +44,22 @@ class TrainedRunner(Runner):
         self.token_ids = tensors.token_ids()
         self.host_heads = tensors.host_heads()
 
-    def draft_blocks(self, windows: Sequence[Window], drafts: int) -> Blocks:
+    def draft_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> Blocks:
         """For a block drafter, whose `step` gives no logits: read the windows, and draft on from their last tokens.
 
-        The block is as short as gives so many drafts. It may reach past `capacity`, and is not kept.
+        Each block is as short as gives its number of drafts. It may reach past `capacity`, and is not kept.
         """
         raise NotImplementedError
 
-    def plan_blocks(self, windows: Sequence[Window], drafts: int) -> tuple[Pass, int]:
+    def plan_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> tuple[Pass, int]:
         """`draft_blocks` as a pass to `launch`, for windows of at most 16 tokens, and its logits for each window.
 
         Only a runner with a `queue` needs it. Such a runner applies the `host_heads` itself, along the best path, and
         its `Blocks` have no hidden states. For many windows, it may give fewer drafts than are asked for.
         """
         raise NotImplementedError
+
+    def _check_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> None:
+        self._check_all(windows, least_id=0)
+        if len(drafts) != len(windows) or not 0 < min(drafts) <= max(drafts) <= self.spec.most_drafts:
+            raise ValueError(f"this drafter has no blocks of {drafts} drafts for {len(windows)} windows")

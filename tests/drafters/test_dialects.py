@@ -13,7 +13,7 @@ from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.models.config import rope_type
 from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
-from gaudi_spec.runners.native.trained.plans import describe_layers
+from gaudi_spec.runners.native.trained.kinds import KINDS
 from gaudi_spec.runners.torch.trained.layers import Layer, Rope
 from tests.support.drafters import LAYER, rewrite
 
@@ -84,7 +84,8 @@ def test_rope_is_read_under_its_older_key_and_multimodal_rope_is_plain():
 
 
 def test_the_heads_need_not_divide_the_hidden_size():
-    layers = describe_layers(read(EAGLE | {"num_attention_heads": 6}))
+    spec = read(EAGLE | {"num_attention_heads": 6})
+    layers = KINDS[type(spec)].describe(spec)
     assert (layers.hidden, layers.layers[0].mixer.head_size) == (64, 24)
 
 
@@ -113,7 +114,7 @@ def test_a_spoiled_config_is_refused_in_one_line_or_both_runners_can_build_its_l
             with torch.device("meta"):
                 Layer(spec.config, spec.config.hidden_size)
             Rope(spec.config)
-            describe_layers(spec)
+            KINDS[type(spec)].describe(spec)
         except (InputError, UnsupportedError) as error:
             assert "\n" not in str(error)
         else:

@@ -9,7 +9,9 @@ import torch
 
 import gaudi_spec
 from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.decoding.request import Request
 from gaudi_spec.decoding.sampling import host_sampler
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.trained import TrainedDrafter
@@ -17,9 +19,9 @@ from gaudi_spec.loading.trained import PreparedDrafter
 from gaudi_spec.models.trained.block_heads import BlockHeads
 from gaudi_spec.models.trained.spec import Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
-from gaudi_spec.runners.native.recorder import Buffer, Recorder
-from gaudi_spec.runners.native.trained import plans
-from gaudi_spec.runners.native.trained.runner import NativeDrafter
+from gaudi_spec.runners.native.recorder import Recorder
+from gaudi_spec.runners.native.trained.kinds import NativeGemma4
+from gaudi_spec.runners.native.trained.recorder import DrafterRecorder
 from tests.support import drafters, speculators_cases
 
 # Dialects, traps and decoding settings are handled before any runner, so the slower one takes one case of each network.
@@ -98,6 +100,23 @@ def test_draft_logits_are_the_oracles_through_rejections_batches_and_shared_pref
     assert "not used" not in caplog.text
 
 
+@pytest.mark.parametrize("runner", ["native", "torch"])
+def test_a_rows_block_does_not_depend_on_the_length_that_its_neighbour_asks_for(runner, case_named, monkeypatch):
+    case, seen, guess = case_named("dflash-muse-long-block"), [], host_sampler.guess
+
+    def noting(scores, row, path):
+        if row.request.prompt_ids == PROMPTS[2] and not path:
+            seen.append((list(row.ids), Draft([0]), torch.from_numpy(scores.copy())[None]))
+        return guess(scores, row, path)
+
+    monkeypatch.setattr(host_sampler, "guess", noting)
+    engine, same = _load(case, runner, assistant_quantize="none"), {"ignore_eos": True, "prompt_lookup": False}
+    pairs = zip(PROMPTS[2:], (3, 12), strict=True)
+    list(engine.run([Request(ids, Settings(6, num_assistant_tokens=k, **same)) for ids, k in pairs], batch_size=2))
+    assert seen
+    _compare(case, seen)
+
+
 def _spec(change):
     def plant(monkeypatch):
         load = PreparedDrafter.load
@@ -138,18 +157,12 @@ def _keep_accepted_slots(monkeypatch):
 
 
 def _feed_back_the_residual(monkeypatch):
-    feed = plans._feed_back
-    monkeypatch.setattr(plans, "_feed_back", lambda plan, spec, x: feed(plan, spec, Buffer("residual", x.width)))
+    feed = DrafterRecorder.feed_back
+    monkeypatch.setattr(DrafterRecorder, "feed_back", lambda plan, x: feed(plan, plan.residual))
 
 
 def _advance_positions(monkeypatch):
-    tokens = NativeDrafter._tokens
-
-    def advancing(own, window):
-        for wanted, (token, row, slot, _, *rest) in tokens(own, window):
-            yield wanted, (token, row, slot, slot + 1, *rest)
-
-    monkeypatch.setattr(NativeDrafter, "_tokens", advancing)
+    monkeypatch.setattr(NativeGemma4, "_position", lambda own, slot, anchor: slot)
 
 
 _EARLIER_TAPS = _spec(lambda spec: {"taps": tuple(tap - 1 for tap in spec.taps)})
@@ -166,14 +179,14 @@ def _norm_the_context_again(monkeypatch):
 
 
 def _norm_the_embedding(monkeypatch):
-    embed = plans._embed
+    embed = DrafterRecorder.embed
 
-    def normed(plan, *arguments):
-        out = embed(plan, *arguments)
+    def normed(plan, out, **numbers):
+        embed(plan, out, **numbers)
         plan.normalize(out, out, out.width, None)
         return out
 
-    monkeypatch.setattr(plans, "_embed", normed)
+    monkeypatch.setattr(DrafterRecorder, "embed", normed)
 
 
 def _stay_on_the_anchor(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from gaudi_spec.models.trained.spec import DFlash
+from gaudi_spec.models.trained.spec import BlockSpec
 
 _CANDIDATES = 256  # that the Markov head scores. For the whole vocabulary it would read as much as a layer does
 _TABLES = ("markov_w1.weight", "markov_w2.weight", "_codebook")  # only a few rows of each are read, as they are stored
@@ -16,7 +16,11 @@ class BlockHeads:
     """Each method takes one position or, along a first dimension, that of several blocks."""
 
     def __init__(
-        self, spec: DFlash, tensors: Mapping[str, Tensor], token_ids: Tensor | None, device: torch.device | str = "cpu"
+        self,
+        spec: BlockSpec,
+        tensors: Mapping[str, Tensor],
+        token_ids: Tensor | None,
+        device: torch.device | str = "cpu",
     ) -> None:
         """`token_ids` has the token of each row of the drafter's output layer, unless those are the vocabulary."""
         self._spec = spec

@@ -26,6 +26,7 @@ from gaudi_spec.models.trained.spec import (
 MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _MUSE = "muse_glimmer_assistant"
 _MAX_BLOCK = 64
+_CHOOSE = "Choose a drafter that was trained for this target, or auto."
 
 
 def is_trained_drafter(stored: Keys) -> bool:
@@ -183,6 +184,9 @@ def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
     config, writers = outer.text_config, target.num_hidden_layers - target.num_kv_shared_layers
     last_of_kind = {kind: index for index, kind in enumerate(target.layer_types[:writers])}
     require(set(config.layer_types) <= set(last_of_kind), "it has a type of layer that the target lacks.")
+    for index, kind in enumerate(config.layer_types):
+        made, has = config.per_layer_config[index].head_dim, target.per_layer_config[last_of_kind[kind]].head_dim
+        require(made == has, f"it was made for heads of {made} channels in {kind} (not {has}). {_CHOOSE}")
     clusters = outer.num_centroids if outer.use_ordered_embeddings else 0
     require(
         not clusters or (config.vocab_size % clusters == 0 and 0 < outer.centroid_intermediate_top_k <= clusters),
@@ -252,18 +256,11 @@ def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
     }
     if not stated and max(spec.taps) > layers:
         sizes["at least {} layers"] = (max(spec.taps), layers)
-    if isinstance(spec, Gemma4Assistant):
-        for index, layer in enumerate(spec.kv_layers):
-            sizes[f"heads of {{}} channels in {spec.config.layer_types[index]}"] = (
-                spec.config.per_layer_config[index].head_dim,
-                target.per_layer_config[layer].head_dim,
-            )
     differences = [f"{what.format(made)} (not {has})" for what, (made, has) in sizes.items() if made != has]
     trained_for = keys.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
     require(
         not differences,
-        f"it was made for {trained_for or 'a model'} with {', '.join(differences)}. "
-        "Choose a drafter that was trained for this target, or auto.",
+        f"it was made for {trained_for or 'a model'} with {', '.join(differences)}. {_CHOOSE}",
     )
     require(spec.draft_vocab_size <= target.vocab_size, "its draft_vocab_size is more than the target's vocabulary.")
     require(max(spec.taps) <= layers, f"it reads the states entering layer {max(spec.taps)} of {layers}.")

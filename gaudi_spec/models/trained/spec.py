@@ -28,6 +28,8 @@ class DrafterSpec:
     kind: ClassVar[str]
     # A round figure for how often its first draft is right in greedy text, from its authors' tokens a round.
     usual_acceptance: ClassVar[float]
+    stores: ClassVar[bool] = True  # keys and values of its own. Otherwise it reads the target's
+    head_name: ClassVar[str] = "lm_head.weight"  # as it is stored
 
     config: Any  # a transformers config of its layers. For their windows, go by `sights`
     taps: tuple[int, ...]
@@ -35,10 +37,20 @@ class DrafterSpec:
     target_hidden: int
     draft_vocab_size: int  # the rows of its output layer. If they are fewer than the vocabulary, `d2t` names them
     interleaved_rope: bool = False  # as it is stored; `DrafterTensors` reorders the channels, so runners need not know
+    clusters: int = 0  # `masked_embedding` sorts the vocabulary into so many, of one size; 0 for none
 
     @property
     def feature_size(self) -> int:
         return self.config.hidden_size
+
+    @property
+    def most_drafts(self) -> int:
+        """Of a block. 0 for a kind that drafts a level a step."""
+        return 0
+
+    def head_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors of `BlockHeads`."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +90,57 @@ class Gemma4Assistant(DrafterSpec):
 
     kind = "Gemma 4 assistant"
     usual_acceptance = 0.5
+    stores = False
+    head_name = "embed_tokens.weight"  # which serves for nothing else
 
     kv_layers: tuple[int, ...]  # for each layer, the target's layer whose keys and values it reads
-    clusters: int = 0  # `masked_embedding` sorts the vocabulary into so many, of one size; 0 for none
-    chosen_clusters: int = 0  # only the tokens of the best ones are scored
+    chosen_clusters: int = 0  # only the tokens of the best `clusters` are scored
 
     @property
     def feature_size(self) -> int:
         return self.target_hidden
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(DrafterSpec):
+    """The block [x[n], mask, mask, ...] runs through the layers at positions n and on, and predicts them at once."""
+
+    block_size: int
+    mask_token: int
+    from_anchor: bool = False  # the block's row j predicts x[n+j+1]. Otherwise it predicts x[n+j], and row 0 is unused
+    # The rest is for heads that choose one token after another.
+    markov_head: Literal["vanilla", "gated", "rnn"] | None = None  # DSpark's
+    markov_rank: int = 0
+    confidence_head: bool = False
+    confidence_with_markov: bool = False
+    selector_rank: int = 0  # DFlash2's
+    selector_top_k: int = 0
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - (not self.from_anchor)
+
+    def head_shapes(self) -> dict[str, tuple[int, ...]]:
+        hidden, vocabulary, rank = self.config.hidden_size, self.config.vocab_size, self.markov_rank
+        shapes: dict[str, tuple[int, ...]] = {}
+
+        def linear(module: str, outputs: int, inputs: int) -> None:
+            shapes.update({f"{module}.weight": (outputs, inputs), f"{module}.bias": (outputs,)})
+
+        if self.markov_head:
+            shapes["markov_head.markov_w1.weight"] = (vocabulary, rank)
+            shapes["markov_head.markov_w2.weight"] = (self.draft_vocab_size, rank)
+        if self.markov_head == "gated":
+            linear("markov_head.gate_proj", rank, hidden + rank)
+        if self.markov_head == "rnn":
+            linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden)
+        if self.confidence_head:
+            linear("confidence_head.proj", 1, hidden + rank * self.confidence_with_markov)
+        if self.selector_rank:
+            shapes["candidate_selector.hidden_projection.weight"] = (self.selector_rank, hidden)
+            for side in ("predecessor", "successor"):
+                shapes[f"candidate_selector.{side}_codebook"] = (vocabulary, self.selector_rank)
+        return shapes
 
 
 @dataclass(frozen=True)
@@ -97,30 +152,13 @@ class BlockConvolution:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DFlash(DrafterSpec):
-    """Each layer stores the keys and values of hidden_norm(f[t]) at position t, for t < n, with no `input_layernorm`.
-
-    The block [x[n], mask, mask, ...] then runs through the layers at positions n and on, and predicts them all at once.
-    """
+class DFlash(BlockSpec):
+    """Each layer stores the keys and values of hidden_norm(f[t]) at each position t < n, with no `input_layernorm`."""
 
     kind = "DFlash"
     usual_acceptance = 0.75
 
-    block_size: int
-    mask_token: int
-    from_anchor: bool = False  # the block's row j predicts x[n+j+1]. Otherwise it predicts x[n+j], and row 0 is unused
     embedding_scale: float = 1.0  # in place of any that the target has
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     convolution: BlockConvolution | None = None
-    # The rest is for heads that choose one token after another, on the host.
-    markov_head: Literal["vanilla", "gated", "rnn"] | None = None  # DSpark's
-    markov_rank: int = 0
-    confidence_head: bool = False
-    confidence_with_markov: bool = False
-    selector_rank: int = 0  # DFlash2's
-    selector_top_k: int = 0
-
-    @property
-    def most_drafts(self) -> int:
-        return self.block_size - (not self.from_anchor)

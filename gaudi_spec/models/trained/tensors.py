@@ -11,7 +11,7 @@ import torch
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.models.quantized.schemes import Module, fp8
 from gaudi_spec.models.tensors import EMBEDDING, HEAD, RenamedTensors
-from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
+from gaudi_spec.models.trained.spec import DrafterSpec
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ _ORDERING = "masked_embedding.token_ordering"
 class DrafterTensors(RenamedTensors):
     """They are named as in z-lab's DFlash, speculators' EAGLE-3 and Qwen's MTP, with no `model.` or `mtp.` prefix.
 
-    `embed_tokens.weight` and `lm_head.weight` are there only if the checkpoint has its own. A Gemma 4 assistant's
-    embedding serves only as its output layer, and is named so.
+    `embed_tokens.weight` and `lm_head.weight` are there only if the checkpoint has its own.
     """
 
     def __init__(self, name: str, spec: DrafterSpec, stored: Mapping[str, torch.Tensor], prefix: str = "") -> None:
@@ -46,8 +45,8 @@ class DrafterTensors(RenamedTensors):
         self.name, self._spec, self._stored = name, spec, stored
         names = {_uniform(key): key for key in stored if key.startswith(prefix)}
         self._names = {key: stored for key, stored in names.items() if not _FOR_TRAINING.fullmatch(key)}
-        if isinstance(spec, Gemma4Assistant) and (tied := self._names.pop("embed_tokens.weight", None)):
-            self._names.setdefault("lm_head.weight", tied)
+        if head := self._names.pop(spec.head_name, None):
+            self._names.setdefault("lm_head.weight", head)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self._stored[self._names[name]]
@@ -87,14 +86,13 @@ class DrafterTensors(RenamedTensors):
 
     def clusters(self) -> torch.Tensor | None:
         """A Gemma 4 assistant's tokens, as [clusters, tokens of each]."""
-        if not (isinstance(self._spec, Gemma4Assistant) and self._spec.clusters):
+        if not self._spec.clusters:
             return None
         return self._ids(_ORDERING, torch.zeros(self._spec.config.vocab_size)).view(self._spec.clusters, -1)
 
     def host_heads(self) -> dict[str, torch.Tensor]:
         """Those of a block drafter's sequential heads."""
-        shapes = _head_shapes(self._spec) if isinstance(self._spec, DFlash) else {}
-        return {name: self._checked(name, shape).detach().cpu() for name, shape in shapes.items()}
+        return {name: self._checked(name, shape).detach().cpu() for name, shape in self._spec.head_shapes().items()}
 
     def _ids(self, name: str, plus: torch.Tensor) -> torch.Tensor:
         ids = self._checked(name, tuple(plus.shape)).cpu().long() + plus.long()
@@ -116,26 +114,3 @@ def _uniform(name: str) -> str:
     for pattern, replacement in _RENAMED:
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _head_shapes(spec: DFlash) -> dict[str, tuple[int, ...]]:
-    hidden, vocabulary, rank = spec.config.hidden_size, spec.config.vocab_size, spec.markov_rank
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def linear(module: str, outputs: int, inputs: int) -> None:
-        shapes.update({f"{module}.weight": (outputs, inputs), f"{module}.bias": (outputs,)})
-
-    if spec.markov_head:
-        shapes["markov_head.markov_w1.weight"] = (vocabulary, rank)
-        shapes["markov_head.markov_w2.weight"] = (spec.draft_vocab_size, rank)
-    if spec.markov_head == "gated":
-        linear("markov_head.gate_proj", rank, hidden + rank)
-    if spec.markov_head == "rnn":
-        linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden)
-    if spec.confidence_head:
-        linear("confidence_head.proj", 1, hidden + rank * spec.confidence_with_markov)
-    if spec.selector_rank:
-        shapes["candidate_selector.hidden_projection.weight"] = (spec.selector_rank, hidden)
-        for side in ("predecessor", "successor"):
-            shapes[f"candidate_selector.{side}_codebook"] = (vocabulary, spec.selector_rank)
-    return shapes

@@ -27,7 +27,7 @@ from gaudi_spec.runners.native.rescoring import with_rescored_head
 from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.store import Store
 from gaudi_spec.runners.native.tensors import Tensors
-from gaudi_spec.runners.native.trained.plans import describe_layers
+from gaudi_spec.runners.native.trained.kinds import KINDS
 from gaudi_spec.runners.native.trained.runner import NativeDrafter
 
 # By the weights of their layers. Smaller ones would save little, and larger ones take minutes to calibrate.
@@ -62,15 +62,13 @@ class NativeBackend(Backend):
         return _build(model.config, model.state_dict(), options, quantize, None, assistant)
 
     def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:
-        describe_layers(spec)
+        KINDS[type(spec)].describe(spec)
 
     def load_drafter(
         self, target: Runner, spec: DrafterSpec, tensors: DrafterTensors, options: LoadOptions, quantize: str
     ) -> NativeDrafter:
         assert isinstance(target, NativeRunner)
-        if target._model.streams > 1:
-            raise UnsupportedError("The target has several residual streams, and no known drafter reads those.")
-        return NativeDrafter(target, spec, tensors, quantize)
+        return KINDS[type(spec)](target, spec, tensors, quantize)
 
 
 def _build(

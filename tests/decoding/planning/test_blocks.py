@@ -30,7 +30,8 @@ class ToyBlocks(ToyRunner, TrainedRunner):
         self.weight_bytes, self.prefill_bytes = 130_000, 6_000
         self._acceptance, self._seconds, self._bluffs, self._dice = acceptance, seconds, bluffs, random.Random(0)
 
-    def draft_blocks(self, windows, drafts):
+    def draft_blocks(self, windows, sizes):
+        drafts = max(sizes)
         self.step(windows)
         self.clock.now += self._seconds
         logits = torch.zeros(len(windows), drafts, VOCABULARY)

@@ -25,7 +25,7 @@ def test_a_shortlist_has_the_logits_of_the_whole_vocabulary(kind, tmp_path):
         engine.target.step([Window(0, 0, text[:-1], 0)])
         if kind == "eagle3":
             return engine.assistant.step([Window(0, 0, text, 1)])
-        return engine.assistant.draft_blocks([Window(0, 0, text, 0)], 3).logits[0]
+        return engine.assistant.draft_blocks([Window(0, 0, text, 0)], [3]).logits[0]
 
     short = logits()
     engine.assistant.model.shortens, engine.assistant.model.shortlist = False, None

@@ -1,78 +1,96 @@
-"""Replays a trained drafter's plans."""
+"""What all kinds of trained drafter share on the native runner: recording, packing and replaying their plans."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.host.memory import require_memory
-from gaudi_spec.models.trained.shortlist import COMMON
-from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Gemma4Assistant
+from gaudi_spec.models.trained.shortlist import COMMON, shortlist
+from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.base import MAX_TREE_SIZE, Traits, Window
-from gaudi_spec.runners.native.abi import MAX_TOKENS, Kind
+from gaudi_spec.runners.native.abi import MAX_TOKENS, PANEL, Kind, round_up
+from gaudi_spec.runners.native.architecture import Architecture
+from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.library import pool_lock
 from gaudi_spec.runners.native.packing import Layout, pack
 from gaudi_spec.runners.native.program import Program, Token
+from gaudi_spec.runners.native.recorder import Buffer, Operation
 from gaudi_spec.runners.native.rows import Rows, rows_bytes
 from gaudi_spec.runners.native.runner import NativeRunner, bytes_read
 from gaudi_spec.runners.native.tensors import Tensors
-from gaudi_spec.runners.native.trained.head import Head
-from gaudi_spec.runners.native.trained.plans import output_buffer, record_drafter
-from gaudi_spec.runners.native.trained.target import TappedRunner
-from gaudi_spec.runners.trained import Blocks, TrainedRunner
-
-
-class _Bound(NamedTuple):
-    memory: Rows  # the target's, which the programs point into
-    reading: Program  # for the tokens of a window
-    body: Program  # the same, unless it drafts blocks
-    head: Head
+from gaudi_spec.runners.native.trained.recorder import DrafterRecorder
+from gaudi_spec.runners.native.trained.target import TappedRunner, taps_buffer
+from gaudi_spec.runners.trained import TrainedRunner
 
 
 class NativeDrafter(TrainedRunner):
-    """The token at slot s is computed at slot s - 1, where its feature is."""
+    """A kind is a subclass, which records its plans. The token at slot s is computed at s - 1, where its feature is."""
 
     name = "native"
     target: TappedRunner
-    _bound: _Bound | None
+    _programs: dict[str, Program]
+    _bound: Rows | None  # the target's memory, which they point into
 
     def __init__(self, base: NativeRunner, spec: DrafterSpec, tensors: DrafterTensors, quantize: str) -> None:
         super().__init__(spec, tensors)
-        loan, weights, order = TappedRunner.loan(base), dict(tensors), self.token_ids
+        self._loan = loan = TappedRunner.loan(base)
+        if spec.taps and loan.model.embedding_size != loan.model.hidden:
+            raise UnsupportedError(
+                "The native runner has no trained drafters for a target that projects its embedding."
+            )
+        if spec.taps and loan.model.streams > 1:
+            raise UnsupportedError("The target has several residual streams, and no known drafter reads those.")
+        weights, order = dict(tensors), self.token_ids
         if (clusters := tensors.clusters()) is not None and "lm_head.weight" in weights:
             order = clusters.flatten()  # so that a cluster's rows are packed together
             weights["lm_head.weight"] = weights["lm_head.weight"][order]
-        self._library, self._order = loan.library, None if order is None else order.numpy()
-        self._plans = plans = record_drafter(spec, Tensors(weights), loan, quantize)
-        layout = Layout(chain(*plans))
+        self._order = None if order is None else order.numpy()  # the token of each row of its output layer
+        model, stored = self._layers(), Tensors(weights)
+        self._output = Buffer("output", model.hidden)
+
+        def record(part: Callable[[DrafterRecorder], object]) -> list[Operation]:
+            part(plan := DrafterRecorder(model, stored, quantize, spec, loan))
+            return plan.operations
+
+        keeping = record(lambda plan: self._record_feature(plan, taps_buffer(loan.model, spec.taps)))
+        self._plans = plans = {part: record(record_part) for part, record_part in self._parts().items()}
+        attending = (operation for operation in plans["body"] if operation.kind == Kind.ATTEND)
+        for operation, sight in zip(attending, spec.sights, strict=True):
+            # To one that stores nothing, the block is the one slot that the target has read last.
+            both_ways = sight.both_ways or not spec.stores
+            operation.numbers.update(window=sight.window, anchored=sight.anchored, both_ways=both_ways)
+        layout = Layout(chain(keeping, *plans.values()))
         tensors.warn_of_unused(part.name for weight in layout.offsets for part in weight.parts)
         require_memory(layout.nbytes, f"the weights of {tensors.name}", "use --assistant_quantize int4")
-        packed = pack(layout, Tensors(weights), loan.library, loan.threads, tensors.name)
-        self.target = TappedRunner(base, spec.taps, plans.keeping, layout, packed)
+        packed = pack(layout, stored, loan.library, loan.threads, tensors.name)
+        self.target = TappedRunner(base, spec.taps, keeping, layout, packed)
 
-        self._caches = [operation.cache for operation in plans.body if operation.kind == Kind.STORE and operation.cache]
-        self._spare = spec.block_size if isinstance(spec, DFlash) else 0
+        self._caches = [op.cache for op in plans["body"] if op.kind == Kind.STORE and op.cache]
+        self._spare = spec.most_drafts + 1  # slots after the capacity, for a block
         self._release()
         self.description = f"{spec.kind}, {'unquantized' if quantize == 'none' else quantize}"
         self.vocab_size, self.max_context, self.weight_bytes = base.vocab_size, base.max_context, layout.nbytes
         self.traits = Traits(MAX_TOKENS, ragged=True, tree_size=MAX_TREE_SIZE - 1)  # the root takes a bit too
-        reading = plans.context or [operation for operation in plans.body if not operation.numbers["wanted_only"]]
+        reading = plans.get("context") or [op for op in plans["body"] if not op.numbers["wanted_only"]]
         self.prefill_bytes = sum(map(bytes_read, reading))
+
+    @staticmethod
+    def describe(spec: DrafterSpec) -> Architecture:
+        """Its layers as if they were a model's. Raises `UnsupportedError` for what the kernels would not honour."""
+        return describe(spec.config)
 
     @property
     def step_bytes(self) -> int:
-        spec, plans = self.spec, self._plans
-        share = min(COMMON / spec.draft_vocab_size, 1) if self._order is None else 1
-        if isinstance(spec, Gemma4Assistant) and spec.clusters:
-            share = spec.chosen_clusters / spec.clusters
-        rest = sum(map(bytes_read, chain(plans.context, plans.body, plans.centroids)))
-        return rest + int(share * bytes_read(plans.head[-1]))
+        whole = sum(map(bytes_read, chain(*self._plans.values())))
+        return whole - int((1 - self._scored_share()) * bytes_read(self._plans["head"][-1]))
 
     def cache_bytes(self, rows: int, capacity: int) -> int:
         return rows_bytes(self._caches, rows, capacity + self._spare)
@@ -82,75 +100,103 @@ class NativeDrafter(TrainedRunner):
             self._release()
             self.host_heads.clear()
 
-    def draft_blocks(self, windows: Sequence[Window], drafts: int) -> Blocks:
-        spec = self.spec
-        if not (isinstance(spec, DFlash) and 0 < drafts <= spec.most_drafts):
-            raise ValueError(f"this drafter has no block of {drafts} drafts")
-        self._check_all(windows, least_id=0)
-        width = drafts + (not spec.from_anchor)
-        hidden = np.empty((len(windows), drafts, spec.config.hidden_size), np.float32)
-        with self._reading(windows) as bound:
-            self._read(bound.reading, [window._replace(wanted=0) for window in windows])
-            for first in range(0, len(windows), MAX_TOKENS // width):
-                some = windows[first : first + MAX_TOKENS // width]
-                tokens = [token for window in some for token in _block(window, spec.mask_token, width)]
-                bound.body.replay(self._library, tokens, len(tokens), width)
-                outputs = bound.body.vectors(output_buffer(spec))[: len(tokens)]
-                hidden[first : first + len(some)] = outputs.reshape(len(some), width, -1)[:, -drafts:]
-            return Blocks(self._score(bound.head, windows, hidden), torch.from_numpy(hidden))
+    def _layers(self) -> Architecture:
+        return self.describe(self.spec)
+
+    def _parts(self) -> dict[str, Callable[[DrafterRecorder], object]]:
+        """What records each of its plans. With a "context", the tokens of a window go through that, not the body."""
+        return {"body": self._record_body, "head": DrafterRecorder.score}
+
+    def _record_feature(self, plan: DrafterRecorder, taps: Buffer) -> None:
+        """This part runs in the target's step."""
+        plan.keep(taps)
+
+    @abstractmethod
+    def _record_body(self, plan: DrafterRecorder) -> None:
+        """From tokens to `plan.output`."""
+
+    def _rows_to_score(self, outputs: np.ndarray, windows: Sequence[Window]) -> list[np.ndarray | None]:
+        """Of the output layer, for each window; None for all. One's do not depend on the others'."""
+        texts = (self._texts[window.row, : window.kept] for window in windows)
+        return [shortlist(text, self.spec.draft_vocab_size) if self._order is None else None for text in texts]
+
+    def _scored_share(self) -> float:
+        return min(COMMON / self.spec.draft_vocab_size, 1) if self._order is None else 1
+
+    def _position(self, slot: int, anchor: int) -> int:
+        return slot - 1
 
     def _step(self, windows: Sequence[Window]) -> torch.Tensor:
         wanting = [window for window in windows if window.wanted]
-        if any(window.kept < 2 or isinstance(self.spec, DFlash) for window in wanting):
+        if any(window.kept < 2 or self.spec.most_drafts for window in wanting):
             raise ValueError("this drafter cannot give these logits")
-        with self._reading(windows) as bound:
+        with self._reading(windows):
             lines = [window for window in wanting for _ in range(window.wanted)]
-            return self._score(bound.head, lines, self._read(bound.reading, windows)[:, None])[:, 0]
+            return self._score(lines, self._read(windows)[:, None])[:, 0]
 
-    def _read(self, program: Program, windows: Sequence[Window]) -> np.ndarray:
+    def _read(self, windows: Sequence[Window]) -> np.ndarray:
         """The outputs of the tokens that want logits."""
+        program = self._programs.get("context") or self._programs["body"]
         tokens = [pair for window in windows for pair in self._tokens(window)]
-        outputs = [np.empty((0, self.spec.config.hidden_size), np.float32)]
+        outputs = [np.empty((0, self._output.width), np.float32)]
         for first in range(0, len(tokens), MAX_TOKENS):
             some = sorted(tokens[first : first + MAX_TOKENS], key=lambda pair: not pair[0])
             wanted = sum(is_wanted for is_wanted, _ in some)
-            program.replay(self._library, [token for _, token in some], wanted)
+            self._replay(program, [token for _, token in some], wanted)
             if wanted:
-                outputs.append(program.vectors(output_buffer(self.spec))[:wanted].copy())
+                outputs.append(program.vectors(self._output)[:wanted].copy())
         return np.concatenate(outputs)
+
+    def _replay(self, program: Program, tokens: Sequence[Token], wanted: int) -> None:
+        program.replay(self._loan.library, tokens, wanted)
 
     def _tokens(self, window: Window) -> Iterator[tuple[bool, Token]]:
         """Each with whether it wants logits."""
         places = zip(window.tokens, window.positions(), window.branches(), strict=True)
         for at, (token, slot, branch) in enumerate(places):
             wanted, anchor = at >= len(window.tokens) - window.wanted, min(slot, window.kept - 1)
-            position = anchor if isinstance(self.spec, Gemma4Assistant) else slot - 1
             if slot and (wanted or self._caches):
+                position = self._position(slot, anchor)
                 yield wanted, (token, window.row, slot - 1, position, branch and branch << 1 | 1, anchor - 1)
 
-    def _score(self, head: Head, windows: Sequence[Window], outputs: np.ndarray) -> torch.Tensor:
-        """From [windows, lines, hidden] to [windows, lines, vocab_size]."""
+    def _score(self, windows: Sequence[Window], outputs: np.ndarray) -> torch.Tensor:
+        """From [windows, lines, hidden] to [windows, lines, vocab_size], by way of the rows that may matter."""
         logits, most = np.empty((*outputs.shape[:2], self.vocab_size), np.float32), MAX_TOKENS // outputs.shape[1]
-        texts = [self._texts[window.row, : window.kept] for window in windows]
         for some in (slice(first, first + most) for first in range(0, len(windows), most)):
-            head.score(outputs[some], texts[some], logits[some])
+            lines, size = outputs[some].reshape(-1, self._output.width), self.spec.draft_vocab_size
+            chosen = self._rows_to_score(lines, windows[some])
+            scores = self._multiply("head", lines, size, _panels(chosen, size))
+            for rows, own, out in zip(chosen, np.split(scores, len(chosen)), logits[some], strict=True):
+                if rows is None and self._order is None:
+                    out[:] = own
+                    continue
+                picked = slice(None) if rows is None else rows
+                ids = picked if self._order is None else self._order[picked]
+                out.fill(-np.inf)
+                for line, values in zip(out, own, strict=True):
+                    line[ids] = values[picked]
         return torch.from_numpy(logits)
 
+    def _multiply(self, part: str, outputs: np.ndarray, size: int, panels: np.ndarray | None = None) -> np.ndarray:
+        """Through a plan that is one product, from the output to so many scores."""
+        program = self._programs[part]
+        program.vectors(self._output)[: len(outputs)] = outputs
+        program.multiply(self._loan.library, len(outputs), panels)
+        return program.vectors(Buffer("scores", size))[: len(outputs)]
+
     @contextmanager
-    def _reading(self, windows: Sequence[Window]) -> Iterator[_Bound]:
-        target, plans = self.target, self._plans
+    def _reading(self, windows: Sequence[Window]) -> Iterator[None]:
+        target = self.target
         with pool_lock:
             if self.rows > target.rows or self.capacity > target.capacity:
                 raise ValueError("a drafter's cache cannot be larger than its target's")
-            if not self._bound or self._bound.memory is not target.memory:
-                body = target.bind(plans.body, [self._rows])
-                reading = target.bind(plans.context, [self._rows]) if plans.context else body
-                head = Head(self.spec, plans, target, self._library, self._order)
-                self._bound = _Bound(target.memory, reading, body, head)
+            if self._bound is not target.memory:
+                self._programs = {part: target.bind(plan, [self._rows]) for part, plan in self._plans.items()}
+                self._bound = target.memory
             with self._rows.reading(windows) if self._caches else nullcontext(), target.lending():
                 for window in windows:
                     self._texts[window.row, window.start : window.end] = window.tokens
-                yield self._bound
+                yield
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         with pool_lock:
@@ -167,9 +213,13 @@ class NativeDrafter(TrainedRunner):
     def _release(self) -> None:
         self.rows = self.capacity = 0
         self._rows = Rows([], 0, 0)
-        self._bound = None
+        self._programs, self._bound = {}, None
 
 
-def _block(window: Window, mask: int, width: int) -> list[Token]:
-    anchor, ids = window.end - 1, [window.tokens[-1], *[mask] * (width - 1)]
-    return [(token, window.row, slot, slot, 0, anchor) for slot, token in enumerate(ids, anchor)]
+def _panels(chosen: Sequence[np.ndarray | None], size: int) -> np.ndarray | None:
+    needed = np.zeros(round_up(size, PANEL) // PANEL, bool)
+    for rows in chosen:
+        if rows is None:
+            return None
+        needed[rows // PANEL] = True
+    return np.flatnonzero(needed).astype(np.int32)

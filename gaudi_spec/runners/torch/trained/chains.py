@@ -146,7 +146,6 @@ class Eagle3Step(ChainStep):
 class Gemma4Step(ChainStep):
     spec: Gemma4Assistant
     clusters: Tensor | None
-    stores = False
 
     def __init__(self, spec: Gemma4Assistant, tensors: DrafterTensors, target: Borrowed) -> None:
         super().__init__(spec, tensors, target)

@@ -81,16 +81,16 @@ class TorchDrafter(TorchRunner, TrainedRunner):
     def step_bytes(self) -> int:
         return self.model.step_bytes
 
-    def plan_blocks(self, windows: Sequence[Window], drafts: int) -> tuple[Pass, int]:
-        self._check_all(windows, least_id=0)
+    def plan_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> tuple[Pass, int]:
+        self._check_blocks(windows, drafts)
         shapes, shape = self._shapes, self._fit(windows)
-        if not (isinstance(shapes, BlockShapes) and shape.width <= NARROW and 0 < drafts <= self._most_drafts):
+        if not (isinstance(shapes, BlockShapes) and shape.width <= NARROW and max(drafts) <= MAX_DRAFTS):
             raise ValueError(f"cannot draft a block of {drafts} after a window of {shape.width}")
-        shape = shapes.with_block(shape, drafts)
+        shape = shapes.with_block(shape, max(drafts))
         stride = shape.picks // shape.batch
-        return self._block_pass(windows, shape, min(drafts, stride)), stride
+        return self._block_pass(windows, shape, [min(own, stride) for own in drafts]), stride
 
-    def draft_blocks(self, windows: Sequence[Window], drafts: int) -> Blocks:
+    def draft_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> Blocks:
         if wide := [one._replace(tokens=one.tokens[:-1], wanted=0) for one in windows if len(one.tokens) > NARROW]:
             self.step(wide)
         windows = [
@@ -99,7 +99,7 @@ class TorchDrafter(TorchRunner, TrainedRunner):
         ]
         self._note(windows)
         step, stride = self.plan_blocks(windows, drafts)
-        lines = self.launch_alone(step).cpu().unflatten(0, (-1, stride))[: len(windows), :drafts]
+        lines = self.launch_alone(step).cpu().unflatten(0, (-1, stride))[: len(windows), : max(drafts)]
         return Blocks(lines[..., : self.vocab_size], lines[..., self.vocab_size :])
 
     def launch(self, step: Pass, tape: Tensor, drafted: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -115,7 +115,7 @@ class TorchDrafter(TorchRunner, TrainedRunner):
 
     @property
     def _most_drafts(self) -> int:
-        return min(self.spec.most_drafts, MAX_DRAFTS) if isinstance(self.spec, DFlash) else 0
+        return min(self.spec.most_drafts, MAX_DRAFTS)
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         self._note(windows)
@@ -154,10 +154,10 @@ class TorchDrafter(TorchRunner, TrainedRunner):
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         if self._most_drafts:
-            return self._block_pass(windows, shape, shape.picks // shape.batch)
+            return self._block_pass(windows, shape, [shape.picks // shape.batch] * len(windows))
         anchors = [window.kept - 1 if window.wanted else -1 for window in windows]
         return Pass(windows, shape.picks, pack(windows, shape, anchors, idle=-1), shape)
 
-    def _block_pass(self, windows: Sequence[Window], shape: Shape, drafts: int) -> Pass:
+    def _block_pass(self, windows: Sequence[Window], shape: Shape, drafts: Sequence[int]) -> Pass:
         windows = [window._replace(wanted=int(shape.picks > 1)) for window in windows]
-        return Pass(windows, shape.picks, pack(windows, shape, [drafts] * len(windows), idle=drafts), shape)
+        return Pass(windows, shape.picks, pack(windows, shape, drafts, idle=1), shape)

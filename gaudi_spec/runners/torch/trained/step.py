@@ -36,7 +36,7 @@ class DrafterStep(SlotStep):
 
     def __init__(self, spec: DrafterSpec, tensors: DrafterTensors, target: Borrowed) -> None:
         super().__init__(SlotCache(None), target.step.max_context)
-        self.spec, self.tensors, self.target = spec, tensors, target
+        self.spec, self.tensors, self.target, self.stores = spec, tensors, target, spec.stores
         self.device, self.dtype = target.embedding.weight.device, target.step.dtype
         self.vocab_size, hidden = spec.config.vocab_size, spec.config.hidden_size
         own_embedding, own_head = (f"{name}.weight" in tensors for name in ("embed_tokens", "lm_head"))
