@@ -15,7 +15,7 @@ from gaudi_spec.host import launch
 from gaudi_spec.jobs import notes
 from gaudi_spec.jobs.chat_run import talk
 from gaudi_spec.jobs.conversation import Conversation
-from gaudi_spec.loading.demand import Demand
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.prepare import Prepared, prepare
 
 if TYPE_CHECKING:
@@ -47,10 +47,7 @@ def run(args: argparse.Namespace) -> int:
     upstream.note_unnecessary(args)
     args.max_new_tokens = _ALL_THAT_IS_LEFT if args.max_new_tokens is None else args.max_new_tokens
     settings, options = flags.decoding_settings(args), flags.load_options(args)
-    drafts = Demand(settings, assisted=True).drafts(options)
-    assistant = args.assistant_model if drafts or args.assistant_model != "auto" else None
-    prepared = prepare(args.model_name_or_path, assistant, options)
-    prepared = replace(prepared, lookup=prepared.lookup and settings.prompt_lookup is not False)
+    prepared = prepare(args.model_name_or_path, args.assistant_model, options, Demand(settings, needs_loop=True))
     require(
         prepared.prompts.tokenizer.chat_template,
         f"{args.model_name_or_path} has no chat template. Choose an instruction-tuned model, "
@@ -58,9 +55,8 @@ def run(args: argparse.Namespace) -> int:
     )
     chat = ChatOptions(reasoning_effort=args.reasoning_effort)
     Conversation(prepared.prompts, settings, chat, args.system_prompt)  # its faults show before the weights are loaded
-    unneeded = notes.unneeded_options(options, assistant, prepared.options.device, prepared.runner)
-    for message in (*unneeded, *notes.unneeded_sampling(settings)):
-        logger.info("%s", message)
+    unasked = args.assistant_model == "auto" and prepared.why_no_drafts  # it is the default
+    notes.log_unneeded(prepared, None if unasked else args.assistant_model, settings)
 
     engine, precision = _load(prepared, args.quantize)
     with engine:
@@ -70,8 +66,7 @@ def run(args: argparse.Namespace) -> int:
         conversation = Conversation(replace(prepared.prompts, max_context=context), settings, chat, args.system_prompt)
         engine.reserve(1, context)  # at once, since a cache that grows is emptied
         helper = prepared.assistant.name if prepared.assistant and getattr(engine, "assistant", None) else ""
-        lookup = "" if settings.prompt_lookup is False else "lookup"
-        sources = " and ".join(filter(None, (helper, lookup))) if drafts and engine.runner_name != "stock" else ""
+        sources = " and ".join(filter(None, (helper, "lookup" * (prepared.lookup and engine.runner_name != "stock"))))
         logger.info(
             "Chat with %s: its chat template, %s weights, %s, a context of %s tokens.",
             args.model_name_or_path,

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from gaudi_spec.cli import flags, upstream
@@ -16,12 +14,11 @@ from gaudi_spec.errors import require
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.jobs import notes
 from gaudi_spec.loading import prepare as loading
+from gaudi_spec.loading.candidates import Demand
 
 if TYPE_CHECKING:
     from gaudi_spec.engine.base import BaseEngine
     from gaudi_spec.engine.engine import Engine
-
-logger = logging.getLogger(__name__)
 
 
 def add_address_arguments(group: argparse._ArgumentGroup, port: int) -> None:
@@ -39,13 +36,14 @@ def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
 
 def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
     """For a race, which needs a runner that drafts."""
-    return _prepare(args, assistant).drafting("It decodes without drafts. Choose another runner or model.")
+    demand = Demand(without_drafts="A race needs them. Choose another runner or model.")
+    return _prepare(args, assistant, demand)
 
 
-def _prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
+def _prepare(args: argparse.Namespace, assistant: str | None, demand: Demand) -> loading.Prepared:
     upstream.note_unnecessary(args)
     options = flags.load_options(args)
-    prepared = loading.prepare(args.model_name_or_path, assistant, options)
+    prepared = loading.prepare(args.model_name_or_path, assistant, options, demand)
     require(
         not measuring(options.gaudi), "QUANT_CONFIG asks for FP8 measurements. Take them with `gaudi-spec generate`."
     )
@@ -60,17 +58,15 @@ def load(prepared: loading.Prepared) -> Engine:
 def loaded(args: argparse.Namespace) -> Iterator[tuple[BaseEngine, loading.Prepared]]:
     """On rank 0, or without a launcher."""
     lookup = getattr(args, "prompt_lookup", None) is not False  # also without an assistant
-    prepared = replace(_prepare(args, args.assistant_model), lookup=lookup)
-    options = prepared.options
-    for message in notes.unneeded_options(options, args.assistant_model, options.device, prepared.runner):
-        logger.info("%s", message)
+    prepared = _prepare(args, args.assistant_model, Demand(lookup=lookup))
+    notes.log_unneeded(prepared, args.assistant_model, flags.decoding_settings(args), notes.ANY_SAMPLING)
     with prepared.load() as engine:  # closing it also ends the other ranks
         yield engine, prepared
 
 
 def follow(args: argparse.Namespace) -> int:
     """On the other ranks: execute rank 0's steps until it is done."""
-    engine = _prepare(args, args.assistant_model).load_follower()
+    engine = _prepare(args, args.assistant_model, Demand()).load_follower()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs the others while it drains
     engine.follow()
     return 0

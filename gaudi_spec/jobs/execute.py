@@ -50,7 +50,7 @@ def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> N
         prepared = replace(prepared, prompts=replace(encoder, now=began))
         inputs = JobInputs(job, rows, prepared.prompts)
         run = JobRun(job, inputs, device, journal)
-        _note(job, inputs, prepared, device)
+        _note(job, inputs, prepared)
 
         engine = stack.enter_context(_loaded(prepared))
         if job.search.flag:
@@ -79,8 +79,7 @@ def _check_lines(job: Job, rows: PromptSet) -> None:
 
 
 def _prepare(job: Job, has_lines: bool = False) -> Prepared:
-    prepared = prepare(job.model_name_or_path, job.assistant_model, job.options, job.demand(has_lines))
-    return prepared.drafting("Nothing would draft. Drop --compare.") if job.compare else prepared
+    return prepare(job.model_name_or_path, job.assistant_model, job.options, job.demand(has_lines))
 
 
 @contextmanager
@@ -110,16 +109,19 @@ def _record(job: Job, rows: PromptSet, prepared: Prepared, device: str) -> dict[
     return settings
 
 
-def _note(job: Job, inputs: JobInputs, prepared: Prepared, device: str) -> None:
+def _note(job: Job, inputs: JobInputs, prepared: Prepared) -> None:
     rows = inputs.rows
-    for message in notes.unneeded(job, device, prepared.runner, rows.has_lines):
-        logger.info("%s", message)
+    used = notes.ANY_SAMPLING if rows.has_lines else ["top_k"] * bool(job.search.penalty_alpha)
+    notes.log_unneeded(prepared, job.assistant_model, job.settings, used)
     if rows.provider and job.use_chat_template and job.system_prompt is None:
         logger.info("%s", notes.not_needed("each line says whether it is a chat", "use_chat_template"))
-    chat_model, raw_texts = bool(inputs.encoder.tokenizer.chat_template), not (inputs.texts_are_chats or rows.provider)
-    hint = notes.hint(job, device, prepared.runner, chat_model, raw_texts, prepared.target.quantized)
-    if hint and sys.stderr.isatty():
-        logger.info("%s", hint)
+    hints = []
+    if inputs.encoder.tokenizer.chat_template and not (inputs.texts_are_chats or rows.provider):
+        hints.append("this is a chat model, which answers best with --use_chat_template")
+    if prepared.runner == "native" and job.options.quantize == "none" and not prepared.target.quantized:
+        hints.append("on a CPU, --quantize int8 is faster")
+    if hints and sys.stderr.isatty():
+        logger.info("Hint: %s.", "; ".join(hints))
 
 
 def _report(job: Job, rows: PromptSet, outcome: Outcome, device: str, settings: dict[str, Any]) -> None:

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.errors import require
+from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.flags import stock_is_baseline
-from gaudi_spec.loading.demand import Demand
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.workloads.rules import Rules
 
-_NOT_FLAGS = ("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar")
+_NOT_RECORDED = (
+    *("options", "output_dir", "output_file", "resume", "from_file", "default_length", "rules"),
+    *("bad_words_ids", "eos_token_ids", "logprobs", "logit_bias", "prompt_logprobs", "grammar"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,34 +83,26 @@ class Job:
             "--force_words is constrained beam search: it needs --num_beams of 2 or more, and no sampling.",
         )
         require(all(map(str.strip, self.bad_words + search.force_words)), "A bad or forced word cannot be empty.")
-        require(
-            not search.flag or (self.options.quantize == "none" and self.options.runner in ("auto", "stock")),
-            f"{search.flag} runs in the library's own generate. Drop --quantize and --runner.",
-        )
         for name in filter(None, (settings.constraint, *settings.biases)):
             require(not search.flag, f"{search.flag} does not go with --{name}. Drop one of the two.")
         require(self.output_dir or not self.resume, "--resume needs the run's --output_dir or --output_file.")
-        if self.compare:
-            require(not search.flag, f"{search.flag} decodes without drafts, so there is nothing to --compare.")
-            require(
-                self.drafts,
-                "--compare needs drafts to compare with: give --assistant_model or --prompt_lookup, "
-                "and neither --runner stock nor --num_assistant_tokens 0.",
-            )
+        if self.compare and (why := self.demand().why_no_drafts(self.options)):
+            raise InputError(f"--compare needs drafts to compare with, but {why}. Change that, or drop --compare.")
 
     @property
     def raw(self) -> bool:
         """Whether this is upstream's benchmark: a bare text to continue, from the command line."""
         return not (self.from_file or self.use_chat_template or self.settings.constraint)
 
-    @property
-    def drafts(self) -> bool:
-        return self.demand().drafts(self.options)
-
     def demand(self, has_lines: bool = False) -> Demand:
         """A bad word may be of several tokens, which only our loop gets right on a card."""
-        needs_loop = has_lines or bool(self.bad_words)
-        return Demand(self.settings, self.assistant_model is not None, bool(self.search.flag), needs_loop)
+        return Demand(
+            self.settings,
+            assisted=self.assistant_model is not None,
+            search=self.search.flag,
+            needs_loop=has_lines or bool(self.bad_words),
+            without_drafts="Nothing would draft. Drop --compare." if self.compare else None,
+        )
 
     @property
     def suits_stock(self) -> bool:
@@ -124,15 +119,6 @@ class Job:
         values = asdict(self)
         for name in ("settings", "search"):
             values |= values.pop(name)
-        for name in (
-            "options",
-            "output_dir",
-            "output_file",
-            "resume",
-            "from_file",
-            "default_length",
-            "rules",
-            *_NOT_FLAGS,
-        ):
+        for name in _NOT_RECORDED:
             del values[name]
         return values | self.options.record()

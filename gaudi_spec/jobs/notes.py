@@ -1,13 +1,18 @@
-"""What the log says about a job: flags that have no effect on it, and flags that it may want."""
+"""What the log says about flags that were given and have no effect."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Container, Iterator
 
-from gaudi_spec.decoding.settings import Settings, unused_sampling
+from gaudi_spec.decoding.settings import SAMPLING, Settings, unused_sampling
 from gaudi_spec.gaudi.flags import unneeded_flags
-from gaudi_spec.jobs.job import Job
+from gaudi_spec.loading.prepare import Prepared
 from gaudi_spec.options import LoadOptions
+
+logger = logging.getLogger(__name__)
+
+ANY_SAMPLING = (*SAMPLING, "acceptance")  # is `used` where a request may sample although the flags do not
 
 
 def not_needed(reason: str, *names: str) -> str:
@@ -23,37 +28,25 @@ def unneeded_options(options: LoadOptions, assistant_model: str | None, device: 
         yield not_needed("there is no --assistant_model", "assistant_quantize")
 
 
-def unneeded_sampling(settings: Settings, spared: str | None = None) -> Iterator[str]:
-    if names := [name for name in unused_sampling(settings) if name != spared]:
+def unneeded_sampling(settings: Settings, used: Container[str] = ()) -> Iterator[str]:
+    if names := [name for name in unused_sampling(settings) if name not in used]:
         yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
 
 
-def unneeded(job: Job, device: str, runner: str, has_lines: bool) -> Iterator[str]:
-    yield from unneeded_options(job.options, job.assistant_model, device, runner)
-    settings = job.settings
-    if not has_lines:  # a line may sample although the flags do not
-        yield from unneeded_sampling(settings, spared="top_k" if job.search.penalty_alpha else None)
-    if job.search.flag or runner == "stock":
-        names = ["assistant_model"] * bool(job.assistant_model) + _given(
-            settings, "prompt_lookup", "num_assistant_tokens", "tree_size"
-        )
-        if names:
-            yield not_needed(f"{job.search.flag or 'the stock runner'} decodes without drafts", *names)
-    elif settings.num_assistant_tokens == 0:
-        if names := ["assistant_model"] * (job.assistant_model is not None) + _given(settings, "tree_size"):
-            yield not_needed("--num_assistant_tokens is 0", *names)
-    elif settings.num_assistant_tokens and not job.drafts:
-        yield not_needed("there is neither --assistant_model nor --prompt_lookup", "num_assistant_tokens")
+def unneeded_drafting(why_no_drafts: str | None, assistant_model: str | None, settings: Settings) -> Iterator[str]:
+    given = {"assistant_model": assistant_model}
+    given |= {name: getattr(settings, name) for name in ("prompt_lookup", "num_assistant_tokens", "tree_size")}
+    if why_no_drafts and (names := [name for name, value in given.items() if value]):
+        yield not_needed(why_no_drafts, *names)
 
 
-def hint(job: Job, device: str, runner: str, chat_model: bool, raw_texts: bool, quantized: bool) -> str | None:
-    ideas = []
-    if chat_model and raw_texts:
-        ideas.append("this is a chat model, which answers best with --use_chat_template")
-    if device == "cpu" and runner == "native" and job.options.quantize == "none" and not quantized:
-        ideas.append("on a CPU, --quantize int8 is faster")
-    return f"Hint: {'; '.join(ideas)}." if ideas else None
-
-
-def _given(settings: Settings, *names: str) -> list[str]:
-    return [name for name in names if getattr(settings, name) != getattr(Settings(), name)]
+def log_unneeded(
+    prepared: Prepared, assistant_model: str | None, settings: Settings, used: Container[str] = ()
+) -> None:
+    """`used` are settings of sampling that count although `settings` are greedy."""
+    for message in (
+        *unneeded_options(prepared.options, assistant_model, prepared.options.device, prepared.runner),
+        *unneeded_sampling(settings, used),
+        *unneeded_drafting(prepared.why_no_drafts, assistant_model, settings),
+    ):
+        logger.info("%s", message)

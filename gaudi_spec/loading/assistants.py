@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.errors import GaudiSpecError, UnsupportedError, require
-from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.host import launch
 from gaudi_spec.host.files import user_path
 from gaudi_spec.loading import candidates
@@ -52,17 +51,8 @@ AnyAssistant = PreparedAssistant | PreparedDrafter
 
 
 def assistant_for(choice: RunnerChoice, name: str, target: Checkpoint) -> AnyAssistant | None:
-    options = choice.options
     _check_ranks_assistant(name)  # on every rank, so that none waits for rank 0
-    require(options.runner != "stock", "--runner stock decodes without drafts. Drop it, or --assistant_model.")
-    if measuring(options.gaudi):
-        _log.warning("The assistant is not used: FP8 measurements are taken with plain decoding.")
-    elif choice.runner == "stock":
-        level = logging.DEBUG if name == "auto" else logging.WARNING  # chat's default, which nobody has asked for
-        _log.log(level, "The assistant is not used: the stock runner decodes without drafts.")
-    elif launch.is_leader():
-        return prepare_assistant(name, target, choice)
-    return None
+    return prepare_assistant(name, target, choice) if launch.is_leader() else None
 
 
 def _check_ranks_assistant(name: str | None) -> None:

@@ -1,15 +1,19 @@
-"""Which runners may take a model, best first. `options.device` is resolved already."""
+"""The one place that decides whether anything drafts, and which runners may take a model, best first.
+
+A command says only what it will ask, in a `Demand`. `options.device` is resolved already.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
+from gaudi_spec.gaudi.flags import stock_decodes_plainly
 from gaudi_spec.gaudi.quant_config import measuring
 from gaudi_spec.gaudi.software import uses_optimum
 from gaudi_spec.host import launch
-from gaudi_spec.loading.demand import Demand
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.config import check_shardable
 
@@ -18,6 +22,49 @@ if TYPE_CHECKING:
 
 _FASTEST = "the fastest on this device"
 _ASKED = "as asked"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What will be asked of an engine. The default is anything, as by `gaudi_spec.load`."""
+
+    settings: Settings | None = None  # None: each request brings its own
+    assisted: bool = False  # an assistant was named
+    lookup: bool | None = None  # where the settings leave it open; None: on if an assistant was named
+    search: str | None = None  # the flag that asks for one, such as by beams, which is beyond our loop
+    needs_loop: bool = False  # for more than the settings say, such as streaming, or each row's own settings
+    without_drafts: str | None = None  # for a job that cannot do without drafts: the way out, if it gets none
+
+    def why_no_drafts(self, options: LoadOptions, runner: str | None = None) -> str | None:
+        """None if something may draft. `runner` is the target's, once that is chosen."""
+        if self.search or "stock" in (options.runner, runner):
+            return f"{self.search or 'the stock runner'} decodes without drafts"
+        if (settings := self.settings) is None:
+            return None
+        if settings.num_assistant_tokens == 0:
+            return "--num_assistant_tokens is 0"
+        something = self.assisted or self._asks_for_lookup or settings.past_answers or settings.constraint
+        return None if something else "there is neither --assistant_model nor --prompt_lookup"
+
+    def why_no_assistant(self, options: LoadOptions, runner: str | None = None) -> str | None:
+        """Why one that was named is not loaded, if it is not."""
+        measures = "FP8 measurements are taken with plain decoding" if measuring(options.gaudi) else None
+        return measures or self.why_no_drafts(options, runner)
+
+    def looks_up(self, options: LoadOptions, runner: str) -> bool:
+        """Whether lookup drafts for a request that does not say. It does even if no assistant came of "auto"."""
+        return self._asks_for_lookup and not self.why_no_assistant(options, runner)
+
+    def suits_optimum(self, options: LoadOptions) -> bool:
+        """Whether optimum-habana's `generate` decodes on a card: nothing drafts, and it gets the settings right."""
+        if self.settings is None or self.needs_loop or options.runner != "auto":
+            return False
+        return bool(self.why_no_drafts(options)) and stock_decodes_plainly(self.settings)
+
+    @property
+    def _asks_for_lookup(self) -> bool:
+        stated = (self.settings.prompt_lookup if self.settings else None, self.lookup)
+        return next((one for one in stated if one is not None), self.assisted)
 
 
 @dataclass(frozen=True)
@@ -30,7 +77,12 @@ class Candidate:
 
 
 def for_target(checkpoint: Checkpoint, options: LoadOptions, demand: Demand) -> list[Candidate]:
-    options = replace(options, runner="stock") if demand.search else options
+    if demand.search:
+        require(
+            options.quantize == "none" and options.runner in ("auto", "stock"),
+            f"{demand.search} runs in the library's own generate. Drop --quantize and --runner.",
+        )
+        options = replace(options, runner="stock")
     ranks = launch.world_size()
     if checkpoint.exported_for:
         conflicts = {
@@ -52,10 +104,17 @@ def for_target(checkpoint: Checkpoint, options: LoadOptions, demand: Demand) -> 
         return [Candidate("torch", "as it can be sharded", sharded=True, way_out=way_out)]
     if reason := _why_stock(options, demand):
         require(options.quantize == "none", f"--quantize does not apply to the stock runner, chosen {reason}. Drop it.")
+        require(
+            not (demand.assisted and options.runner == "stock" and demand.settings is None),
+            "--runner stock decodes without drafts. Drop it, or --assistant_model.",
+        )
+        way_out = demand.without_drafts or ""
+        require(not way_out, f"The stock runner, chosen {reason}, decodes without drafts. {way_out}")
         in_our_loop = [] if demand.search or options.device == "hpu" else [Candidate("stock", reason)]
         return [*in_our_loop, Candidate("stock", reason, library=True)]
-    falls_back = options.runner == "auto" and options.quantize == "none"
-    return _drafting(options) + [Candidate("stock", "as no other runner takes it", library=True)] * falls_back
+    if options.runner != "auto" or options.quantize != "none" or demand.without_drafts:
+        return _drafting(options, demand.without_drafts or "")
+    return [*_drafting(options), Candidate("stock", "as no other runner takes it", library=True)]
 
 
 def for_assistant(options: LoadOptions, exported_for: str | None = None) -> list[Candidate]:
@@ -83,10 +142,10 @@ def for_model(options: LoadOptions, *, assistant: bool, sharded: bool, modified:
     return for_assistant(options) if assistant else _drafting(options)
 
 
-def _drafting(options: LoadOptions) -> list[Candidate]:
+def _drafting(options: LoadOptions, way_out: str = "") -> list[Candidate]:
     if options.runner != "auto":
         return [Candidate(options.runner, _ASKED, way_out="Try --runner auto.")]
-    return [Candidate(name, _FASTEST) for name in _on_device(options)]
+    return [Candidate(name, _FASTEST, way_out=way_out) for name in _on_device(options)]
 
 
 def _on_device(options: LoadOptions) -> tuple[str, ...]:

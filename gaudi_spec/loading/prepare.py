@@ -21,8 +21,8 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.choose import RunnerChoice, warn_of_threads
-from gaudi_spec.loading.demand import Demand
 from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.parallel.config import read_sharding
@@ -63,7 +63,7 @@ def _name(model: object) -> str:
 @importing()
 def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Demand = _ANYTHING) -> Prepared:
     """Read configs and tokenizers, and choose the runners."""
-    assistant = assistant if demand.settings is None or demand.drafts(options) else None
+    demand = replace(demand, assisted=assistant is not None)
     options = replace(options, device=prepare_environment(options))
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
     keep_recipes(options, model, assistant)
@@ -75,13 +75,16 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Dem
     prompts = _prompt_encoder(target, options)
     listed = candidates.for_target(target, options, demand)
     choice = RunnerChoice(listed, target.config, options).checked()
-    helper = None if assistant is None else assistant_for(choice, assistant, target)
+    why = demand.why_no_assistant(options, choice.runner)
+    helper = None if assistant is None or why else assistant_for(choice, assistant, target)
+    # The user's own flags need no warning, and nor does "auto", which is a chat's default.
+    if why and assistant not in (None, "auto") and not demand.why_no_drafts(options):
+        _log.warning("The assistant is not used: %s.", why)
     if launch.world_size() > 1:
         from gaudi_spec.parallel.group import join
 
         join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
-    asked = demand.settings.prompt_lookup if demand.settings and demand.drafts(options) else None
-    return Prepared(target, choice, prompts, options, helper, lookup=assistant is not None if asked is None else asked)
+    return Prepared(target, choice, prompts, options, helper, demand, demand.looks_up(options, choice.runner))
 
 
 @dataclass(frozen=True)
@@ -93,20 +96,17 @@ class Prepared:
     prompts: PromptEncoder
     options: LoadOptions
     assistant: AnyAssistant | None
-    lookup: bool = False  # drafts were asked for, so lookup is on even if no assistant came of it
-    without_drafts: str | None = None  # the way out, for a job that needs drafts and gets none
+    demand: Demand
+    lookup: bool  # for requests that leave it open
 
     @property
     def runner(self) -> str:
         """The one that `load` tries first."""
         return self.choice.runner
 
-    def drafting(self, way_out: str) -> Prepared:
-        """For a job that cannot do without drafts: the stock engine is refused now, and is no fall-back later."""
-        require(self.runner != "stock", f"Only the stock runner is left, {self.choice.reason}. {way_out}")
-        others = [one for one in self.choice.candidates if one.runner != "stock"]
-        others[-1] = replace(others[-1], way_out=others[-1].way_out or way_out)
-        return replace(self, choice=replace(self.choice, candidates=others), without_drafts=way_out)
+    @property
+    def why_no_drafts(self) -> str | None:
+        return self.demand.why_no_drafts(self.options, self.runner)
 
     def load(self) -> BaseEngine:
         from gaudi_spec.models.checkpoint import fetch_weights
@@ -128,7 +128,8 @@ class Prepared:
         if not chosen.candidates[0].library:
             runner = chosen.load(target)
             if why := getattr(runner, "why_no_drafts", None):
-                require(self.without_drafts is None, f"{target.name} gets no drafts: {why} {self.without_drafts}")
+                way_out = self.demand.without_drafts
+                require(way_out is None, f"{target.name} gets no drafts: {why} {way_out}")
                 level = logging.WARNING if helper else logging.INFO
                 _log.log(level, "%s is decoded without drafts: %s", target.name, why)
             drafter = helper.load(runner) if helper and runner.traits.drafts else None

@@ -17,7 +17,7 @@ from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.gaudi_options import STOCK_ONLY
 from gaudi_spec.host import launch
 from gaudi_spec.loading import choose
-from gaudi_spec.loading.demand import Demand
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.mixin import changes, habana, trained
 from gaudi_spec.mixin.call import GenerateCall
 from gaudi_spec.mixin.config import UndraftableError

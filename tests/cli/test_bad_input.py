@@ -53,7 +53,7 @@ def no_loading(monkeypatch):
         (["--num_return_sequences", 2], "add --do_sample"),
         (["--num_beams", 2, "--quantize", "int8"], "Drop --quantize"),
         (["--force_words", "a"], "needs --num_beams"),
-        (["--compare"], "--assistant_model or --prompt_lookup"),
+        (["--compare"], "--assistant_model nor --prompt_lookup"),
         (["--prompt", "a", "--prompt_file", "b"], "Keep one"),
         (["--prompt_file", "no-such-file.txt"], "Cannot read no-such-file.txt"),
         (["--model_revision", "v2"], "is a folder, which has no revisions"),

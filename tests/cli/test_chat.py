@@ -41,6 +41,8 @@ def test_with_no_flag_it_takes_the_template_int8_and_drafts_and_reuses_the_cache
 
 def test_flags_replace_the_defaults(chat, tiny_assistant):
     assert "unquantized weights, no drafts" in chat("", "--runner", "stock")[2]
+    err = chat("", "--assistant_model", tiny_assistant, "--num_assistant_tokens", 0)[2]
+    assert "no drafts" in err and "Not needed, since --num_assistant_tokens is 0: --assistant_model." in err
     err = chat("", "--quantize", "none", "--assistant_model", tiny_assistant)[2]
     assert f"unquantized weights, drafts from {tiny_assistant} and lookup" in err
 

@@ -4,7 +4,9 @@ import logging
 
 import pytest
 
+from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.general.backend import GeneralBackend
@@ -39,4 +41,23 @@ def test_a_runner_that_was_asked_for_binds_the_target_but_not_the_assistant(tiny
 def test_a_job_that_needs_drafts_does_not_fall_back_on_the_stock_engine(tiny_target, refusing):
     refusing(NativeBackend, TorchBackend, GeneralBackend)
     with pytest.raises(UnsupportedError, match="Drop --compare"):
-        prepare(tiny_target, None, LoadOptions(device="cpu")).drafting("Drop --compare.").load()
+        prepare(tiny_target, None, LoadOptions(device="cpu"), Demand(without_drafts="Drop --compare.")).load()
+
+
+@pytest.mark.parametrize(
+    ("assisted", "options", "demand", "drafters"),
+    [
+        (False, {}, Demand(), ""),
+        (True, {}, Demand(), "assistant lookup"),
+        (False, {}, Demand(lookup=True), "lookup"),
+        (True, {}, Demand(lookup=False), "assistant"),
+        (True, {}, Demand(Settings(prompt_lookup=False), lookup=True), "assistant"),
+        (False, {}, Demand(Settings(prompt_lookup=True)), "lookup"),
+        (True, {}, Demand(Settings(prompt_lookup=True, num_assistant_tokens=0)), ""),
+        (True, {}, Demand(Settings(), search="--num_beams"), ""),
+        (True, {"runner": "stock"}, Demand(Settings(), lookup=True), ""),
+    ],
+)
+def test_what_drafts(tiny_target, tiny_assistant, assisted, options, demand, drafters):
+    prepared = prepare(tiny_target, tiny_assistant if assisted else None, LoadOptions(device="cpu", **options), demand)
+    assert ["assistant"] * bool(prepared.assistant) + ["lookup"] * prepared.lookup == drafters.split()

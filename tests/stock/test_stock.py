@@ -8,7 +8,7 @@ import torch
 import gaudi_spec
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
-from gaudi_spec.loading.demand import Demand
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
 from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
@@ -19,7 +19,7 @@ PLAIN = Settings(max_new_tokens=12, ignore_eos=True)
 
 
 def searching(folder):
-    return prepare(folder, None, LoadOptions(device="cpu"), Demand(search=True)).load()
+    return prepare(folder, None, LoadOptions(device="cpu"), Demand(search="--num_beams")).load()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from transformers import cache_utils
 
 import gaudi_spec
 from gaudi_spec.errors import InputError
+from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Window
@@ -127,4 +128,4 @@ def test_a_model_that_cannot_be_rolled_back_decodes_plainly_and_says_so(tmp_path
     answer = engine.generate([5, 6] * 9, num_assistant_tokens=3, **PLAIN)
     assert (answer.token_ids, answer.drafted) == (greedy_reference(tiny_model("rwkv"), [5, 6] * 9, 8), 0)
     with pytest.raises(InputError, match=r"gets no drafts.*Drop --compare"):
-        prepare(folder, None, LoadOptions(device="cpu")).drafting("Drop --compare.").load()
+        prepare(folder, None, LoadOptions(device="cpu"), Demand(without_drafts="Drop --compare.")).load()
