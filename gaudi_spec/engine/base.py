@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing
 from typing import Any, Protocol, TypeVar, overload
 
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.decoding.settings import ROOM, Settings
-from gaudi_spec.engine.arguments import Tokenized, check_batch_size, make_requests, split_prompts, unfinished
+from gaudi_spec.engine.arguments import Made, Tokenized, check_batch_size, make_requests, split_prompts, unfinished
 from gaudi_spec.engine.prompts import Prompt, PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import TooLittleMemoryError, require
@@ -17,6 +17,7 @@ from gaudi_spec.errors import TooLittleMemoryError, require
 _log = logging.getLogger(__name__)
 
 Self = TypeVar("Self")
+Tokens = Generator[Token, None, None]  # closing it cancels the rest
 
 
 class Session(Protocol):
@@ -51,7 +52,7 @@ class BaseEngine(Protocol):
     def session(self, rows: int, capacity: int) -> AbstractContextManager[Session]:
         """For up to `rows` texts of `capacity` tokens at once. Nothing else decodes while it is open."""
 
-    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Tokens:
         """The committed tokens of all the requests, `batch_size` at a time."""
 
     def reserve(self, rows: int, capacity: int) -> None:
@@ -165,7 +166,14 @@ class BaseEngine(Protocol):
         """One prompt's tokens as they are committed. Closing the iterator cancels the rest."""
         prompts, _ = split_prompts(prompt)
         require(len(prompts) == 1, f"stream takes one prompt, not {len(prompts)}. Pass a list to generate.")
-        return self.run([make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)[0].request])
+        return self._stream(make_requests(self.prompts, prompts, settings, chat, system_prompt, changes)[0])
+
+    def _stream(self, made: Made) -> Iterator[Token]:
+        with closing(self.run([made.request])) as tokens:
+            for token in tokens:
+                if token.finish_reason:
+                    token.completion.error = token.completion.error or unfinished(token.completion, made.settings)
+                yield token
 
     def __enter__(self: Self) -> Self:
         return self

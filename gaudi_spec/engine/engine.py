@@ -16,7 +16,7 @@ from gaudi_spec.card.warm_up import warm_up_sampler
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
 from gaudi_spec.decoding.loop import Loop
 from gaudi_spec.decoding.planning.planner import Planner
-from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.decoding.request import Request
 from gaudi_spec.drafters.assistant import AssistantModel
 from gaudi_spec.drafters.block import BlockDrafter
 from gaudi_spec.drafters.bridge import choose_bridge
@@ -26,7 +26,7 @@ from gaudi_spec.drafters.lookup import PastAnswers, SuffixLookup
 from gaudi_spec.drafters.recycled import RecycledTokens
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.engine.arguments import check_batch_size
-from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.base import BaseEngine, Tokens
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError
@@ -87,7 +87,7 @@ class Engine(BaseEngine):
         runners = {"Target": self.target, "Assistant": self.assistant}
         return {role: runner.description for role, runner in runners.items() if runner}
 
-    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Tokens:
         """The committed tokens of all the requests, `batch_size` at a time. A finished row takes the next request.
 
         The caches grow to fit a list. An iterator is read as rows fall free, and needs `reserve` first.

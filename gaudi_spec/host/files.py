@@ -1,8 +1,9 @@
 """Where the package keeps files, and how it writes them."""
 
+import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -32,6 +33,16 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def file_sha256(path: Path, on_block: Callable[[int], object] = int) -> str:
+    """`on_block` is told each block's size. `hashlib.file_digest` needs Python 3.11, and tells no progress."""
+    state = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**23):
+            state.update(block)
+            on_block(len(block))
+    return state.hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -18,10 +18,10 @@ from typing import Any, BinaryIO
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import require
 from gaudi_spec.host.extras import require_extra
-from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.journal import encode_json
+from gaudi_spec.jobs.outcome import Generation
+from gaudi_spec.workloads.fields import as_text
 from gaudi_spec.workloads.prompt_set import InputRow, PromptSet
-from gaudi_spec.workloads.values import as_text
 
 logger = logging.getLogger(__name__)
 

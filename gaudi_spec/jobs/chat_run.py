@@ -7,9 +7,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.errors import InputError
@@ -94,7 +94,7 @@ def _read(prompt: str) -> str:
 
 def _answer(engine: BaseEngine, request: Request, context: int, interactive: bool) -> Completion:
     answer, thinking = Completion(request), False
-    stream = cast("Generator[Token, None, None]", engine.run([request]))
+    stream = engine.run([request])
     try:
         with closing(stream):
             token = next(stream)  # the prompt may be long, so until here Ctrl-C acts at once

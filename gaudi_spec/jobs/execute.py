@@ -10,6 +10,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+import transformers
+
 from gaudi_spec.decoding.settings import SAMPLING
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import require
@@ -21,8 +23,8 @@ from gaudi_spec.jobs.journal import RESUME, open_journal
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.resume import Recipe, date_in, instruction_set_of, make_recipe
 from gaudi_spec.jobs.run import JobRun
-from gaudi_spec.jobs.search import check_search, set_up_search
 from gaudi_spec.loading.prepare import Prepared, prepare
+from gaudi_spec.mixin.attach import adapt
 from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.stock.engine import StockEngine
 from gaudi_spec.workloads.prompt_set import PromptSet
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> None:
     """`earlier` is the run that this one resumes."""
-    check_search(job)
+    _check_search(job)
     _check_lines(job, rows)
     with ExitStack() as stack:
         stack.enter_context(instruction_set_of(earlier))
@@ -55,7 +57,7 @@ def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> N
         engine = stack.enter_context(_loaded(prepared))
         if job.search.flag:
             assert isinstance(engine, StockEngine)
-            set_up_search(engine, job, inputs)
+            _set_up_search(engine, job, inputs)
         outcome = run.run(engine)
         _report(job, rows, outcome, device, settings | {"runner": engine.runner_name})
         if outcome.interrupted:
@@ -148,3 +150,23 @@ def _report(job: Job, rows: PromptSet, outcome: Outcome, device: str, settings: 
         logger.warning("%s%s", report.closing_line(outcome, job), saved)
     elif job.from_file:
         logger.info("Answers: %d, with none cut and no errors.%s", outcome.endings["answer"], saved)
+
+
+def _check_search(job: Job) -> None:
+    flag = job.search.flag
+    require(
+        flag in (None, "--num_beams") or int(transformers.__version__.split(".")[0]) < 5,
+        f"{flag} needs a search that transformers 5 no longer has. Install transformers 4.55, or drop the flag.",
+    )
+
+
+def _set_up_search(engine: StockEngine, job: Job, inputs: JobInputs) -> None:
+    """Our loop does not serve a search, so the mixin passes it to its parent."""
+    search = job.search
+    adapt(engine.model)
+    if search.penalty_alpha:
+        engine.generate_kwargs["penalty_alpha"] = search.penalty_alpha
+    if search.force_words:
+        engine.generate_kwargs["force_words_ids"] = [list(inputs.word_ids(f" {word}")) for word in search.force_words]
+    engine.generate_kwargs["num_beams"] = search.num_beams
+    engine.generate_kwargs["num_return_sequences"] = job.num_return_sequences

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import GaudiSpecError, InputError, require
 from gaudi_spec.host.files import atomic_file
-from gaudi_spec.jobs.generation import Generation
+from gaudi_spec.jobs.outcome import Generation
 from gaudi_spec.jobs.resume import START_OVER, Recipe
 
 FORMAT_VERSION = 1

@@ -12,11 +12,10 @@ from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.engine.arguments import unfinished
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import InputError
-from gaudi_spec.jobs.generation import Generation, written
 from gaudi_spec.jobs.inputs import Input, JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
-from gaudi_spec.jobs.outcome import Ending, Outcome
+from gaudi_spec.jobs.outcome import Ending, Generation, Outcome, written
 from gaudi_spec.jobs.transcript import Transcript
 from gaudi_spec.workloads.rules import Rules
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.host.files import atomic_file, write_text
+from gaudi_spec.host.files import atomic_file, file_sha256, write_text
 from gaudi_spec.jobs.answer_table import check_format, write_table
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, encode_json, holds_run, writing
@@ -94,7 +93,7 @@ def write_all(job: Job, rows: PromptSet, outcome: Outcome, settings: Mapping[str
         with writing(path, way_out):
             with atomic_file(path) as file:
                 write(file)
-            digests = [*_written(folder), _digest(path)]
+            digests = [*_written(folder), file_sha256(path)]
             write_text(folder / WRITTEN, json.dumps({"format_version": FORMAT_VERSION, "sha256": digests}))
     return list(writers) or [folder / RESULTS]
 
@@ -119,18 +118,10 @@ def _opens_as_ours(path: Path) -> bool:
 
 
 def _was_written(path: Path, folder: Path) -> bool:
-    return path.is_file() and _digest(path) in _written(folder)
+    return path.is_file() and file_sha256(path) in _written(folder)
 
 
 def _written(folder: Path) -> list[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
         return list(json.loads((folder / WRITTEN).read_bytes())["sha256"])
     return []
-
-
-def _digest(path: Path) -> str:
-    state = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            state.update(block)
-    return state.hexdigest()

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gaudi_spec.host.files import atomic_file
-from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import encode_json, writing
-from gaudi_spec.jobs.outcome import Outcome
+from gaudi_spec.jobs.outcome import Generation, Outcome
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from gaudi_spec.decoding.settings import SAMPLING, Settings
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.host.files import user_path, write_text
+from gaudi_spec.host.files import file_sha256, user_path, write_text
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.options import LoadOptions
@@ -46,7 +45,6 @@ _TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "scheduler.bin")
 # How the native runner rounds int4 and quantized checkpoints. Raise it when a release gives them other values.
 # The order of the kernels' sums must stay as it is: at int8, a last bit soon changes the text.
 _ROUNDING = 2
-_BLOCK = 2**23
 _DAYS_SEARCHED = 3650
 
 
@@ -156,18 +154,15 @@ def _digests(path: Path, *more: Path) -> dict[str, str]:
     size = sum(file.stat().st_size for file in files)
     stopped = False
 
-    def digest(file: Path) -> str:
-        state = hashlib.sha256()
-        with file.open("rb") as stream:
-            while not stopped and (block := stream.read(_BLOCK)):
-                state.update(block)
-                bar.update(len(block))
-        return state.hexdigest()
+    def advance(count: int) -> None:
+        if stopped:
+            raise InterruptedError
+        bar.update(count)
 
     bar = progress_bar(description="Fingerprinting the model", total=size, unit="B", unit_scale=True)
     with bar, ThreadPoolExecutor() as pool:
         try:
-            return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
+            return dict(pool.map(lambda file: (file.name, file_sha256(file, advance)), files))
         finally:
             stopped = True  # or Ctrl-C would wait for every file
 
@@ -208,8 +203,7 @@ def _complete(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_effect(settings: Mapping[str, Any]) -> set[str]:
-    if "for_lines" in settings:  # a line may sample although the flags do not
-        return _SPEED | (_DRAFTING if settings["acceptance"] == "coupled" else set())
-    if Settings(do_sample=settings["do_sample"], temperature=settings["temperature"]).greedy:
+    greedy = Settings(do_sample=settings["do_sample"], temperature=settings["temperature"]).greedy
+    if greedy and "for_lines" not in settings:  # a line may sample although the flags do not
         return _SPEED | _DRAFTING | _SAMPLING | (set() if settings["penalty_alpha"] else {"top_k"})
     return _SPEED | (_DRAFTING if settings["acceptance"] == "coupled" else set())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from copy import copy
 from dataclasses import asdict
@@ -154,7 +154,7 @@ class JobRun:
                 on_token=lambda number, token: on_token(listed[number], token),
             )
         else:
-            with closing(cast("Generator[Token]", side.engine.run(requests, batch_size=self._batch_size))) as tokens:
+            with closing(side.engine.run(requests, batch_size=self._batch_size)) as tokens:
                 for token in tokens:
                     on_token(token.request, token)
 

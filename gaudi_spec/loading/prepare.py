@@ -5,25 +5,21 @@ torch is imported only inside the functions: Gaudi's environment variables must 
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
-from gaudi_spec.decoding.settings import SAMPLING, Settings
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.gaudi.detect import prepare_environment
 from gaudi_spec.gaudi.recipes import keep_recipes
 from gaudi_spec.host import launch
-from gaudi_spec.host.files import user_path
 from gaudi_spec.host.memory import importing
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.assistants import AnyAssistant, assistant_for
 from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.choose import RunnerChoice, warn_of_threads
-from gaudi_spec.models.config import max_context
 from gaudi_spec.options import LoadOptions, read_options
 from gaudi_spec.parallel.config import read_sharding
 
@@ -36,7 +32,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _ANYTHING = Demand()
-_NO_ADAPTER = "none"  # as --peft_model
 
 
 def load(model: str | os.PathLike[str], assistant: str | os.PathLike[str] | None = None, **options: Any) -> Engine:
@@ -68,11 +63,13 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Dem
     options = replace(options, bf16=read_sharding(options, launch.world_size()).bf16)
     keep_recipes(options, model, assistant)
 
+    from gaudi_spec.loading.target import open_target, prompt_encoder
+
     warn_of_threads(options)
-    target = _open_target(model, options)
+    target = open_target(model, options)
     if not target.exported_for:
         options = replace(options, peft_model=target.adapter.name if target.adapter else None)
-    prompts = _prompt_encoder(target, options)
+    prompts = prompt_encoder(target, options)
     listed = candidates.for_target(target, options, demand)
     choice = RunnerChoice(listed, target.config, options).checked()
     why = demand.why_no_assistant(options, choice.runner)
@@ -154,61 +151,3 @@ class Prepared:
         runner = self.choice.first(lambda chosen: chosen.load(target))
         drafter = group.jointly(lambda: helper.load(runner) if helper else None)
         return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
-
-
-def _open_target(name: str, options: LoadOptions) -> Checkpoint:
-    from gaudi_spec.models.adapter import open_adapter
-    from gaudi_spec.models.checkpoint import open_checkpoint
-
-    target = open_checkpoint(name, options, revision=options.revision)
-    if options.peft_model == _NO_ADAPTER and not user_path(_NO_ADAPTER).is_dir():
-        require(not target.adapter, f"{name} is an adapter. Give the model itself, or drop --peft_model {_NO_ADAPTER}.")
-        return target
-    if options.peft_model and not target.exported_for:
-        require(not target.adapter, f"{name} is an adapter already. Give the model itself, or drop --peft_model.")
-        return replace(target, adapter=open_adapter(options.peft_model, options.token))
-    require(
-        not target.has_stray_adapter or target.adapter,
-        f"{name} holds an adapter beside its weights, and nothing says whether they include it. To apply it, add "
-        f"--peft_model {name}. If it is merged into them already, add --peft_model {_NO_ADAPTER}.",
-    )
-    return target
-
-
-def _prompt_encoder(target: Checkpoint, options: LoadOptions) -> PromptEncoder:
-    from gaudi_spec.loading.chat_template import read_template
-    from gaudi_spec.models.checkpoint import load_generation_config, load_tokenizer
-
-    tokenizer, config = load_tokenizer(target, options), target.config.get_text_config()
-    if options.chat_template is not None:
-        tokenizer.chat_template = read_template(options.chat_template)
-    limit = max_context(config)
-    require(
-        (options.max_context or limit) <= limit,
-        f"--max_context {options.max_context} is more than the {limit} tokens that {target.name} can read. Lower it.",
-    )
-    ends = load_generation_config(target).eos_token_id
-    ends = tokenizer.eos_token_id if ends is None else ends
-    ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
-    ends = [token for token in ends if token != -1]  # some configs' way of saying that there is none
-    if target.tokenizer_folder != target.path and tokenizer.eos_token_id not in (None, *ends):
-        ends = [*ends, tokenizer.eos_token_id]  # the adapter has learned to end with its own tokenizer's
-    vocab_size = (target.adapter and target.adapter.vocab_size) or getattr(config, "vocab_size", None)
-    context, sampling = options.max_context or limit, _sampling_defaults(target)
-    return PromptEncoder(tokenizer, context, tuple(ends), vocab_size, options.parse_special_tokens, sampling)
-
-
-def _sampling_defaults(target: Checkpoint) -> dict[str, float]:
-    """Those that generation_config.json states. In transformers 4 its class has a top_k of 50 of its own."""
-    file = target.folder_of("generation_config.json") / "generation_config.json"
-    if not file.is_file() or (target.gguf and file.parent == target.path):
-        return {}
-    stated = json.loads(file.read_bytes().strip() or "{}")
-    sampling = {name: stated[name] for name in SAMPLING if stated.get(name) is not None}
-    if sampling.get("top_k") == -1:  # vLLM's way to turn it off
-        del sampling["top_k"]
-    try:
-        Settings(**sampling)
-    except InputError as error:
-        raise InputError(f"In the generation_config.json of {target.name}, {error} Mend or remove it.") from None
-    return sampling

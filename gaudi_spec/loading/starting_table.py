@@ -59,7 +59,7 @@ def _learn(engine: Engine) -> Table:
     requests = [prompts.request(ids, settings, sample=at) for at, ids in enumerate(islice(cycle(texts), _TOKENS // 50))]
     deadline = time.monotonic() + _SECONDS
     try:
-        with closing(writer.run(requests, batch_size=_ROWS)) as tokens:  # type: ignore[type-var]
+        with closing(writer.run(requests, batch_size=_ROWS)) as tokens:
             for _ in progress_bar(islice(tokens, _TOKENS), description="Writing", total=_TOKENS, unit="token"):
                 if time.monotonic() > deadline:
                     break

@@ -9,9 +9,8 @@ import torch
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.models.checkpoint import Checkpoint
-from gaudi_spec.models.config import caps_attention
 from gaudi_spec.options import LoadOptions
-from gaudi_spec.runners.torch.weights import read_model, use_threads
+from gaudi_spec.runners.general.backend import read_own_class
 from gaudi_spec.stock.batch import StockLibrary
 from gaudi_spec.stock.engine import StockEngine
 
@@ -21,9 +20,7 @@ def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -
         from gaudi_spec.gaudi.stock import load_library
 
         return StockEngine(load_library(checkpoint, options), prompts)
-    use_threads(options)
-    eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
-    model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
+    model = read_own_class(checkpoint, options)
     try:  # a config that makes no sense ends up here, since every other runner has refused it
         with torch.no_grad():
             model(input_ids=torch.tensor([[1, 2]]), use_cache=False)

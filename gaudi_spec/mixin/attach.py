@@ -12,8 +12,7 @@ from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.mixin import habana
 from gaudi_spec.mixin.generate import AssistedGenerationMixin
-from gaudi_spec.mixin.loaded import LoadedSource, require_assistant, require_causal
-from gaudi_spec.mixin.source import Source
+from gaudi_spec.mixin.source import LoadedSource, Source, require_assistant, require_causal
 from gaudi_spec.options import LoadOptions, read_options
 
 Model = TypeVar("Model")

@@ -65,6 +65,13 @@ class Checkpoint:
         return self.folder_of("tokenizer.json", "tokenizer.model", "vocab.json")
 
     @property
+    def generation_config_file(self) -> Path | None:
+        """None too for an empty one, and for one that only shares a GGUF file's folder."""
+        file = self.folder_of("generation_config.json") / "generation_config.json"
+        usable = file.is_file() and file.read_bytes().strip() and not (self.gguf and file.parent == self.path)
+        return file if usable else None
+
+    @property
     def has_stray_adapter(self) -> bool:
         """transformers would apply an adapter that lies beside the weights, though it may be merged into them."""
         return not (self.gguf or self.exported_for) and (self.path / ADAPTER_CONFIG).is_file()
@@ -290,12 +297,10 @@ def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
 
 
 def load_generation_config(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.folder_of("generation_config.json")
-    file = folder / "generation_config.json"
-    if not (file.is_file() and file.read_bytes().strip()) or (checkpoint.gguf and folder == checkpoint.path):
+    if (file := checkpoint.generation_config_file) is None:
         return transformers.GenerationConfig.from_model_config(checkpoint.wrapper or checkpoint.config)
     try:
-        return transformers.GenerationConfig.from_pretrained(folder)
+        return transformers.GenerationConfig.from_pretrained(file.parent)
     except Exception as error:
         raise InputError(
             f"Cannot read the generation_config.json of {checkpoint.name}: {first_line(error)} Mend or remove it."
@@ -313,7 +318,7 @@ def _shards(checkpoint: Checkpoint, name: str) -> list[str]:
     if not index.is_file() or (checkpoint.path / name).is_file():
         return [name]
     try:
-        names = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if names and not any(Path(shard).is_absolute() or ".." in Path(shard).parts for shard in names):
             return names
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

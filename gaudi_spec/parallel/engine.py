@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.decoding.request import Request
+from gaudi_spec.engine.base import Tokens
 from gaudi_spec.engine.engine import Engine
 from gaudi_spec.errors import require
 from gaudi_spec.host import launch
@@ -24,7 +25,7 @@ class ShardedEngine(Engine):
         """Every rank returns the answer to rank 0's arguments."""
         return self.together(partial(super().generate, *args, **kwargs))
 
-    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Tokens:
         """Tokens come on rank 0. On the others the iterator is empty, and ends when rank 0's does."""
         if not launch.is_leader():
             self.target.serve()

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain, groupby, islice
 
-from gaudi_spec.decoding.request import Request, Token
+from gaudi_spec.decoding.request import NO_TOKEN, Completion, Request, Token
 from gaudi_spec.engine.arguments import check_batch_size
-from gaudi_spec.engine.base import BaseEngine
+from gaudi_spec.engine.base import BaseEngine, Tokens
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.statistics import Statistics
-from gaudi_spec.errors import GaudiSpecError
+from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.stock.batch import StockBatch, StockLibrary
-from gaudi_spec.stock.session import Steps, StockSession
 
 _log = logging.getLogger(__name__)
+Steps = Generator[list[Token], None, None]
 
 
 class StockEngine(BaseEngine):
@@ -43,7 +43,7 @@ class StockEngine(BaseEngine):
     def descriptions(self) -> dict[str, str]:
         return {"Target": f"{str(self.model.dtype).removeprefix('torch.')}, the library's generate, without drafts"}
 
-    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Iterator[Token]:
+    def run(self, requests: Iterable[Request], *, batch_size: int = 1) -> Tokens:
         batch_size = check_batch_size(batch_size)
         if batch_size > 1 and not self._library.takes_batches:
             _log.info("The library may change this family's answers in a batch, so prompts are decoded one at a time.")
@@ -100,3 +100,40 @@ def _batches(requests: Iterable[Request], size: int) -> Iterator[Sequence[Reques
     for _, alike in groupby(requests, key=lambda request: request.settings):
         while batch := list(islice(alike, size)):
             yield batch
+
+
+class StockSession:
+    """Requests are decoded one after another."""
+
+    def __init__(self, start: Callable[[Request], Steps]) -> None:
+        self._start = start
+        self._requests: dict[Request, Steps | None] = {}  # in order of arrival; None while one waits
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    def submit(self, request: Request) -> None:
+        self._requests[request] = None
+
+    def cancel(self, request: Request | None = None) -> None:
+        for dropped in [other for other in self._requests if request in (None, other)]:
+            if steps := self._requests.pop(dropped):
+                steps.close()
+
+    def advance(self) -> list[Token]:
+        tokens = []
+        for request in list(self._requests)[:1]:
+            step = self._step(request)
+            tokens += step
+            if any(token.finish_reason for token in step):
+                self.cancel(request)
+        return tokens
+
+    def _step(self, request: Request) -> list[Token]:
+        try:
+            steps = self._requests[request] = self._requests[request] or self._start(request)
+            return next(steps)
+        except InputError as refusal:  # of this request's settings, which must not end the others
+            completion = Completion(request, finish_reason="error", error=str(refusal))
+            return [Token(completion, NO_TOKEN, "", "target", "error")]

@@ -12,8 +12,8 @@ from typing import Any
 
 from gaudi_spec.apis.batch import BatchLine
 from gaudi_spec.errors import InputError, require
-from gaudi_spec.workloads.scratch import scratch_file, writing_scratch
-from gaudi_spec.workloads.values import as_text
+from gaudi_spec.workloads.fields import as_text
+from gaudi_spec.workloads.text_file import scratch_file, writing_scratch
 
 Prompt = str | list[dict[str, Any]]  # a text, or chat messages
 

@@ -13,12 +13,11 @@ from gaudi_spec.apis.batch import ENVELOPES, BatchLine, split_line
 from gaudi_spec.chat.messages import join_parts
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
-from gaudi_spec.workloads.layout import FieldLayout, find_layout, may_belong
+from gaudi_spec.workloads.fields import FieldLayout, as_text, find_layout, may_belong
 from gaudi_spec.workloads.messages import Message, alternating, is_conversation, is_texts, read_messages
 from gaudi_spec.workloads.prompt_set import InputRow, Prompt
 from gaudi_spec.workloads.rules import Rules
 from gaudi_spec.workloads.template import Template
-from gaudi_spec.workloads.values import as_text
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TextIO
 
 from gaudi_spec.errors import InputError, require
 from gaudi_spec.workloads import fields
-from gaudi_spec.workloads.layout import find_layout
+from gaudi_spec.workloads.fields import find_layout
 from gaudi_spec.workloads.messages import is_conversation
 from gaudi_spec.workloads.text_file import MAX_RECORD, lines
 

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text: compression, size and encoding."""
+"""From a file's bytes to its text: compression, size and encoding, and the copy that lets it be read again."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import json
 import logging
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TextIO
 
-from gaudi_spec.errors import InputError, require
+from gaudi_spec.errors import GaudiSpecError, InputError, require
 from gaudi_spec.host.files import user_path
-from gaudi_spec.workloads.scratch import scratch_file, writing_scratch
 
 logger = logging.getLogger(__name__)
 
@@ -139,3 +139,25 @@ def _check_text(text: TextIO, name: str, encoding: str) -> None:
     except UnicodeError:  # the wide encodings have faults that cannot be escaped
         raise InputError(f"{name} is not valid {encoding}. {_NAME_IT}") from None
     text.seek(0)
+
+
+@contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    with writing_scratch():
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - closed below
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # closing would repeat a write that has failed, and hide its message
+            file.close()
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GaudiSpecError(
+            f"Cannot keep a copy of the prompts in {tempfile.tempdir or 'a temporary folder'}: {error.strerror}. "
+            "Make room, or set TMPDIR to another folder."
+        ) from None

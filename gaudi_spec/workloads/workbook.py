@@ -15,9 +15,9 @@ from typing import IO, Any
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.workloads import fields
+from gaudi_spec.workloads.fields import as_text
 from gaudi_spec.workloads.table import ROWS_SEARCHED, Cells, Header, header_among, refuse_headless, under_header
 from gaudi_spec.workloads.text_file import check_size
-from gaudi_spec.workloads.values import as_text
 
 logger = logging.getLogger(__name__)
 

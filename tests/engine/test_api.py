@@ -101,6 +101,7 @@ def test_an_answer_has_room_by_default_and_cut_json_is_an_error(engine):
     schema = {"type": "object", "properties": {"a": {"type": "string", "minLength": 200}}, "required": ["a"]}
     cut = engine.generate("Hi", json_schema=schema, max_new_tokens=9)
     assert cut.finish_reason == "length" and "JSON was cut after 9 tokens" in cut.error
+    assert list(engine.stream("Hi", json_schema=schema, max_new_tokens=9))[-1].completion.error == cut.error
     assert engine.generate("Hi", json_schema={"const": 1}).error is None
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from gaudi_spec import Statistics
 from gaudi_spec.errors import InputError
-from gaudi_spec.jobs.generation import Generation
 from gaudi_spec.jobs.journal import GENERATIONS, SETTINGS, open_journal
+from gaudi_spec.jobs.outcome import Generation
 from gaudi_spec.jobs.resume import Recipe
 from tests.support.fuzz import spoiled
 

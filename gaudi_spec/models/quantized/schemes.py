@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gaudi_spec.models.quantized.matrix import Matrix, Stack, unpack
-from gaudi_spec.models.quantized.scaled import FP4, Scaled, powers_of_two, spread
+from gaudi_spec.models.quantized.matrix import FP4, Matrix, Scaled, Stack, powers_of_two, spread, unpack
 
 FP8_METHODS = ("fp8", "fbgemm_fp8", "modelopt")
 METHODS = ("gptq", "awq", "compressed-tensors", *FP8_METHODS)

@@ -28,10 +28,7 @@ class GeneralBackend(Backend):
     def load(
         self, checkpoint: Checkpoint, options: LoadOptions, quantize: str, *, assistant: bool = False
     ) -> GeneralRunner:
-        use_threads(options)
-        eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
-        model = read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)
-        return self.from_model(model, options, quantize, assistant=assistant)
+        return self.from_model(read_own_class(checkpoint, options), options, quantize, assistant=assistant)
 
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> GeneralRunner:
         """The runner shares the model's weights."""
@@ -42,3 +39,10 @@ class GeneralBackend(Backend):
         if assistant and runner.why_no_drafts:
             raise UnsupportedError(f"it cannot take drafts back: {runner.why_no_drafts}")
         return runner
+
+
+def read_own_class(checkpoint: Checkpoint, options: LoadOptions) -> Any:
+    """The model as transformers runs it on a CPU."""
+    use_threads(options)
+    eager = caps_attention(checkpoint.config.get_text_config()) and not options.attn_implementation
+    return read_model(checkpoint, options, attn_implementation="eager" if eager else options.attn_implementation)

@@ -17,7 +17,7 @@ from gaudi_spec.errors import InputError
 from gaudi_spec.models.checkpoint import open_checkpoint
 from gaudi_spec.models.gguf.reader import read as read_file
 from gaudi_spec.models.gguf.tokenizer import Vocabulary
-from gaudi_spec.models.quantized.scaled import FP4
+from gaudi_spec.models.quantized.matrix import FP4
 from gaudi_spec.models.tensors import ExpandedTensors
 from gaudi_spec.options import LoadOptions
 from tests.runners.native.rig import build, load, load_expanded, read, reference, relative_error, scaling, text
