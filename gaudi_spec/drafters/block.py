@@ -1,4 +1,4 @@
-"""Drafts a whole round in one pass of a trained network: DFlash, DSpark and DFlash2."""
+"""Drafts a whole round in one pass of a trained network: DFlash, DSpark, DFlash2 and PARD."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -27,7 +27,8 @@ class BlockDrafter(TrainedDrafter):
         self._heads = BlockHeads(spec, runner.host_heads, runner.token_ids)
         self._estimates = spec.confidence_head and not runner.queue
         self._most = min(spec.most_drafts, MAX_DRAFTS)
-        # A block's positions see each other, so its size depends on neither the drafts that are wanted nor other rows.
+        # Where a block's positions see each other, it does not shrink with the drafts that are wanted.
+        self._causal = not any(sight.both_ways for sight in spec.sights)
         self._usual = self._most if runner.traits.accelerator else min(self._most, _CPU_BLOCK - (not spec.from_anchor))
 
     def room(self, row: Row) -> int:
@@ -60,4 +61,5 @@ class BlockDrafter(TrainedDrafter):
         return drafts
 
     def _size(self, row: Row) -> int:
-        return min(max(self._usual, row.settings.num_assistant_tokens or 0), self._most)
+        asked = row.settings.num_assistant_tokens or 0
+        return min(asked if asked and self._causal else max(self._usual, asked), self._most)

@@ -18,7 +18,8 @@ class TrainedDrafter(AssistantModel):
     reads_paths = False  # a node is read with its parent's output
 
     def __init__(self, runner: TrainedRunner) -> None:
-        super().__init__(runner, runner.vocab_size, partial(SameIds, vocab_size=runner.vocab_size))
+        size = runner.vocab_size
+        super().__init__(runner, size, partial(SameIds, vocab_size=size), runner.spec.longest_text)
         self.prefill_share = runner.prefill_bytes / runner.step_bytes
 
     def backlog(self, row: Row) -> int:

@@ -12,7 +12,7 @@ from gaudi_spec.host.files import user_path
 from gaudi_spec.loading import candidates
 from gaudi_spec.loading.backends import find_backend
 from gaudi_spec.loading.choose import RunnerChoice
-from gaudi_spec.loading.siblings import find_drafter, find_sibling
+from gaudi_spec.loading.siblings import find_drafter, find_pard, find_sibling
 from gaudi_spec.loading.trained import PreparedDrafter, prepare_drafter, prepare_mtp, why_no_mtp
 from gaudi_spec.options import LoadOptions
 
@@ -75,6 +75,7 @@ def prepare_assistant(name: str, target: Checkpoint, choice: RunnerChoice) -> An
         None if why_no_mtp(target) else "mtp": "the target's own layer",
         **beside,
         find_drafter(target.name, target.from_hub): "a drafter that was trained for the target",
+        find_pard(target.name): "a sibling of the target that drafts a block a step",
         find_sibling(target.name): "a small sibling of the target",
     }
     for found, what in known.items():

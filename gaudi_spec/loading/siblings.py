@@ -1,6 +1,7 @@
 """The assistants that `--assistant_model auto` knows: published drafters, and small siblings that draft well."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 
 # A drafter fits only the weights that it was trained for, so its pattern takes the target's whole name.
@@ -13,6 +14,16 @@ _DRAFTERS = (
     (r"(gemma-4-(?:E2B|E4B|12B|26B-A4B|31B)-it)", r"google/\1-assistant"),
 )
 _PUBLISHERS = ("qwen", "openai", "meta-llama", "google", "unsloth")  # the last has copies
+
+# PARD serves a family's chat models, fine-tunes too. PARD-2 is left to be named: it was trained on short texts, and
+# cannot read an excerpt of a long one.
+_PARD = (
+    (r"Llama-3(?:\.[13])?-(?:8|70|405)B-Instruct", "amd/PARD-Llama-3.2-1B"),
+    (r"Llama-4-(?:Scout|Maverick)-17B-\d+E-Instruct", "amd/PARD-Llama-4-1B"),
+    (r"Qwen2\.5-(?:7|14|32|72)B-Instruct", "amd/PARD-Qwen2.5-0.5B"),
+    (r"Qwen3-(?:4|8|14|32|235)B(?!-Base)", "amd/PARD-Qwen3-0.6B"),
+    (r"DeepSeek-R1-Distill-Qwen-(?:14|32)B", "amd/PARD-DeepSeek-R1-Distill-Qwen-1.5B"),
+)
 
 # A pattern for the target's name, and its assistant, which takes the pattern's groups. Targets that are less than
 # about six times their sibling's size are left out, since it would cost more than it saves.
@@ -37,9 +48,15 @@ def find_drafter(target: str, from_hub: bool = False) -> str | None:
     return next((match.expand(drafter) for match, drafter in matches if match), None)
 
 
+def find_pard(target: str) -> str | None:
+    return _search(_PARD, target)
+
+
 def find_sibling(target: str) -> str | None:
+    return _search(_SIBLINGS, target)
+
+
+def _search(table: Iterable[tuple[str, str]], target: str) -> str | None:
     """By the last part of a Hub name or a folder, so that copies and most fine-tunes are known too."""
-    for pattern, sibling in _SIBLINGS:
-        if match := re.search(rf"\b{pattern}\b", PurePath(target).name):
-            return match.expand(sibling)
-    return None
+    matches = ((re.search(rf"\b{pattern}\b", PurePath(target).name), found) for pattern, found in table)
+    return next((match.expand(found) for match, found in matches if match), None)

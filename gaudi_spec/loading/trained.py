@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.loading.choose import RunnerChoice
+from gaudi_spec.options import LoadOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +47,11 @@ class PreparedDrafter:
     def fetch(self) -> PreparedDrafter:
         from gaudi_spec.models.checkpoint import fetch_weights
 
-        return self if self.tensors else replace(self, checkpoint=fetch_weights(self.checkpoint, self.choice.options))
+        if self.tensors:
+            return self
+        fetched = fetch_weights(self.checkpoint, self.choice.options)
+        files = (*fetched.weight_files, *side_files(self.spec, fetched, self.choice.options))
+        return replace(self, checkpoint=replace(fetched, weight_files=files))
 
     def load(self, target: Runner) -> TrainedRunner | None:
         from gaudi_spec.models.checkpoint import fetch_weights, open_drafter_weights, open_weights
@@ -72,19 +78,36 @@ class PreparedDrafter:
 
 
 def prepare_drafter(checkpoint: Checkpoint, target: Checkpoint, choice: RunnerChoice) -> PreparedDrafter | None:
-    """None if the checkpoint is no trained drafter."""
+    """None if the checkpoint is to be an ordinary assistant."""
     from gaudi_spec.models.checkpoint import stored_config
-    from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
+    from gaudi_spec.models.trained.dialects import is_trained_drafter, is_trained_to_draft, read_drafter
 
     stored, tensors, text = stored_config(checkpoint), None, target.config.get_text_config()
     if checkpoint.weight_files:
         from gaudi_spec.models.gguf.drafter import read_gguf_drafter
 
         stored, tensors = read_gguf_drafter(checkpoint.weight_files, text.vocab_size) or ({}, None)
-    if not is_trained_drafter(stored):
+    if not is_trained_to_draft(stored):
         return None
-    spec = read_drafter(checkpoint.name, stored, text)
-    return PreparedDrafter(checkpoint.name, checkpoint, target, spec, choice, tensors=tensors).checked()
+    try:
+        spec = read_drafter(checkpoint.name, stored, text)
+        return PreparedDrafter(checkpoint.name, checkpoint, target, spec, choice, tensors=tensors).checked()
+    except InputError as error:
+        if is_trained_drafter(stored):
+            raise
+        _log.warning("%s drafts a token a step, as an ordinary assistant: %s", checkpoint.name, error)
+        return None
+
+
+def side_files(spec: DrafterSpec, checkpoint: Checkpoint, options: LoadOptions) -> list[Path]:
+    from gaudi_spec.models.hub import fetch_file
+
+    if not (file := spec.side_file):
+        return []
+    name, folder = checkpoint.name, checkpoint.path
+    found = (folder / file).is_file() or (checkpoint.from_hub and fetch_file(name, folder, file, options.token))
+    require(found, f"{name} lacks {file}, with which it reads the target's states. Download or copy that too.")
+    return [folder / file]
 
 
 def why_no_mtp(target: Checkpoint) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,16 @@ import transformers
 
 from gaudi_spec.errors import InputError, UnsupportedError, require
 from gaudi_spec.loading.backends import find_backend
-from gaudi_spec.loading.trained import why_no_mtp
-from gaudi_spec.models.checkpoint import fetch_weights, open_checkpoint
+from gaudi_spec.loading.trained import side_files, why_no_mtp
+from gaudi_spec.models.checkpoint import fetch_weights, locate, open_checkpoint
 from gaudi_spec.models.tensors import StoredTensors
-from gaudi_spec.models.trained.dialects import MTP_FAMILIES, built_in_mtp, is_trained_drafter, read_drafter
+from gaudi_spec.models.trained.dialects import (
+    MTP_FAMILIES,
+    built_in_mtp,
+    is_trained_drafter,
+    is_trained_to_draft,
+    read_drafter,
+)
 from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import MTP_PREFIX, DrafterTensors
 from gaudi_spec.options import LoadOptions
@@ -52,15 +59,21 @@ def wanted_drafter(model: Any, assistant: Any, config: Any) -> WantedDrafter | N
             raise UnsupportedError(f"use_mtp for a {text.model_type} model")
         return WantedDrafter(lambda options: _read_mtp(model, options))
     trained, name = is_drafter(assistant), type(assistant).__name__
+    if not trained and is_trained_to_draft(getattr(getattr(assistant, "config", None), "__dict__", {})):
+        with suppress(InputError):  # one that does not fit is an ordinary assistant
+            trained = bool(read_drafter(name, assistant.config.to_dict(), text))
     if getattr(config, "speculation_type", None):
         require(
             trained and read_drafter(name, assistant.config.to_dict(), text).most_drafts,
             "speculation_type='dflash' needs a DFlash drafter as assistant_model. Pass one, or drop the argument.",
         )
 
-    def read(_: LoadOptions) -> tuple[DrafterSpec, DrafterTensors]:
+    def read(options: LoadOptions) -> tuple[DrafterSpec, DrafterTensors]:
         spec = read_drafter(name, assistant.config.to_dict(), text)
-        return spec, DrafterTensors(name, spec, {key: one.cpu() for key, one in assistant.state_dict().items()})
+        tensors = {key: one.cpu() for key, one in assistant.state_dict().items()}
+        if spec.side_file:  # transformers has not loaded it
+            tensors |= StoredTensors(side_files(spec, locate(assistant.name_or_path, options), options))
+        return spec, DrafterTensors(name, spec, tensors)
 
     return WantedDrafter(read) if trained else None
 

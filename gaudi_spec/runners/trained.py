@@ -28,8 +28,8 @@ class TrainedRunner(Runner):
     same rows, and the target is reserved first.
 
     Windows are those of an assistant: the text's tokens at the text's slots. The token at slot s is read together with
-    the feature of its parent, and the token at slot 0, which has none, is skipped. The text's last token and drafts may
-    want logits. They cover the target's vocabulary, with -inf for the tokens that were not scored.
+    the feature of its parent, and the token at slot 0, which has none, is skipped, except by PARD. The text's last
+    token and drafts may want logits. They cover the target's vocabulary, with -inf for the tokens that were not scored.
 
     A drafter that drafts a token a step then writes its own output over the feature of slot s. That is where its
     children look for it, in a later step, and the target has yet to read that slot. The `kept` of a window of drafts is

@@ -12,7 +12,7 @@ import gaudi_spec
 from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.models.config import rope_type
-from gaudi_spec.models.trained.dialects import is_trained_drafter, read_drafter
+from gaudi_spec.models.trained.dialects import is_trained_to_draft, read_drafter
 from gaudi_spec.runners.native.trained.kinds import KINDS
 from gaudi_spec.runners.torch.trained.layers import Layer, Rope
 from tests.support.drafters import LAYER, rewrite
@@ -102,12 +102,14 @@ def test_a_spoiled_config_is_refused_in_one_line_or_both_runners_can_build_its_l
     junk = [None, -1, 0, 3, 2.5, 10**12, float("nan"), True, "", "8", [], [0.5], ["a"], {}, {"type": "new"}]
     second = {"architectures": ["DFlash2DraftModel"], "conv_group_size": 16, "output_multiplier": 2}
     sound = [EAGLE | {"eagle_config": {IDS: [1, 2, 3]}, "rope_scaling": YARN}, DFLASH, DFLASH | second]
+    pard = {"model_type": "qwen2", "vocab_size": 320, "pard_token": 7, "pard2": True, "pard2_target_layers": [-1, -8]}
+    sound.append(_SIZES | pard | {"num_hidden_layers": 2, "pard2_target_dim": 2 * _SIZES["hidden_size"]})
     for _ in range(600):
         stored = copy.deepcopy(dice.choice(sound))
         places = [(some, key) for some in (stored, *stored.values()) if isinstance(some, dict) for key in some]
         some, key = dice.choice(places)
         some[key] = dice.choice(junk)
-        if not is_trained_drafter(stored):
+        if not is_trained_to_draft(stored):
             continue
         try:
             spec = read(stored)

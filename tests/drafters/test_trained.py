@@ -26,6 +26,7 @@ from tests.support import drafters, speculators_cases
 
 # Dialects, traps and decoding settings are handled before any runner, so the slower one takes one case of each network.
 ON_TORCH = ["mtp-moe", "dflash-muse", "gemma4", "eagle3-norms-before", "eagle3.1", "dflash", "dspark", "dflash2"]
+ON_TORCH += ["pard", "pard2"]
 NEW_TOKENS = 14
 _SHARED = random.Random(0).choices(range(8, 300), k=70)  # longer than a chunk
 PROMPTS = [[*_SHARED, 11, 12, 13], [*_SHARED[:66], 20], [30, *_SHARED[1:17]], [5]]
@@ -219,6 +220,7 @@ TRAPS = [
     ("dflash-muse", "causal block", _sights(both_ways=False)),
     ("dflash-muse", "rows off by one", _flipped("from_anchor")),
     ("dflash-muse", "no window", _spec(lambda spec: {"sights": (Sight(both_ways=True),) * 2})),
+    ("pard2", "taps in rising order", _spec(lambda spec: {"taps": spec.taps[::-1]})),
     ("eagle3", "taps a layer early", _EARLIER_TAPS),
     ("eagle3", "d2t taken for ids", _tensors("d2t", lambda offsets: offsets - torch.arange(len(offsets)))),
     ("eagle3", "normed output fed back", _flipped("norm_output")),
@@ -244,7 +246,7 @@ def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plan
 
 @pytest.mark.parametrize(
     ("name", "runner"),
-    [_in_its_environment(name, "native") for name in ("mtp", "dflash-muse", "gemma4", "eagle3", "dspark")]
+    [_in_its_environment(name, "native") for name in ("mtp", "dflash-muse", "gemma4", "eagle3", "dspark", "pard2")]
     + [("dflash-muse", "torch")],
 )
 def test_the_text_is_that_of_the_target_alone(name, runner, case_named):

@@ -21,9 +21,11 @@ from gaudi_spec.errors import InputError
 from gaudi_spec.loading import siblings
 from gaudi_spec.loading.assistants import prepare_assistant
 from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.models.trained import dialects
 from gaudi_spec.models.trained.shortlist import COMMON, shortlist
 from gaudi_spec.options import LoadOptions
 from tests.support.drafters import muse, rewrite
+from tests.support.tiny import tiny_checkpoint
 
 FIXED = {"num_assistant_tokens": 3, "max_new_tokens": 40, "ignore_eos": True, "prompt_lookup": False}
 
@@ -113,6 +115,56 @@ def test_a_known_drafter_is_only_for_the_very_target():
     assert siblings.find_drafter("/models/gemma-4-E2B-it/") == "google/gemma-4-E2B-it-assistant"
     assert siblings.find_drafter("someone/Qwen3-4B", from_hub=True) is None
     assert siblings.find_drafter("Qwen/Qwen3-4B-Base") is None
+
+
+@pytest.mark.parametrize(
+    ("target", "found"),
+    [
+        ("meta-llama/Llama-3.3-70B-Instruct", "amd/PARD-Llama-3.2-1B"),
+        ("/models/Meta-Llama-3-8B-Instruct-tuned/", "amd/PARD-Llama-3.2-1B"),
+        ("Qwen/Qwen3-32B", "amd/PARD-Qwen3-0.6B"),
+        ("Qwen/Qwen3-14B-Base", None),
+        ("meta-llama/Llama-3.1-8B", None),
+    ],
+)
+def test_pard_is_known_for_a_familys_chat_models(target, found):
+    assert siblings.find_pard(target) == found
+
+
+def test_auto_prefers_pard_to_a_sibling(case_named, tiny_assistant, monkeypatch):
+    case = case_named("pard")
+    monkeypatch.setattr(siblings, "_PARD", [("target", case.assistant)])
+    monkeypatch.setattr(siblings, "_SIBLINGS", [("target", tiny_assistant)])
+    assert gaudi_spec.load(case.target, "auto").assistant.description == "PARD, int8"
+
+
+def test_pard_stays_an_ordinary_model_where_it_cannot_draft_blocks(case_named, tmp_path, caplog):
+    case = case_named("pard")
+    assert len(gaudi_spec.load(case.assistant).generate([9, 10], **FIXED).token_ids) == 40
+    other = tiny_checkpoint(tmp_path, vocab_size=1000)
+    for target, runner, why in ((case.target, "general", "cannot run PARD"), (other, "native", "a vocabulary of 384")):
+        assert "PARD" not in gaudi_spec.load(target, case.assistant, runner=runner).assistant.description
+        assert re.search(f"as an ordinary assistant.*{why}", caplog.text)
+
+
+def test_pard2_needs_its_projection_only_beside_a_target_of_its_size(case_named, tiny_target, tmp_path):
+    case = case_named("pard2")
+    drafter = shutil.copytree(case.assistant, tmp_path / "drafter", ignore=shutil.ignore_patterns("*.bin"))
+    with pytest.raises(InputError, match=r"lacks warp_model\.bin"):
+        gaudi_spec.load(case.target, drafter)
+    engine = gaudi_spec.load(tiny_target, drafter)
+    assert engine.assistant.spec.taps == () and engine.generate([9, 10], **FIXED).drafted
+
+
+@torch.no_grad()
+def test_pard_reads_an_excerpt_of_a_text_that_is_longer_than_it_was_trained_on(case_named, monkeypatch):
+    case, seen, append = case_named("pard"), [], HostChain.append
+    monkeypatch.setattr(dialects, "_PARD_TEXT", 60)
+    monkeypatch.setattr(HostChain, "append", lambda *args: (seen.append(args[3].copy()), append(*args)))
+    prompt = list(range(10, 110))
+    gaudi_spec.load(case.target, case.assistant, assistant_quantize="none").generate(prompt, **FIXED)
+    first = gaudi_spec.load(case.target).generate(prompt, max_new_tokens=1).token_ids
+    np.testing.assert_allclose(seen[:3], case.oracle(prompt[:20] + prompt[-9:] + first, [0] * 3), atol=2e-3)
 
 
 def test_the_shortlist_takes_in_the_texts_tokens_and_gives_way_where_it_keeps_missing():

@@ -18,13 +18,15 @@ def _loaded(name, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(case.target)
     if name == "mtp":
         return case, model, {"use_mtp": True}
-    if name == "gemma4":
+    if name in ("gemma4", "pard2"):
         return case, model, {"assistant_model": transformers.AutoModelForCausalLM.from_pretrained(case.assistant)}
     assistant = transformers.MuseGlimmerAssistantModel.from_pretrained(case.assistant)
     return case, model, {"assistant_model": assistant, "speculation_type": "dflash"}
 
 
-@pytest.mark.parametrize(("name", "runner"), [("mtp", "native"), ("gemma4", "native"), ("dflash-muse", "torch")])
+@pytest.mark.parametrize(
+    ("name", "runner"), [("mtp", "native"), ("gemma4", "native"), ("dflash-muse", "torch"), ("pard2", "native")]
+)
 def test_they_give_the_drafts_of_load_and_the_models_own_text(name, runner, tmp_path):
     case, model, arguments = _loaded(name, tmp_path)
     expected = model.generate(**INPUTS)

@@ -26,7 +26,7 @@ def decode(rank, target, drafters):
 
 def test_two_cards_draft_as_one_cpu_does(tmp_path):
     target, config = tiny_checkpoint(tmp_path / "target"), tiny_model().config
-    drafters = [random_drafter(tmp_path / kind, kind, config, taps=(1, 2)) for kind in ("eagle3", "dflash")]
+    drafters = [random_drafter(tmp_path / kind, kind, config, taps=(1, 2)) for kind in ("eagle3", "dflash", "pard")]
     first, second = results_of(on_two_ranks(tmp_path, decode, str(target), drafters))
     for drafter, (got, drafts), (others, _) in zip(drafters, first, second, strict=True):
         expected, theirs = drafts_of(gaudi_spec.load(target, drafter, runner="torch"), PROMPTS, batch_size=2)

@@ -165,6 +165,32 @@ def gemma4(folder, family="gemma4-e2b", ordered=True):
     return Case(target, str(folder / "drafter"), oracle)
 
 
+def pard(folder, family="llama", taps=None, bias=False, **config):
+    """Saved as AMD's trainer saves it. The oracle is one plain pass over the text and the masks."""
+    model, target = qwen3_target(folder)
+    drafter = randomize(tiny_model(family, hidden_size=32, **config))
+    drafter.config.pard_token = MASK
+    if taps:
+        keys = {"pard2": True, "pard2_target_layers": taps, "pard2_target_dim": 64 * len(taps), "pard2_scale": 0.3}
+        drafter.config.update(keys | {"pard2_proj_bias": bias})
+    drafter.save_pretrained(folder / "drafter")
+    tiny_tokenizer().save_pretrained(folder / "drafter")
+    if taps:
+        warp = randomize(torch.nn.ModuleDict({"target_proj": torch.nn.Linear(64 * len(taps), 32, bias)}))
+        torch.save(warp.state_dict(), folder / "drafter/warp_model.bin")
+
+    def oracle(ids, drafts):
+        embedded = drafter.model.embed_tokens(torch.tensor(ids + [MASK] * (len(drafts) - 1)))
+        if taps:
+            states = torch.cat([hidden_states(model, ids[:-1])[index][0] for index in taps], -1)
+            shifted = torch.cat([0 * states[:1], states, states[-1:].expand(len(drafts) - 1, -1)])
+            embedded = embedded + 0.3 * warp["target_proj"](shifted)
+        logits = drafter(inputs_embeds=embedded[None], use_cache=False).logits[0, -len(drafts) :]
+        return torch.nn.functional.pad(logits, (0, VOCAB_SIZE - logits.shape[1]))
+
+    return Case(target, str(folder / "drafter"), oracle)
+
+
 CASES = {
     "mtp": mtp,
     "mtp-moe": lambda folder: mtp(folder, "qwen3_5_moe"),
@@ -172,4 +198,7 @@ CASES = {
     "dflash-muse-long-block": lambda folder: muse(folder, block_size=16, tie_word_embeddings=True),
     "gemma4": gemma4,
     "gemma4-dense-head": lambda folder: gemma4(folder, "gemma4-dense", ordered=False),
+    "pard": lambda folder: pard(folder, "qwen2", tie_word_embeddings=True, vocab_size=VOCAB_SIZE + 64),
+    "pard2": lambda folder: pard(folder, taps=[-1, -4, -8], bias=True),
+    "pard2-qwen3": lambda folder: pard(folder, "qwen3", taps=[-1, -2], tie_word_embeddings=True),
 }

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from gaudi_spec.drafters.assistant import AssistantModel
 
-KINDS = ("eagle3", "dflash", "dspark", "dflash2")
+KINDS = ("eagle3", "dflash", "dspark", "dflash2", "pard", "pard2")
 _HEADS, _HEAD, _INNER, _RANK = 2, 8, 24, 6
 
 
@@ -30,6 +30,11 @@ def random_drafter(folder, kind, target, taps=(0, 1), block_size=5, draft_vocab_
     own |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     modules = {f"layers.0.{name}": shape for name, shape in own.items()}
     modules |= {"fc": (hidden, len(taps) * hidden), "norm": (hidden,), "layers.0." * eagle + "hidden_norm": (hidden,)}
+    if kind.startswith("pard"):
+        del modules["hidden_norm"]
+        modules["embed_tokens"], draft_vocab_size, rows = (vocabulary, hidden), None, vocabulary
+        config = layer | {"pard_token": 7, "tie_word_embeddings": True, "pard2": kind == "pard2"}
+        config |= {"pard2_target_layers": taps, "pard2_target_dim": len(taps) * hidden, "pard2_scale": 0.5}
     modules |= {"lm_head": (rows, hidden)} if draft_vocab_size else {}
     shapes = {f"{name}.weight": shape for name, shape in modules.items()}
     if kind == "dspark":
@@ -46,6 +51,8 @@ def random_drafter(folder, kind, target, taps=(0, 1), block_size=5, draft_vocab_
     tensors = {name: 0.3 * torch.randn(shape, generator=dice) + (len(shape) == 1) for name, shape in shapes.items()}
     tensors |= {"d2t": torch.arange(rows) // 2} if rows < vocabulary else {}
     folder.mkdir(parents=True, exist_ok=True)
+    if kind.startswith("pard"):
+        torch.save({"target_proj.weight": tensors.pop("fc.weight")}, folder / "warp_model.bin")
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)

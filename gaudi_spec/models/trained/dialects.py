@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,17 +21,27 @@ from gaudi_spec.models.trained.spec import (
     Eagle3,
     Gemma4Assistant,
     Mtp,
+    Pard,
     Sight,
 )
+
+_log = logging.getLogger(__name__)
 
 MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _MUSE = "muse_glimmer_assistant"
 _MAX_BLOCK = 64
+_PADDING = 512  # rows, by which the tables of one tokenizer differ among a family's sizes
+_PARD_TEXT = 2048  # tokens; twice the longest text in AMD's recipes for training it
 _CHOOSE = "Choose a drafter that was trained for this target, or auto."
 
 
 def is_trained_drafter(stored: Keys) -> bool:
-    """`stored` is a config.json."""
+    """Whether a config.json is that of a drafter, and of no model that could answer by itself."""
+    return _reader(stored) not in (None, _pard)
+
+
+def is_trained_to_draft(stored: Keys) -> bool:
+    """Whether it is for `read_drafter`. It may be an ordinary model too."""
     return _reader(stored) is not None
 
 
@@ -66,6 +77,8 @@ def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
     if kind := stored.get("speculators_model_type"):
         known = {"eagle3": _eagle3, "mtp": _mtp, "dflash": _dflash, "dspark": _dflash, "dflash2": _dflash}
         return known.get(str(kind), _unknown)
+    if stored.get("pard_token") is not None:
+        return _pard
     family, architecture = stored.get("model_type"), str(stored.get("architectures")).lower()
     if family in ("gemma4_assistant", "gemma4_unified_assistant"):
         return _gemma4
@@ -113,8 +126,7 @@ def _eagle3(keys: Keys, target: Any) -> Eagle3:
         config=config,
         taps=taps,
         sights=tuple(Sight(window, anchored=speculators) for window in _windows(keys, config)),
-        **{key: flag(keys, key) for key in flags},
-        **_sizes(keys, config),
+        **_sizes(keys, config) | {key: flag(keys, key) for key in flags},
     )
 
 
@@ -171,6 +183,44 @@ def _dflash(keys: Keys, target: Any) -> DFlash:
     require(0 < spec.most_drafts < _MAX_BLOCK, f"its block_size is {spec.block_size}. Mend its config.json.")
     require(0 <= spec.mask_token < config.vocab_size, f"its mask token {spec.mask_token} is outside the vocabulary.")
     return spec
+
+
+def _pard(keys: Keys, target: Any) -> Pard:
+    family, rows = keys["model_type"], whole(keys, "vocab_size")
+    require(
+        family in ("llama", "qwen2", "qwen3") and not flag(keys, "use_sliding_window"),
+        "PARD is read only for Llama, Qwen2 and Qwen3 layers with full attention.",
+    )
+    vocabulary = target.vocab_size if abs(rows - target.vocab_size) < _PADDING else rows
+    config = layer_config({**keys, "vocab_size": vocabulary}, family)
+    mask, taps = whole(keys, "pard_token", least=0), _pard2_taps(keys, target)
+    require(mask < min(rows, config.vocab_size), f"its pard_token {mask} is outside the vocabulary.")
+    return Pard(
+        config=config,
+        taps=taps,
+        sights=(Sight(),) * config.num_hidden_layers,
+        target_hidden=target.hidden_size,
+        draft_vocab_size=config.vocab_size,
+        tied=flag(keys, "tie_word_embeddings"),
+        stored_vocab_size=rows,
+        longest_text=None if taps else _PARD_TEXT,
+        side_file="warp_model.bin" if taps else None,
+        block_size=16,
+        mask_token=mask,
+        from_anchor=True,
+        feature_scale=positive(keys, "pard2_scale", 0.02),
+    )
+
+
+def _pard2_taps(keys: Keys, target: Any) -> tuple[int, ...]:
+    """They index transformers' `hidden_states`. It is trained to do without them too, for targets of another size."""
+    if not (flag(keys, "pard2") or keys.get("spd_type") == "pard2"):
+        return ()
+    ids, states = _layer_ids(keys["pard2_target_layers"], least=-(1 << 30)), target.num_hidden_layers + 1
+    if len(ids) * target.hidden_size != whole(keys, "pard2_target_dim") or not -states <= min(ids) <= max(ids) < states:
+        _log.info("This PARD-2 was trained beside a target of another size, so it drafts from the tokens alone.")
+        return ()
+    return tuple(FINAL if index % states == states - 1 else index % states for index in ids)
 
 
 def _gemma4(keys: Keys, target: Any) -> Gemma4Assistant:
@@ -243,19 +293,19 @@ def _sizes(keys: Keys, config: Any) -> dict[str, Any]:
 
 
 def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
-    layers = target.num_hidden_layers
+    layers, deepest = target.num_hidden_layers, max(spec.taps, default=0)
     # In TorchSpec's and AngelSpec's configs, `num_target_layers` counts the taps.
     stated = whole(
         keys, "target_num_hidden_layers" if "target_num_hidden_layers" in keys else "num_target_layers", 0, 0
     )
-    stated = 0 if stated == len(spec.taps) < max(spec.taps) else stated
+    stated = 0 if stated == len(spec.taps) < deepest else stated
     sizes = {
         "a hidden size of {}": (spec.target_hidden, target.hidden_size),
         "a vocabulary of {}": (spec.config.vocab_size, target.vocab_size),
         "{} layers": (stated or layers, layers),
     }
-    if not stated and max(spec.taps) > layers:
-        sizes["at least {} layers"] = (max(spec.taps), layers)
+    if not stated and deepest > layers:
+        sizes["at least {} layers"] = (deepest, layers)
     differences = [f"{what.format(made)} (not {has})" for what, (made, has) in sizes.items() if made != has]
     trained_for = keys.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
     require(
@@ -263,4 +313,4 @@ def _require_match(spec: DrafterSpec, keys: Keys, target: Any) -> None:
         f"it was made for {trained_for or 'a model'} with {', '.join(differences)}. {_CHOOSE}",
     )
     require(spec.draft_vocab_size <= target.vocab_size, "its draft_vocab_size is more than the target's vocabulary.")
-    require(max(spec.taps) <= layers, f"it reads the states entering layer {max(spec.taps)} of {layers}.")
+    require(deepest <= layers, f"it reads the states entering layer {deepest} of {layers}.")

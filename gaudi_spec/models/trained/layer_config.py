@@ -1,4 +1,4 @@
-"""The config of an EAGLE-3 or DFlash drafter's layers, checked, since each runner builds them from its numbers."""
+"""The config of a drafter's Llama or Qwen layers, checked, since each runner builds them from its numbers."""
 
 from __future__ import annotations
 

@@ -38,6 +38,10 @@ class DrafterSpec:
     draft_vocab_size: int  # the rows of its output layer. If they are fewer than the vocabulary, `d2t` names them
     interleaved_rope: bool = False  # as it is stored; `DrafterTensors` reorders the channels, so runners need not know
     clusters: int = 0  # `masked_embedding` sorts the vocabulary into so many, of one size; 0 for none
+    tied: bool = False  # its own embedding is its output layer too
+    stored_vocab_size: int = 0  # the rows of its tables, if those are padded otherwise than the target's
+    longest_text: int | None = None  # of a longer one it reads an excerpt. Features would not follow that
+    side_file: str | None = None  # it holds `fc`, beside the usual weight files
 
     @property
     def feature_size(self) -> int:
@@ -162,3 +166,16 @@ class DFlash(BlockSpec):
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     convolution: BlockConvolution | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pard(BlockSpec):
+    """An ordinary causal model, which reads the text and then the masks. With no `taps`, that is all.
+
+    PARD-2 adds f[t-1] to the embedding of x[t], f[n-1] to those of the masks, and the feature of zeros to that of x[0].
+    """
+
+    kind = "PARD"
+    usual_acceptance = 0.75
+
+    feature_scale: float = 1.0  # after `fc`

@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 MTP_PREFIX = "mtp."
 _RENAMED = (
     (r"^(model|mtp)\.", ""),
+    (r"^target_proj\.", "fc."),
     (r"^midlayer\.", "layers.0."),
     (r"^encoder\.fc\.", "fc."),
     (r"^encoder\.output_norm_enc\.", "hidden_norm."),
@@ -31,6 +32,7 @@ _RENAMED = (
 _FOR_TRAINING = re.compile(r"t2d|verifier_.*|.*\.inv_freq")
 _TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.\w+")
 _SCALES = re.compile(r"_scale_inv$|(?<=weight)_scale$")
+_TABLES = ("embed_tokens.weight", "lm_head.weight")
 _ORDERING = "masked_embedding.token_ordering"
 
 
@@ -46,12 +48,14 @@ class DrafterTensors(RenamedTensors):
         names = {_uniform(key): key for key in stored if key.startswith(prefix)}
         self._names = {key: stored for key, stored in names.items() if not _FOR_TRAINING.fullmatch(key)}
         if head := self._names.pop(spec.head_name, None):
-            self._names.setdefault("lm_head.weight", head)
+            self._names.setdefault("embed_tokens.weight" if spec.tied else "lm_head.weight", head)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self._stored[self._names[name]]
         if self._spec.interleaved_rope and _TURNED.fullmatch(name):  # each head's even channels, then its odd ones
             return tensor.unflatten(0, (-1, self._spec.config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        if name in _TABLES and len(tensor) == self._spec.stored_vocab_size != self._spec.config.vocab_size:
+            return torch.nn.functional.pad(tensor, (0, 0, 0, self._spec.config.vocab_size - len(tensor)))
         return tensor
 
     def expanded(self, name: str) -> torch.Tensor:
@@ -68,7 +72,7 @@ class DrafterTensors(RenamedTensors):
     def drop_copies(self, target: Mapping[str, torch.Tensor]) -> None:
         """Trainers often save the target's embedding and output layer too. Without them, runners use the target's."""
         embedding, head = (next(filter(kind.search, target), None) for kind in (EMBEDDING, HEAD))
-        for own, theirs in (("embed_tokens.weight", embedding), ("lm_head.weight", head or embedding)):
+        for own, theirs in () if self._spec.tied else zip(_TABLES, (embedding, head or embedding), strict=True):
             if own in self and theirs and torch.equal(self[own], target[theirs].to(self[own].dtype)):
                 del self._names[own]
 

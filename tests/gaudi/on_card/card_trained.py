@@ -34,7 +34,7 @@ def with_optimum(*kinds):
     return [pytest.param(kind, marks=pytest.mark.gaudi_env) for kind in kinds]
 
 
-@pytest.mark.parametrize("kind", [*with_optimum("eagle3", "dflash"), "dflash2", "mtp-moe", "gemma4"])
+@pytest.mark.parametrize("kind", [*with_optimum("eagle3", "dflash", "pard"), "dflash2", "pard2", "mtp-moe", "gemma4"])
 def test_drafts_are_a_cpus_and_stay_on_the_card(pair, kind, no_warm_up):
     names = pair(kind)
     with load(*names) as engine:
@@ -49,7 +49,7 @@ def test_drafts_are_a_cpus_and_stay_on_the_card(pair, kind, no_warm_up):
         for counts in spent:
             assert (counts["uploads"], counts["blocking_uploads"], counts["read_backs"]) == (2, 0, 1)
             assert (counts["operations"], counts["sorted"], counts["graphs"]) == (0, 0, 0)
-            assert counts["launches"] <= targets + (2 if kind.startswith("d") else 8)
+            assert counts["launches"] <= targets + (2 if kind.startswith(("d", "p")) else 8)
 
 
 def test_no_graph_is_made_after_warm_up(pair):
@@ -84,7 +84,7 @@ def test_many_rows_get_shorter_blocks(pair, no_warm_up):
     assert max(len(draft) for draft in drafts.values()) == 3
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+@pytest.mark.parametrize("kind", ["eagle3", "dspark", "pard2"])
 def test_the_same_modules_compile(pair, kind, no_warm_up, monkeypatch):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
     monkeypatch.setattr(habana_frameworks, "lazy", False)

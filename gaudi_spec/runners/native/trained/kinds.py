@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp
+from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp, Pard
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import MAX_TOKENS, Activation, Combine, Kind
 from gaudi_spec.runners.native.architecture import Architecture, Attention
@@ -19,6 +19,7 @@ from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.feed_forward import feed_forward
 from gaudi_spec.runners.native.mixers import mix
 from gaudi_spec.runners.native.plan import record_layer
+from gaudi_spec.runners.native.program import Program, Token
 from gaudi_spec.runners.native.recorder import Buffer, View
 from gaudi_spec.runners.native.tensors import Part
 from gaudi_spec.runners.native.trained.recorder import DrafterRecorder
@@ -193,9 +194,50 @@ def _convolved(
     convolve(1, after, plan.residual, Combine.ADD)
 
 
+class NativePard(NativeDrafter):
+    """Its tokens stay at their own slots, where no plan could recall their features. So those are handed in."""
+
+    spec: Pard
+
+    def draft_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> Blocks:
+        self._check_blocks(windows, drafts)
+        masked = [
+            window._replace(tokens=window.tokens + [self.spec.mask_token] * (count - 1), wanted=count, drafts=count - 1)
+            for window, count in zip(windows, drafts, strict=True)
+        ]
+        hidden = np.zeros((len(windows), max(drafts), self._output.width), np.float32)
+        with self._reading(windows):
+            hidden[np.arange(max(drafts)) < np.array(drafts)[:, None]] = self._read(masked)
+            return Blocks(self._score(windows, hidden), torch.from_numpy(hidden))
+
+    def _record_feature(self, plan: DrafterRecorder, taps: Buffer) -> None:
+        plan.keep(plan.fc(taps, scale=self.spec.feature_scale))
+        bias = plan.tensors.read(plan.vector("fc.bias", plan.feature.width)) if plan.tensors.has("fc.bias") else None
+        self._first_feature = 0 if bias is None else self.spec.feature_scale * bias.numpy()
+
+    def _record_body(self, plan: DrafterRecorder) -> None:
+        plan.embed(plan.residual, combine=Combine.ADD if self.spec.taps else Combine.SET)
+        for index in range(len(plan.model.layers)):
+            record_layer(plan, index, plan.residual)
+        plan.norm("norm", plan.residual, plan.output)
+
+    def _tokens(self, window: Window) -> Iterator[tuple[bool, Token]]:
+        for slot, token in enumerate(window.tokens, window.start):
+            yield slot >= window.end - window.wanted, (token, window.row, slot, slot, 0, min(slot, window.kept - 1))
+
+    def _replay(self, program: Program, tokens: Sequence[Token], wanted: int) -> None:
+        if self.spec.taps:
+            features = self.target.features(self.spec.feature_size)
+            inputs = program.vectors(Buffer("residual", self.spec.feature_size))
+            for at, (_, row, *_, anchor) in enumerate(tokens):
+                inputs[at] = features[row, anchor - 1] if anchor else self._first_feature
+        super()._replay(program, tokens, wanted)
+
+
 KINDS: dict[type[DrafterSpec], type[NativeDrafter]] = {
     Mtp: NativeMtp,
     Eagle3: NativeEagle3,
     Gemma4Assistant: NativeGemma4,
     DFlash: NativeDFlash,
+    Pard: NativePard,
 }

@@ -7,10 +7,9 @@ from typing import Any
 from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.runners.native.abi import Kind
 from gaudi_spec.runners.native.architecture import Architecture
-from gaudi_spec.runners.native.caches import Features
 from gaudi_spec.runners.native.recorder import Buffer, Recorder, View
 from gaudi_spec.runners.native.tensors import Part, Tensors, Weight
-from gaudi_spec.runners.native.trained.target import Loan
+from gaudi_spec.runners.native.trained.target import Loan, features_cache
 
 
 class DrafterRecorder(Recorder):
@@ -19,7 +18,7 @@ class DrafterRecorder(Recorder):
         self.spec, self.target = spec, target
         self.residual, self.output = Buffer("residual", model.hidden), Buffer("output", model.hidden)
         self.feature = Buffer("feature", spec.feature_size)
-        self.features = Features("features", spec.feature_size)  # the target's cache of them
+        self.features = features_cache(spec.feature_size)
 
     def embed(self, out: Buffer, **numbers: Any) -> Buffer:
         table = self._table("embed_tokens.weight", (self.target.model.vocab_size, out.width), self.target.embedding)
@@ -27,7 +26,8 @@ class DrafterRecorder(Recorder):
         return out
 
     def score(self, **numbers: Any) -> None:
-        head = self._table("lm_head.weight", (self.spec.draft_vocab_size, self.model.hidden), self.target.head)
+        name = "embed_tokens.weight" if self.spec.tied else "lm_head.weight"
+        head = self._table(name, (self.spec.draft_vocab_size, self.model.hidden), self.target.head)
         self.matmul(head, None, self.output, Buffer("scores", head.outputs), **numbers)
 
     def fc(self, taps: Buffer, **numbers: Any) -> Buffer:

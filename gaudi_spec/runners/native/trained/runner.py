@@ -60,7 +60,9 @@ class NativeDrafter(TrainedRunner):
             part(plan := DrafterRecorder(model, stored, quantize, spec, loan))
             return plan.operations
 
-        keeping = record(lambda plan: self._record_feature(plan, taps_buffer(loan.model, spec.taps)))
+        keeping = (
+            record(lambda plan: self._record_feature(plan, taps_buffer(loan.model, spec.taps))) if spec.taps else []
+        )
         self._plans = plans = {part: record(record_part) for part, record_part in self._parts().items()}
         attending = (operation for operation in plans["body"] if operation.kind == Kind.ATTEND)
         for operation, sight in zip(attending, spec.sights, strict=True):

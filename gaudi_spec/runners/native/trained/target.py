@@ -7,9 +7,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from gaudi_spec.models.trained.spec import FINAL
+from gaudi_spec.runners.checkpoints import LIVE
 from gaudi_spec.runners.native.abi import Format, Kind
 from gaudi_spec.runners.native.architecture import Architecture
+from gaudi_spec.runners.native.caches import Features
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.packing import Layout, Packed
 from gaudi_spec.runners.native.program import Program
@@ -30,6 +34,10 @@ class Loan(NamedTuple):
     threads: int
 
 
+def features_cache(size: int) -> Features:
+    return Features("features", size)
+
+
 def taps_buffer(model: Architecture, taps: Sequence[int]) -> Buffer:
     return Buffer("taps", len(taps) * model.hidden)
 
@@ -42,7 +50,7 @@ class TappedRunner(NativeRunner):
     ) -> None:
         """`keeping` goes from `taps_buffer` to the cache of features. Its weights are among the drafter's, `packed`."""
         self._own_layout, self._drafters = Layout(base._plan), (layout, packed)
-        plan = _with_taps(base._plan, base._model, taps, keeping)
+        plan = _with_taps(base._plan, base._model, taps, keeping) if taps else base._plan
         super().__init__(base._model, plan, base._packed, base._library, base._quantize, base._threads)
 
     @staticmethod
@@ -55,6 +63,10 @@ class TappedRunner(NativeRunner):
     def memory(self) -> Rows:
         """Each `reserve` makes it anew."""
         return self._rows
+
+    def features(self, size: int) -> np.ndarray:
+        """[rows, slots, size]: the memory itself."""
+        return self._rows.memory[features_cache(size)][LIVE].view(np.float32).reshape(self.rows, -1, size)
 
     def bind(self, plan: list[Operation], own: Sequence[Rows]) -> Program:
         """A plan of the drafter's, which may use this runner's weights and caches beside its `own`."""

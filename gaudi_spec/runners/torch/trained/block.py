@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gaudi_spec.models.trained.block_heads import BlockHeads
-from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, Sight
+from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, Pard, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Window
+from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.shapes import NARROW, Shape, Shapes
+from gaudi_spec.runners.torch.taped_step import pack
 from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
-from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes
+from gaudi_spec.runners.torch.trained.shapes import BlockShapes
+from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
+
+
+class BlockStep(DrafterStep):
+    def shapes(self, usual: Shapes) -> BlockShapes:
+        return BlockShapes(usual, min(self.spec.most_drafts, MAX_DRAFTS))
+
+    def plan(self, windows: Sequence[Window], shape: Shape, drafts: Sequence[int] = ()) -> Pass:
+        windows = [window._replace(wanted=int(shape.picks > 1)) for window in windows]
+        drafts = drafts or [shape.picks // shape.batch] * len(windows)
+        return Pass(windows, shape.picks, pack(windows, shape, drafts, idle=1), shape)
+
+    def plan_blocks(
+        self, windows: Sequence[Window], drafts: Sequence[int], shapes: BlockShapes, shape: Shape
+    ) -> tuple[Pass, int]:
+        if shape.width > NARROW or max(drafts) > MAX_DRAFTS:
+            raise ValueError(f"cannot draft a block of {drafts} after a window of {shape.width}")
+        shape = shapes.with_block(shape, max(drafts))
+        stride = shape.picks // shape.batch
+        return self.plan(windows, shape, [min(own, stride) for own in drafts]), stride
 
 
 class Convolution(nn.Module):
@@ -37,7 +62,7 @@ def _convolve(states: Tensor, kernels: Tensor | None, side: int) -> Tensor:
     return (torch.stack(earlier, dim=2) * kernels[:, :, side]).sum(2)
 
 
-class BlockLayer(Layer):
+class DFlashLayer(Layer):
     def __init__(self, spec: DFlash) -> None:
         hidden, form = spec.config.hidden_size, spec.convolution
         super().__init__(spec.config, hidden)
@@ -55,7 +80,7 @@ class BlockLayer(Layer):
         return hidden + _convolve(self.mlp(_convolve(normed, kernels, 0)), kernels, 1)
 
 
-class BlockStep(DrafterStep):
+class DFlashStep(BlockStep):
     """Slot s holds the keys and values of position s - 1. The block's own are never stored."""
 
     spec: DFlash
@@ -63,7 +88,7 @@ class BlockStep(DrafterStep):
     def __init__(self, spec: DFlash, tensors: DrafterTensors, target: Borrowed) -> None:
         super().__init__(spec, tensors, target)
         config, hidden = spec.config, spec.config.hidden_size
-        self.layers: Any = nn.ModuleList(BlockLayer(spec) for _ in spec.sights)
+        self.layers: Any = nn.ModuleList(DFlashLayer(spec) for _ in spec.sights)
         self.fc = nn.Linear(len(spec.taps) * spec.target_hidden, hidden, bias="fc.bias" in tensors)
         self.hidden_norm, self.norm, self.rope = Norm(hidden, config), Norm(hidden, config), Rope(config)
 
@@ -134,3 +159,61 @@ class BlockStep(DrafterStep):
         if not sight.both_ways:
             block = block | (positions[:, None] > positions[:, :, None])
         return additive(torch.cat([context, block], -1), self.dtype)
+
+
+class PardLayer(Layer):
+    def forward(self, hidden: Tensor, angles: Angles, cache: tuple[Buffer, Buffer], mask: Tensor) -> Tensor:
+        """The window's keys and values are stored. Those of the masks after it are not."""
+        normed, width = self.input_layernorm(hidden), cache[0].cursor.slots.shape[1]
+        keys, values = (
+            torch.cat([buffer.write(own[:, :, :width]), own[:, :, width:]], 2)
+            if own.shape[2] > width
+            else buffer.write(own)
+            for buffer, own in zip(cache, self.self_attn.keys_and_values(normed, angles), strict=True)
+        )
+        hidden = hidden + self.self_attn(normed, angles, keys, values, mask)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class PardStep(BlockStep):
+    """The window and the masks go through the layers side by side, so that a round reads the weights once."""
+
+    spec: Pard
+
+    def __init__(self, spec: Pard, tensors: DrafterTensors, target: Borrowed) -> None:
+        super().__init__(spec, tensors, target)
+        config, hidden = spec.config, spec.config.hidden_size
+        self.layers = nn.ModuleList(PardLayer(config, hidden) for _ in spec.sights)
+        self.norm, self.rope = Norm(hidden, config), Rope(config)
+        if spec.taps:
+            self.fc = nn.Linear(len(spec.taps) * spec.target_hidden, hidden, bias="fc.bias" in tensors)
+
+    def feature(self, states: list[Tensor]) -> Tensor:
+        return self.fc(torch.cat(states, -1)) * self.spec.feature_scale
+
+    def forward(self, tokens: Tensor, slots: Tensor, rows: Tensor, picks: Tensor, _: Tensor, span: int) -> Tensor:
+        """As `DFlashStep.forward`, with no hidden states. A mask cannot change the drafts before it."""
+        (batch, width), masks = slots.shape, max(len(picks) // len(slots) - 1, 0)
+        positions, tokens = self._enter(rows, slots, span)[0], tokens.reshape(batch, width)
+        anchors = positions.amax(-1, keepdim=True)  # padding is at 0
+        if masks:
+            positions = torch.cat([positions, anchors + 1 + torch.arange(masks, device=slots.device)], 1)
+            tokens = torch.cat([tokens, torch.full_like(positions[:, width:], self.spec.mask_token)], 1)
+        latest = torch.minimum(positions, anchors)  # the last token of the text that each sees
+        unseen = torch.arange(span, device=slots.device) > latest[..., None]
+        if masks:
+            unseen = torch.cat([unseen, positions[:, None, width:] > positions[..., None]], -1)
+        hidden = self.embed(tokens)
+        if self.spec.taps:
+            first = 0 if self.fc.bias is None else self.fc.bias * self.spec.feature_scale
+            hidden = hidden + torch.where(latest[..., None] > 0, self.taps.read(rows, (latest - 1).clamp(min=0)), first)
+        angles, mask = self.rope(positions, self.dtype), additive(unseen, self.dtype)
+        for index, layer in enumerate(self.layers):
+            hidden = layer(hidden, angles, self.cache.layer(index), mask)
+        if not masks:
+            return self.unscored.new_zeros(1, self.vocab_size)
+        picks = picks[:batch]
+        block = torch.cat(
+            [pick(hidden[:, :width], picks)[:, None], hidden[:, width:].index_select(0, picks // width)], 1
+        )
+        return self.spread(self.score(self.norm(block))).flatten(0, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 
 from gaudi_spec.models.trained.spec import DrafterSpec, Eagle3, Gemma4Assistant, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.base import Pass, Window
 from gaudi_spec.runners.torch.cache import Buffer
 from gaudi_spec.runners.torch.masks import Trees
+from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import cache_keyword
+from gaudi_spec.runners.torch.taped_step import pack
 from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
 from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
 
@@ -51,6 +55,10 @@ class ChainStep(DrafterStep):
         own = slots.reshape(-1).index_select(0, at.last).masked_fill(anchors < 0, -1)
         self.taps.overwrite(rows_of_last if trees else rows, own, fed_back)
         return self._logits(outputs if trees else outputs.index_select(0, picks // width))
+
+    def plan(self, windows: Sequence[Window], shape: Shape) -> Pass:
+        anchors = [window.kept - 1 if window.wanted else -1 for window in windows]
+        return Pass(windows, shape.picks, pack(windows, shape, anchors, idle=-1), shape)
 
     def _advance(self, tokens: Tensor, features: Tensor, at: _Places) -> tuple[Tensor, Tensor]:
         """For each of the `last` tokens: the input of the output layer, and what stands in for its feature."""

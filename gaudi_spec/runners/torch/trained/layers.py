@@ -1,4 +1,4 @@
-"""The Llama and Qwen3 layers of EAGLE-3 and DFlash, in parts that those can put together in their own ways.
+"""The Llama and Qwen layers of EAGLE-3, DFlash and PARD, in parts that those put together in their own ways.
 
 They are not transformers' classes, which optimum-habana replaces, and which take keys only from their own input.
 """
@@ -50,10 +50,11 @@ class Rope(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: Any, inputs: int) -> None:
         super().__init__()
-        self.size, bias = config.head_dim, config.attention_bias
+        qwen2 = config.model_type == "qwen2"
+        self.size, bias = config.head_dim, qwen2 or config.attention_bias
         queries, keys = config.num_attention_heads * self.size, config.num_key_value_heads * self.size
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(inputs, size, bias) for size in (queries, keys, keys))
-        self.o_proj = nn.Linear(queries, config.hidden_size, bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias and not qwen2)
         normed = config.model_type == "qwen3"
         self.q_norm, self.k_norm = (Norm(self.size, config) if normed else nn.Identity() for _ in "qk")
 

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_spec.models.trained.shortlist import shortlist
-from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp
+from gaudi_spec.models.trained.spec import DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp, Pard
 from gaudi_spec.models.trained.tensors import DrafterTensors
-from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window
+from gaudi_spec.runners.base import Pass, Runner, Window
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.shapes import NARROW, Shape, Shapes
-from gaudi_spec.runners.torch.taped_step import TapedStep, pack
-from gaudi_spec.runners.torch.trained.block import BlockStep
+from gaudi_spec.runners.torch.taped_step import TapedStep
+from gaudi_spec.runners.torch.trained.block import DFlashStep, PardStep
 from gaudi_spec.runners.torch.trained.chains import Eagle3Step, Gemma4Step, MtpStep
-from gaudi_spec.runners.torch.trained.shapes import BlockShapes
 from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep
 from gaudi_spec.runners.torch.twin import twin
 from gaudi_spec.runners.trained import Blocks, TrainedRunner
@@ -28,7 +27,8 @@ _STEPS: dict[type, Callable[[Any, DrafterTensors, Borrowed], DrafterStep]] = {
     Mtp: MtpStep,
     Eagle3: Eagle3Step,
     Gemma4Assistant: Gemma4Step,
-    DFlash: BlockStep,
+    DFlash: DFlashStep,
+    Pard: PardStep,
 }
 
 
@@ -43,6 +43,8 @@ def attach(
     with torch.device("meta"):
         step = _STEPS[type(spec)](spec, tensors, borrowed)
     step.fill()
+    if not spec.taps:
+        return step
     target.release()  # its graphs lack the taps
     like = torch.zeros(spec.feature_size, dtype=step.dtype, device=step.device)
     step.taps = target.module.tap(spec.taps, step.feature, like)
@@ -69,7 +71,8 @@ class TorchDrafter(TorchRunner, TrainedRunner):
         self._texts = np.zeros((0, 0), np.int64)
         self.prefill_bytes = model.prefill_bytes
         self.description = f"{self.spec.kind}, {self.description}"
-        model.taps.on_allocate = self.release
+        if self.spec.taps:
+            model.taps.on_allocate = self.release
 
     def beside(self, tapped: TorchRunner, target: Runner) -> TorchDrafter:
         """On several ranks `tapped` is rank 0's shard of `target`. Otherwise they are one."""
@@ -83,12 +86,7 @@ class TorchDrafter(TorchRunner, TrainedRunner):
 
     def plan_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> tuple[Pass, int]:
         self._check_blocks(windows, drafts)
-        shapes, shape = self._shapes, self._fit(windows)
-        if not (isinstance(shapes, BlockShapes) and shape.width <= NARROW and max(drafts) <= MAX_DRAFTS):
-            raise ValueError(f"cannot draft a block of {drafts} after a window of {shape.width}")
-        shape = shapes.with_block(shape, max(drafts))
-        stride = shape.picks // shape.batch
-        return self._block_pass(windows, shape, [min(own, stride) for own in drafts]), stride
+        return self.model.plan_blocks(windows, drafts, self._shapes, self._fit(windows))
 
     def draft_blocks(self, windows: Sequence[Window], drafts: Sequence[int]) -> Blocks:
         if wide := [one._replace(tokens=one.tokens[:-1], wanted=0) for one in windows if len(one.tokens) > NARROW]:
@@ -109,13 +107,10 @@ class TorchDrafter(TorchRunner, TrainedRunner):
 
     def close(self) -> None:
         super().close()
-        self._tapped.release()  # its graphs write the features
-        self.target.rows = self.target.capacity = 0
-        self._tapped.module.untap(self.model.taps)
-
-    @property
-    def _most_drafts(self) -> int:
-        return min(self.spec.most_drafts, MAX_DRAFTS)
+        if self.spec.taps:
+            self._tapped.release()  # its graphs write the features
+            self.target.rows = self.target.capacity = 0
+            self._tapped.module.untap(self.model.taps)
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         self._note(windows)
@@ -149,15 +144,7 @@ class TorchDrafter(TorchRunner, TrainedRunner):
             self._texts[window.row, window.start : window.end] = window.tokens
 
     def _new_shapes(self, rows: int, capacity: int) -> Shapes:
-        shapes = super()._new_shapes(rows, capacity)
-        return BlockShapes(shapes, self._most_drafts) if self._most_drafts else shapes
+        return self.model.shapes(super()._new_shapes(rows, capacity))
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
-        if self._most_drafts:
-            return self._block_pass(windows, shape, [shape.picks // shape.batch] * len(windows))
-        anchors = [window.kept - 1 if window.wanted else -1 for window in windows]
-        return Pass(windows, shape.picks, pack(windows, shape, anchors, idle=-1), shape)
-
-    def _block_pass(self, windows: Sequence[Window], shape: Shape, drafts: Sequence[int]) -> Pass:
-        windows = [window._replace(wanted=int(shape.picks > 1)) for window in windows]
-        return Pass(windows, shape.picks, pack(windows, shape, drafts, idle=1), shape)
+        return self.model.plan(windows, shape)

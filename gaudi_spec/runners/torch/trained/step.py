@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from gaudi_spec.errors import require
 from gaudi_spec.models.trained.shortlist import COMMON
 from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import DrafterTensors
+from gaudi_spec.runners.base import Pass, Window
 from gaudi_spec.runners.torch.cache import SlotCache
+from gaudi_spec.runners.torch.shapes import Shape, Shapes
 from gaudi_spec.runners.torch.step import SlotStep, Step
 from gaudi_spec.runners.torch.taps import Taps
 
@@ -28,7 +30,7 @@ class Borrowed(NamedTuple):
 class DrafterStep(SlotStep):
     """Its modules are named as the tensors are. A subclass makes them on the meta device, and `fill` loads them."""
 
-    taps: Taps  # once it has been attached to the target
+    taps: Taps  # once it has been attached to the target, if its spec has any
     rows_of_tokens: Tensor | None
     unscored: Tensor
     shortens = False  # its runner gives it shortlists
@@ -43,7 +45,8 @@ class DrafterStep(SlotStep):
         self.embed_tokens = nn.Embedding(self.vocab_size, hidden) if own_embedding else None
         self.lm_head = nn.Linear(hidden, spec.draft_vocab_size, bias=False) if own_head else None
         require(
-            hidden == spec.target_hidden or (own_head and (own_embedding or spec.feature_size != hidden)),
+            hidden == spec.target_hidden
+            or ((own_head or spec.tied) and (own_embedding or spec.feature_size != hidden)),
             f"{tensors.name} is not as wide as the target, and lacks an embedding or an output layer of its own.",
         )
 
@@ -73,9 +76,17 @@ class DrafterStep(SlotStep):
             weights[name] = value.detach().to(self.dtype)  # type: ignore[union-attr]
         self.load_state_dict(weights, assign=True)
         self.tensors.warn_of_unused(self._used)
-        self._head: tuple[Any] = (self.target.head() if self.lm_head is None else self.lm_head,)
         self._map_tokens(self.tensors.token_ids())
         self.requires_grad_(False).eval().to(self.device)
+        self._head: tuple[Any] = (self._output_layer(),)
+
+    def shapes(self, usual: Shapes) -> Shapes:
+        """Those of its steps, from an assistant's."""
+        return usual
+
+    def plan(self, windows: Sequence[Window], shape: Shape) -> Pass:
+        """The inputs of its `forward`."""
+        raise NotImplementedError
 
     def can_shorten(self) -> bool:
         """Whether its output layer is a plain table of the whole vocabulary."""
@@ -106,6 +117,13 @@ class DrafterStep(SlotStep):
         if self.rows_of_tokens is None:
             return scores
         return (scores if self.lm_head is None else scores.index_select(-1, self.rows_of_tokens)) + self.unscored
+
+    def _output_layer(self) -> nn.Module:
+        if not (self.spec.tied and self.embed_tokens):
+            return self.lm_head or self.target.head()
+        head = nn.Linear(self.embed_tokens.embedding_dim, self.vocab_size, bias=False, device="meta")
+        head.weight = cast(nn.Parameter, self.embed_tokens.weight)
+        return head
 
     def _stored(self, name: str) -> Tensor | None:
         self._used.append(name)
