@@ -122,11 +122,13 @@ def _eagle3(keys: Keys, target: Any) -> Eagle3:
     qk_norms = keys.get("model_type") == "qwen3" and (speculators or "target_layer_ids" in keys)
     config = layer_config(keys, "qwen3" if qk_norms else "llama")
     flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+    variant: dict[str, Any] = {key: flag(keys, key) for key in flags}
     return Eagle3(
         config=config,
         taps=taps,
         sights=tuple(Sight(window, anchored=speculators) for window in _windows(keys, config)),
-        **_sizes(keys, config) | {key: flag(keys, key) for key in flags},
+        **variant,
+        **_sizes(keys, config),
     )
 
 
