@@ -18,6 +18,7 @@ from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.errors import InputError
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.loading.assistants import AnyAssistant
+from gaudi_spec.runners.base import Runner
 
 _WARM_UP_TOKENS = 4
 
@@ -79,7 +80,10 @@ def make_batches(
 
 
 def load_benchmark(base: Engine, assistants: Mapping[str, AnyAssistant], batches: Sequence[Batch]) -> Benchmark:
-    """Plain decoding, each assistant, and lookup alone if it is asked for or nothing else drafts."""
+    """Plain decoding, each assistant, and lookup alone if it is asked for or nothing else drafts.
+
+    If past answers are asked for, each of those that draft also runs without them.
+    """
     first, rows = batches[0].requests[0], len(batches[0].requests)
     benchmark = Benchmark([base], [])
 
@@ -87,15 +91,21 @@ def load_benchmark(base: Engine, assistants: Mapping[str, AnyAssistant], batches
         benchmark.engines.append(engine)
         benchmark.contenders.append(engine_contender(name, engine, partial(wake, engine), batch_size, **changes))
 
+    def enter_drafter(name: str, runner: Runner | None = None, tokenizer: object = None, **changes: object) -> None:
+        variants = {name: changes, f"{name}, no past answers": changes | {"past_answers": False}}
+        for label in variants if first.settings.past_answers else [name]:
+            engine = Engine(base.target, base.prompts, runner, tokenizer)
+            engine.recycled.start = {} if runner else base.recycled.start
+            enter(label, engine, rows, **variants[label])
+
     enter("plain", Engine(base.target, base.prompts), num_assistant_tokens=0)
     if rows > 1:
         enter("plain, one at a time", Engine(base.target, base.prompts), 1, num_assistant_tokens=0)
     if first.settings.prompt_lookup or not assistants:
-        enter("lookup alone", alone := Engine(base.target, base.prompts), prompt_lookup=True)
-        alone.recycled.start = base.recycled.start
+        enter_drafter("lookup alone", prompt_lookup=True)
     for name, assistant in assistants.items():
         if runner := assistant.fetch().load(base.target):
-            enter(f"with {name}", Engine(base.target, base.prompts, runner, assistant.tokenizer))
+            enter_drafter(f"with {name}", runner, assistant.tokenizer)
 
     longest = max(len(one.prompt_ids) + one.settings.max_new_tokens for batch in batches for one in batch.requests)
     for engine in benchmark.engines[1:]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from gaudi_spec.host.files import atomic_file, write_text
 
 FORMAT_VERSION = 1
 _HEADER = (
-    *("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round"),
+    *("tokens/s", "speed-up", "10-90%", "accepted", "tokens/round", "of which drafted by"),
     *("first token", "whole time", "whole speed-up", "J/token", "identical"),
 )
 
@@ -25,13 +25,12 @@ Depths = Mapping[str, Sequence[float]]  # acceptance at each depth, by contender
 def table(results: Sequence[Result], machine: Mapping[str, Any] | None = None, depths: Depths | None = None) -> str:
     """Markdown, which reads as well on a terminal."""
     summary = summarize(results)
-    baseline = next(iter(results[0].runs))
     sections = [
-        f"### {name}\n\n{_grid('category', categories)}"
+        f"### {name}\n\n{_figures('category', categories)}"
         for name, categories in summary.items()
-        if name != baseline and len(categories) > 1
+        if len(categories) > 1
     ]
-    ranking = _grid("", {name: categories[ALL] for name, categories in summary.items()})
+    ranking = _figures("", {name: categories[ALL] for name, categories in summary.items()})
     sections.append(f"### All prompts, fastest first\n\n{ranking}")
     if depths:
         lines = (
@@ -107,14 +106,18 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")  # or matplotlib reads it as mathematics
 
 
-def _grid(title: str, rows: Mapping[str, Figures]) -> str:
-    names = (" ".join(name.split()).replace("|", r"\|") for name in rows)
-    cells = [(title, *_HEADER), *((name, *_cells(row)) for name, row in zip(names, rows.values(), strict=True))]
+def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table in Markdown, without the columns that are empty."""
+    cells = [[" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in (header, *rows)]
     columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     lines = [list(map(str.ljust, line, widths)) for line in zip(*columns, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _figures(title: str, rows: Mapping[str, Figures]) -> str:
+    return grid((title, *_HEADER), [(name, *_cells(row)) for name, row in rows.items()])
 
 
 def _cells(row: Figures) -> tuple[str, ...]:
@@ -127,6 +130,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
         f"{row.speedup_low:.2f}-{row.speedup_high:.2f}",
         optional(row.acceptance, ".0%"),
         optional(row.tokens_per_round, ".2f"),
+        ", ".join(f"{origin} {tokens:.2f}" for origin, tokens in row.accepted_per_round.items()),
         f"{row.first_token_seconds:.2f} s",
         f"{row.seconds:.2f} s",
         f"{ratio(1, row.time_ratio):.3f}x",
@@ -138,8 +142,7 @@ def _cells(row: Figures) -> tuple[str, ...]:
 def _machine_lines(machine: Mapping[str, Any]) -> Iterator[str]:
     steps, memory = machine["step_seconds"], machine["memory"]
     yield f"{machine['processor']}; {machine['runner']}"
-    widths = ", ".join(f"{width}: {seconds / steps[1]:.2f}x" for width, seconds in steps.items() if width > 1)
-    yield f"A plain step takes {1000 * steps[1]:.1f} ms. By window width, {widths}"
+    yield "A step, by the window's width: " + ", ".join(f"{width}: {1000 * one:.1f} ms" for width, one in steps.items())
     if machine["bandwidth"]:
         yield (
             f"A plain step reads the weights at {machine['bandwidth_share']:.0%} of the "

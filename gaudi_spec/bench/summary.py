@@ -34,7 +34,8 @@ class Figures:
     identical: int  # answers equal to the baseline's, token for token
     answers: int
     seconds: float  # the whole time, prefill included,
-    time_ratio: float  # and that over the baseline's
+    time_ratio: float  # and that over the baseline's; the table shows its inverse
+    accepted_per_round: dict[str, float]  # by the kind of drafter, the most first
 
 
 def summarize(results: Sequence[Result]) -> dict[str, dict[str, Figures]]:
@@ -71,4 +72,7 @@ def _figures(name: str, results: Sequence[Result]) -> Figures:
         answers=len(same),
         seconds=whole.seconds,
         time_ratio=ratio(whole.seconds, baseline.seconds),
+        accepted_per_round={
+            origin: ratio(count, counts.rounds) for origin, count in whole.origins.most_common() if origin != "target"
+        },
     )

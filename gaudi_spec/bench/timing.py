@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ class Run:
     statistics: Statistics = field(default_factory=Statistics)
     joules: float | None = None  # prefill included
     interrupted: bool = False
+    origins: Counter[str] = field(default_factory=Counter)  # of its tokens
 
     @property
     def seconds(self) -> float:
@@ -47,6 +49,7 @@ def total(runs: Sequence[Run]) -> Run:
         sum((run.statistics for run in runs), Statistics()),
         sum(joules) if joules and len(joules) == len(runs) else None,
         any(run.interrupted for run in runs),
+        sum((run.origins for run in runs), Counter()),
     )
 
 
@@ -62,6 +65,7 @@ class Stopwatch:
         self._sequences = sequences
         self._batch_size = batch_size
         self._finished = 0
+        self._origins = Counter[str]()
         self._prefill_seconds = self._decoding_seconds = 0.0
         self._prefill_tokens = 0  # of the prefills that have ended
         self._tokens_before = 0  # committed when the latest prefill began
@@ -76,6 +80,7 @@ class Stopwatch:
         else:
             self._decoding_seconds += self._latest - before
         self.answers[number] = token.completion
+        self._origins[token.origin] += 1
         self._finished += token.finish_reason is not None
         # A step commits all its tokens before it hands out the first, so they are counted in the completions.
         if prefilling and not self._prefilling:
@@ -95,6 +100,7 @@ class Stopwatch:
             (self._tokens_before if self._prefilling else statistics.tokens) - self._prefill_tokens,
             statistics,
             interrupted=self._finished < self._sequences,
+            origins=self._origins.copy(),
         )
 
     @property

@@ -1,14 +1,17 @@
-"""The prompts to measure on, each with a category."""
+"""What is measured on: prompts, each with a category, and long texts."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gaudi_spec.errors import require
 from gaudi_spec.workloads import Prompt, open_rows
 from gaudi_spec.workloads.fields import plain_name
-from gaudi_spec.workloads.text_file import display_name
+from gaudi_spec.workloads.text_file import decoded, display_name, open_bytes
 
 MAX_CASES = 10_000
+_MOST_CHARACTERS = 32  # that a token takes on average, in any text that is worth measuring on
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,27 @@ def read_cases(
             require(len(cases) <= MAX_CASES, f"A benchmark takes at most {MAX_CASES:,} prompts. Use --per_category.")
     require(cases, f"There are no prompts in {display_name(path)}.")
     return cases
+
+
+def read_text(path: str | None, encoding: str | None, tokens: int) -> str:
+    """The start of a file, enough for this many tokens. No file means the help texts that come with Python."""
+    if path is None:
+        require(not encoding, "--prompt_encoding is for a --text_file. Give the file.")
+        from pydoc_data.topics import topics
+
+        return "\n\n".join(topics.values())[: _MOST_CHARACTERS * tokens]
+    with open_bytes(path) as data:
+        return decoded(data, display_name(path), encoding).read(_MOST_CHARACTERS * tokens)
+
+
+def long_cases(text: str, tokenizer: Any, lengths: Sequence[int]) -> list[Case]:
+    """Each asks for a summary of that many of the text's first tokens."""
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    require(
+        len(ids) >= max(lengths),
+        f"The text has only {len(ids):,} tokens. Give a longer --text_file, or lower --lengths.",
+    )
+    return [
+        Case(f"{length:,} tokens", f"{tokenizer.decode(ids[:length])}\n\nSummarize the text above in detail.")
+        for length in lengths
+    ]

@@ -3,13 +3,14 @@ from itertools import pairwise
 
 import pytest
 
-from gaudi_spec import Statistics
-from gaudi_spec.bench import energy, machine, report
+from gaudi_spec import Settings, Statistics
+from gaudi_spec.bench import energy, machine, plan, report
 from gaudi_spec.bench.summary import Result, summarize
 from gaudi_spec.bench.timing import Run
-from gaudi_spec.bench.workload import read_cases
+from gaudi_spec.bench.workload import Case, read_cases
 from gaudi_spec.cli import main
-from tests.support.toy import ToyRunner, table
+from tests.support.tiny import VOCAB_SIZE, tiny_tokenizer
+from tests.support.toy import ToyRunner, table, toy_engine
 
 
 def run(ids, prefill, decoding, *counts, joules=None):
@@ -71,7 +72,10 @@ def test_the_command_ranks_assistants_and_writes_its_files(tiny_target, tiny_ass
     written = json.loads((tmp_path / "bench.json").read_text())
     assert written["summary"].keys() == {"plain", "lookup alone", f"with {tiny_assistant}", "with self"}
     assert all(rows["all"]["identical"] == 6 for rows in written["summary"].values())
-    assert written["summary"]["with self"]["all"]["tokens_per_round"] > 1
+    own, counts = written["summary"]["with self"]["all"], [one["runs"]["with self"] for one in written["runs"]]
+    accepted, rounds = (sum(one[name] for one in counts) for name in ("accepted", "rounds"))
+    assert own["tokens_per_round"] > 1 and sum(own["accepted_per_round"].values()) == pytest.approx(accepted / rounds)
+    assert f"assistant {own['accepted_per_round']['assistant']:.2f}" in (tmp_path / "bench.md").read_text()
     assert " ".join(written["runs"][0]["runs"]["plain"]) == (
         "token_ids first_token_seconds decoding_seconds rounds drafted accepted joules decoded_tokens"
     )
@@ -97,6 +101,18 @@ def test_a_batch_reports_its_whole_time_over_plain(tiny_target, tmp_path, monkey
         seconds("lookup alone") / seconds("plain")
     )
     assert [one["runs"]["plain, one at a time"]["decoded_tokens"] for one in written["runs"]] == [3 * 11] * 4
+
+
+def test_past_answers_are_raced_against_their_absence():
+    toy = toy_engine(ToyRunner(table(VOCAB_SIZE)), tokenizer=tiny_tokenizer())
+    settings = Settings(max_new_tokens=20, past_answers=True, num_assistant_tokens=4)
+    batches = plan.make_batches([Case("a", "The fox")] * 2, toy.prompts, settings, chat=False, batch_size=1)
+    _, again = plan.load_benchmark(toy, {}, batches).run(batches, 1, "cpu")
+    assert (
+        again.runs["lookup alone"].origins["lookup"]
+        > 10
+        > again.runs["lookup alone, no past answers"].origins["lookup"]
+    )
 
 
 @pytest.mark.parametrize(
