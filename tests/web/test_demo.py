@@ -7,7 +7,6 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from gaudi_spec.bench.timing import Stopwatch
 from gaudi_spec.cli import main
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.web.demo import views
@@ -197,7 +196,7 @@ def test_an_example_and_compare_at_once_give_the_examples_answer(page, engine):
     assert "sky" in prompt and texts(page)[0] == engine.generate(prompt, max_new_tokens=8).text.replace("\r", "\n")
 
 
-def test_on_a_phone_the_advice_for_a_long_prompt_comes_into_view(page):
+def test_on_a_phone_the_advice_and_both_answers_come_into_view(page):
     size = page.viewport_size
     page.set_viewport_size({"width": 390, "height": 720})
     page.evaluate("scrollTo(0, 0)")
@@ -205,7 +204,49 @@ def test_on_a_phone_the_advice_for_a_long_prompt_comes_into_view(page):
     advice = verdict(page, "no room for an answer in the context of 2,048 tokens")
     assert re.findall(r"--\w+", advice.text_content()) == ["--max_context"]
     until(lambda: (box := advice.bounding_box())["y"] >= 0 and box["y"] + box["height"] <= 720)
+    compare(page, MARKUP)
+    verdict(page, "identical")
+    boxes = [page.locator(f"#{side} .scroller").bounding_box() for side in ("plain", "assisted")]
+    assert all(box["y"] >= 0 and box["y"] + box["height"] <= 720 for box in boxes)
     page.set_viewport_size(size)
+
+
+def test_texts_that_differ_are_reported_with_the_place(page, engine, monkeypatch):
+    step, slot = engine.valve._step, len(TOKENIZER.encode(MARKUP)) + 2
+
+    def rounding_otherwise(windows):  # in a window with drafts, at the fourth new token
+        logits, (window,) = step(windows), windows
+        if window.drafts and window.start <= slot < window.end:
+            logits[slot - window.start, 40] = 1000
+        return logits
+
+    monkeypatch.setattr(engine.valve, "_step", rounding_otherwise)
+    compare(page, MARKUP, length=12)
+    assert "identical" not in verdict(page, "The texts differ from token 4 on").text_content()
+    plain, assisted = texts(page)
+    assert ANSWER.startswith(plain) and assisted != plain
+
+
+def test_a_short_or_empty_answer_has_its_true_cause(page):
+    compare(page, "x" * 2040)
+    assert (
+        "length limit" not in verdict(page, "cut at 8 tokens. The prompt takes the rest of the context").text_content()
+    )
+    compare(page, MARKUP, stop="He")
+    assert "identical" not in verdict(page, "begins with the stop text").text_content()
+
+
+def test_the_controls_outlive_a_reload_and_the_longest_length_can_be_read(page):
+    compare(page, " \n ", length=1024, temperature=0.5, stop="end", drafts="2")
+    verdict(page, "The prompt is empty")
+    page.reload()  # as Gradio does once a lost connection is back
+    until(lambda: page.get_by_label("Stop text").input_value() == "end")
+    fields = [page.get_by_role("spinbutton", name=name) for name in ("Length", "Temperature")]
+    fields += [page.get_by_role("textbox", name="Prompt"), page.get_by_label("Draft length")]
+    assert [field.input_value() for field in fields] == ["1024", "0.5", " \n ", "2"]
+    most, block = (one.bounding_box() for one in (page.get_by_text("1024"), page.locator(".sliders .block").first))
+    assert most["x"] + most["width"] <= block["x"] + block["width"]
+    assert fields[0].evaluate("field => field.scrollWidth <= field.clientWidth")
 
 
 def test_a_random_seed_is_shown_and_gives_the_text_again(page):
@@ -250,19 +291,6 @@ def test_text_held_back_for_a_stop_keeps_its_own_tokens_colour(engine):
 
     assert panel(stop=[ANSWER[:40] + "!"]) == panel(stop=[])
     assert panel(stop=["was all"]).endswith("</span></div>") and "was" not in panel(stop=["was all"])
-
-
-def test_texts_that_differ_are_reported_with_the_place(toy):
-    comparison = Comparison(toy.prompts.request("a", Settings(max_new_tokens=6)))
-    ids = toy.generate("a", max_new_tokens=6).token_ids
-    for side, seconds, banned in ((comparison.plain, 3, []), (comparison.assisted, 2, [ids[2:4]])):
-        side.stopwatch = Stopwatch(clock=iter([0, *[seconds] * 6]).__next__)
-        for token in toy.stream("a", max_new_tokens=6, bad_words_ids=banned):
-            side.stopwatch.add(0, token)
-            side.tokens.append(token)
-    comparison.over = True
-    verdict = views.board(comparison, toy.tokenizer)[0]
-    assert "differ from token 4 on" in verdict and "1.50" in verdict
 
 
 def test_an_assistant_that_was_found_is_labelled_with_its_own_name(tiny_target, tiny_assistant, monkeypatch):

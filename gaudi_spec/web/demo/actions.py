@@ -25,10 +25,10 @@ class Actions:
         self._prompts, self._worker = prompts, worker
         self._shown: dict[str | None, Comparison | str] = {}  # for each open page: its latest, or why that was refused
         larger = f", or restart the demo with --max_context of up to {model_context:,}"
-        self._too_long = (
-            f"The prompt leaves no room for an answer in the context of {prompts.max_context:,} tokens. "
-            f"Shorten it{larger if model_context > prompts.max_context else ''}."
-        )
+        context = f"the context of {prompts.max_context:,} tokens"
+        remedy = f"Shorten it{larger if model_context > prompts.max_context else ''}."
+        self._too_long = f"The prompt leaves no room for an answer in {context}. {remedy}"
+        self._cramped = f"The prompt takes the rest of {context}. {remedy}"
 
     async def compare(
         self,
@@ -55,11 +55,14 @@ class Actions:
                 num_assistant_tokens=None if drafts == "auto" else int(drafts),
                 prompt_lookup=True,
             )
-            request = self._prompts.request(self._prompts.encode(prompt or "", chat=chat), settings)
+            text = prompt if prompt and not prompt.isspace() else ""  # which is refused
+            request = self._prompts.request(self._prompts.encode(text, chat=chat), settings)
         except InputError as error:
             self._shown[visitor.session_hash] = self._too_long if isinstance(error, PromptTooLongError) else str(error)
         else:
-            comparison = self._shown[visitor.session_hash] = Comparison(request, random_seed=seed is None)
+            cramped = self._cramped if request.settings.max_new_tokens < length else None
+            comparison = Comparison(request, random_seed=seed is None, cramped=cramped)
+            self._shown[visitor.session_hash] = comparison
             self._worker.submit(comparison)
 
     async def watch(self, visitor: gr.Request) -> AsyncIterator[views.Board]:

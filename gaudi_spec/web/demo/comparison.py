@@ -36,10 +36,12 @@ class Side:
 
 
 class Comparison:
-    def __init__(self, request: Request, *, random_seed: bool = False) -> None:
+    def __init__(self, request: Request, *, random_seed: bool = False, cramped: str | None = None) -> None:
+        """`cramped` is what to say of a cut answer, if the context and not the chosen length is its limit."""
         self.plain = Side(replace(request, settings=replace(request.settings, num_assistant_tokens=0)))
         self.assisted = Side(request)
         self.random_seed = random_seed
+        self.cramped = cramped
         self.over = False  # set by the worker, or by the page to cancel it
         self.advice: str | None = None
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gaudi_spec.engine.base import BaseEngine
 
 # On a phone, the controls fill the screen.
-_SHOW_VERDICT = "() => document.getElementById('verdict').scrollIntoView({block: 'nearest'})"
+_SHOW_BOARD = "() => document.getElementById('board').scrollIntoView({block: 'nearest'})"
 _EXAMPLES = {
     "Write code": "Write a Python function that merges two sorted lists.",
     "Edit code": (
@@ -97,13 +97,15 @@ def _page(actions: Actions, prompts: PromptEncoder, models: list[tuple[str, str,
                     stop = gr.Textbox(label="Stop text", placeholder="\\n is a new line", max_lines=1)
                 chat = gr.Checkbox(chat_model, label="Chat template", interactive=chat_model)
         blank = views.blank_board()
-        verdict = view(blank[0], "verdict")
-        with gr.Row():
-            panels = [view(blank[1], "plain"), view(blank[2], "assisted")]
+        with gr.Column(elem_id="board"):
+            verdict = view(blank[0], "verdict")
+            with gr.Row():
+                panels = [view(blank[1], "plain"), view(blank[2], "assisted")]
 
         presses = [compare.click, prompt.submit]
-        gr.on(presses, None, js=_SHOW_VERDICT)
+        gr.on(presses, None, js=_SHOW_BOARD)
         controls = [prompt, length, drafts, temperature, top_p, seed, chat, stop]
+        _keep_in_the_tab(page, controls, f"controls {longest} {chat_model}")
         quiet = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
         gr.on(presses, actions.compare, controls, trigger_mode="multiple", **quiet).then(
             actions.watch, None, [verdict, *panels], trigger_mode="always_last", **quiet
@@ -111,3 +113,13 @@ def _page(actions: Actions, prompts: PromptEncoder, models: list[tuple[str, str,
         cancel.click(actions.cancel, trigger_mode="multiple", **quiet)
         page.unload(actions.leave)
     return page.queue(max_size=16)
+
+
+def _keep_in_the_tab(page: gr.Blocks, controls: list[gr.Component], key: str) -> None:
+    """Gradio reloads the page after a lost connection. The key keeps out values that another model's page allowed."""
+    save = f"(...values) => {{ if (window.restored) sessionStorage.setItem('{key}', JSON.stringify(values)) }}"
+    restore = (
+        f"(...values) => {{ window.restored = true; return JSON.parse(sessionStorage.getItem('{key}')) ?? values }}"
+    )
+    gr.on([control.change for control in controls], None, controls, js=save)
+    page.load(None, controls, controls, js=restore)
