@@ -118,9 +118,10 @@ def why_no_mtp(target: Checkpoint) -> str | None:
 
     config = target.config.get_text_config()
     if config.model_type not in MTP_FAMILIES:
-        return f"it is a {config.model_type} model, and MTP is read only for Qwen3-Next and Qwen3.5 to 3.8"
+        return f"it is a {config.model_type} model, and MTP is read only for Qwen3-Next, Qwen3.5 to 3.8 and Qwen4"
     if (names := stored_names(target)) is None:
-        return None if getattr(config, "mtp_num_hidden_layers", 0) else "its config names no MTP layer"
+        named = any(getattr(config, key, 0) for key in ("mtp_num_hidden_layers", "num_mtp_layers"))
+        return None if named else "its config names no MTP layer"
     return None if any(name.startswith(MTP_PREFIX) for name in names) else "it was saved without its mtp.* tensors"
 
 

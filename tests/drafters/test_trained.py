@@ -205,6 +205,7 @@ TRAPS = [
     ("mtp", "norms that scale by w", _tensors("pre_fc_norm_hidden.weight", lambda gains: gains - 1)),
     ("mtp", "accepted slots kept", _keep_accepted_slots),
     ("mtp", "output fed back before its norm", _feed_back_the_residual),
+    ("mtp-qwen4", "streams before the last layer", _EARLIER_TAPS),
     ("gemma4", "position that moves on", _advance_positions),
     ("gemma4", "state before the final norm", _spec(lambda spec: {"taps": (5,)})),
     ("gemma4", "cache of an earlier layer", _spec(lambda spec: {"kv_layers": (0, 0, 2)})),
@@ -247,7 +248,7 @@ def test_a_planted_trap_keeps_the_text_but_fails_the_comparison(name, trap, plan
 @pytest.mark.parametrize(
     ("name", "runner"),
     [_in_its_environment(name, "native") for name in ("mtp", "dflash-muse", "gemma4", "eagle3", "dspark", "pard2")]
-    + [("dflash-muse", "torch")],
+    + [("mtp-qwen4", "native"), ("dflash-muse", "torch")],
 )
 def test_the_text_is_that_of_the_target_alone(name, runner, case_named):
     case, options = case_named(name), {"quantize": "int8"} if runner == "native" else {}

@@ -100,6 +100,40 @@ def mtp(folder, family="qwen3_5", **changes):
     return Case(target, "mtp", oracle)
 
 
+def qwen4_mtp(folder, family="qwen4_moe", **changes):
+    model = new_model(family, **changes)
+    from transformers.masking_utils import create_compression_mask
+    from transformers.modeling_layers import MtpLayerHC
+
+    target, inner, config = save_target(model, folder), model.model, copy.deepcopy(model.config)
+    config.num_hidden_layers, config.layer_types, config.ple_layer_ids = 1, ["indexed_attention"], []
+    mixer, norm = inner.hyper_connection_mixer, type(inner.hyper_connection_mixer.hc_norm)
+    layer = MtpLayerHC(config, type(inner.layers[0]), norm, type(mixer), 0)
+    layer.hnorm = norm(config.hc_count * config.hidden_size, eps=config.rms_norm_eps)  # as vLLM and SGLang have it
+    names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "mtp_block": "layers.0"}
+    own = renamed(randomize(layer).state_dict(), names)
+    own = {f"mtp.{name}": tensor for name, tensor in own.items()}
+    own = renamed(own, {"mtp.e_proj": "mtp.fc_embedding", "mtp.h_proj": "mtp.fc_hidden"})
+    rewrite(target, tensors=lambda stored: stored | own)
+    streams = []  # as they enter the latest mixer
+    for last in (mixer, layer.hyper_connection_mixer):
+        last.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
+
+    def oracle(ids, drafts):
+        inner(torch.tensor([ids[:-1]]), use_cache=False)
+        states, outputs = streams.pop(), []
+        for depth in range(len(drafts)):
+            embedded = inner.embed_tokens(torch.tensor([ids[1:] + drafts[:depth]]))
+            positions = torch.arange(1, embedded.shape[1] + 1)[None]
+            mask = create_compression_mask(config=config, inputs_embeds=embedded, attention_mask=None, cache=None)
+            turns = inner.rotary_emb(embedded, positions.expand(3, 1, -1))
+            outputs.append(layer(embedded, states, turns, mask, positions, None)[0, -1])
+            states = torch.cat([states, streams.pop()[:, -1:]], dim=1)
+        return model.lm_head(torch.stack(outputs))
+
+    return Case(target, "mtp", oracle)
+
+
 def muse(folder, block_size=5, **target_config):
     if "muse_glimmer_assistant" not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no DFlash")
@@ -194,6 +228,8 @@ def pard(folder, family="llama", taps=None, bias=False, **config):
 CASES = {
     "mtp": mtp,
     "mtp-moe": lambda folder: mtp(folder, "qwen3_5_moe"),
+    "mtp-qwen4": lambda folder: qwen4_mtp(folder, "qwen4"),
+    "mtp-qwen4-moe": qwen4_mtp,
     "dflash-muse": muse,
     "dflash-muse-long-block": lambda folder: muse(folder, block_size=16, tie_word_embeddings=True),
     "gemma4": gemma4,

@@ -22,12 +22,14 @@ from gaudi_spec.models.trained.spec import (
     Gemma4Assistant,
     Mtp,
     Pard,
+    Qwen4Mtp,
     Sight,
 )
 
 _log = logging.getLogger(__name__)
 
-MTP_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_QWEN3_MTP = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+MTP_FAMILIES = (*_QWEN3_MTP, "qwen4_text", "qwen4_moe_text", "qwen4_exp_text")
 _MUSE = "muse_glimmer_assistant"
 _MAX_BLOCK = 64
 _PADDING = 512  # rows, by which the tables of one tokenizer differ among a family's sizes
@@ -67,10 +69,14 @@ def read_drafter(name: str, stored: Keys, target: Any) -> DrafterSpec:
 
 
 def built_in_mtp(target: Any) -> Mtp:
-    """One full-attention layer of the target's family."""
+    """One attention layer of the target's family."""
     config = copy.deepcopy(target)
-    config.num_hidden_layers, config.layer_types = 1, [FULL]
-    return Mtp(config=config, taps=(FINAL,), sights=(Sight(),), **_sizes({}, config))
+    if config.model_type in _QWEN3_MTP:
+        config.num_hidden_layers, config.layer_types = 1, [FULL]
+        return Mtp(config=config, taps=(FINAL,), sights=(Sight(),), **_sizes({}, config))
+    config.num_hidden_layers, config.layer_types, config.ple_layer_ids = 1, ["indexed_attention"], []
+    sizes = _sizes({"target_hidden_size": config.hc_count * config.hidden_size}, config)
+    return Qwen4Mtp(config=config, taps=(target.num_hidden_layers,), sights=(Sight(),), **sizes)
 
 
 def _reader(stored: Keys) -> Callable[[Keys, Any], DrafterSpec] | None:
@@ -100,7 +106,7 @@ def _unknown(keys: Keys, target: Any) -> DrafterSpec:
 
 def _mtp(keys: Keys, target: Any) -> Mtp:
     family, values = keys["model_type"], dict(keys["transformer_layer_config"])
-    require(family in MTP_FAMILIES, f"it is a {family} layer, and MTP is read only for Qwen3-Next and Qwen3.5 to 3.8.")
+    require(family in _QWEN3_MTP, f"it is a {family} layer, and only those of Qwen3-Next and Qwen3.5 to 3.8 are read.")
     return built_in_mtp(transformers.AutoConfig.for_model(**values))
 
 

@@ -69,6 +69,22 @@ class Mtp(DrafterSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Qwen4Mtp(Mtp):
+    """f is all the target's residual streams after its last layer, and so are the layer's input and its output y.
+
+    Each stream starts as fc_hidden(its part of pre_fc_norm_hidden(f[t])) + fc_embedding(pre_fc_norm_embedding(embed(
+    x[t+1]))). hyper_connection_mixer(y) predicts x[t+2], and y stands in for f[t+1]. That first norm is one over all
+    the streams, as in vLLM and SGLang. transformers 5.27 norms each by itself.
+    """
+
+    kind = "Qwen4 MTP"
+
+    @property
+    def feature_size(self) -> int:
+        return self.target_hidden
+
+
+@dataclass(frozen=True, kw_only=True)
 class Eagle3(DrafterSpec):
     """The first layer attends on [input_layernorm(embed(x[t+1])), hidden_norm(f[t])], and its residual is f[t].
 

@@ -5,17 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from gaudi_spec.runners.native.abi import Activation, Combine, Kind
+from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.feed_forward import feed_forward
 from gaudi_spec.runners.native.mixers import mix
 from gaudi_spec.runners.native.recorder import Buffer, Recorder
 
 
-def record_streams(plan: Recorder, embedded: Buffer) -> Buffer:
-    """From the embedding, which starts every stream, to the output layer's input."""
+def residual_of(model: Architecture) -> Buffer:
+    return Buffer("streams" if model.streams > 1 else "residual", model.streams * model.hidden)
+
+
+def record_streams(plan: Recorder, embedded: Buffer, combine: Combine = Combine.SET) -> Buffer:
+    """From the embedding, which goes into every stream, to the output layer's input."""
     model = plan.model
-    streams, branch = Buffer("streams", model.streams * model.hidden), Buffer("branch", model.hidden)
+    streams, branch = residual_of(model), Buffer("branch", model.hidden)
     shape: dict[str, Any] = {"heads": model.streams, "inputs": model.hidden}
-    plan.emit(Kind.SCATTER, embedded, streams, **shape)
+    plan.emit(Kind.SCATTER, embedded, streams, combine=combine, **shape)
     for index, layer in enumerate(model.layers):
         plan.layer, at = index, plan.prefix(index)
         for part in ("attn", "mlp"):

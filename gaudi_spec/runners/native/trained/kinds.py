@@ -10,17 +10,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, DrafterSpec, Eagle3, Gemma4Assistant, Mtp, Pard
+from gaudi_spec.models.trained.spec import (
+    BlockConvolution,
+    DFlash,
+    DrafterSpec,
+    Eagle3,
+    Gemma4Assistant,
+    Mtp,
+    Pard,
+    Qwen4Mtp,
+)
 from gaudi_spec.runners.base import Window
 from gaudi_spec.runners.native.abi import MAX_TOKENS, Activation, Combine, Kind
 from gaudi_spec.runners.native.architecture import Architecture, Attention
-from gaudi_spec.runners.native.caches import KeysAndValues
+from gaudi_spec.runners.native.caches import Features, KeysAndValues
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.feed_forward import feed_forward
 from gaudi_spec.runners.native.mixers import mix
 from gaudi_spec.runners.native.plan import record_layer
 from gaudi_spec.runners.native.program import Program, Token
 from gaudi_spec.runners.native.recorder import Buffer, View
+from gaudi_spec.runners.native.streams import record_streams, residual_of
 from gaudi_spec.runners.native.tensors import Part
 from gaudi_spec.runners.native.trained.recorder import DrafterRecorder
 from gaudi_spec.runners.native.trained.runner import NativeDrafter
@@ -32,6 +42,23 @@ class NativeMtp(NativeDrafter):
         x = plan.joined(("pre_fc_norm_embedding", plan.embed(plan.residual)), ("pre_fc_norm_hidden", plan.recall()))
         record_layer(plan, 0, plan.linear("fc", x, plan.residual))
         plan.feed_back(plan.norm("norm", plan.residual, plan.output))
+
+
+class NativeQwen4Mtp(NativeDrafter):
+    def _record_body(self, plan: DrafterRecorder) -> None:
+        size, streams = plan.model.hidden, residual_of(plan.model)
+        normed, one = plan.norm("pre_fc_norm_hidden", plan.recall()), Buffer("one stream", size)
+        for at in range(0, streams.width, size):
+            plan.emit(Kind.SCALE, View(normed, at), one, heads=1, inputs=size)
+            plan.linear("fc_hidden", one, plan.residual)
+            plan.copy(plan.residual, View(streams, at))
+        embedded = plan.linear("fc_embedding", plan.norm("pre_fc_norm_embedding", plan.embed(one)), plan.residual)
+        plan.copy(record_streams(plan, embedded, Combine.ADD), plan.output)
+        plan.feed_back(streams)
+        # The indexer's inputs are small. With those of every slot in place of a ring, a row needs no checkpoints.
+        for at, operation in enumerate(plan.operations):
+            if operation.kind == Kind.CONVOLVE:
+                plan.operations[at] = replace(operation, cache=Features("index inputs", operation.numbers["inputs"]))
 
 
 class NativeEagle3(NativeDrafter):
@@ -236,6 +263,7 @@ class NativePard(NativeDrafter):
 
 KINDS: dict[type[DrafterSpec], type[NativeDrafter]] = {
     Mtp: NativeMtp,
+    Qwen4Mtp: NativeQwen4Mtp,
     Eagle3: NativeEagle3,
     Gemma4Assistant: NativeGemma4,
     DFlash: NativeDFlash,

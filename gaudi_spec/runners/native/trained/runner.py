@@ -27,7 +27,7 @@ from gaudi_spec.runners.native.rows import Rows, rows_bytes
 from gaudi_spec.runners.native.runner import NativeRunner, bytes_read
 from gaudi_spec.runners.native.tensors import Tensors
 from gaudi_spec.runners.native.trained.recorder import DrafterRecorder
-from gaudi_spec.runners.native.trained.target import TappedRunner, taps_buffer
+from gaudi_spec.runners.native.trained.target import TappedRunner, features_cache, taps_buffer
 from gaudi_spec.runners.trained import TrainedRunner
 
 
@@ -46,8 +46,8 @@ class NativeDrafter(TrainedRunner):
             raise UnsupportedError(
                 "The native runner has no trained drafters for a target that projects its embedding."
             )
-        if spec.taps and loan.model.streams > 1:
-            raise UnsupportedError("The target has several residual streams, and no known drafter reads those.")
+        if spec.taps and spec.target_hidden != loan.model.streams * loan.model.hidden:
+            raise UnsupportedError("The target has several residual streams, and only its own MTP layer reads those.")
         weights, order = dict(tensors), self.token_ids
         if (clusters := tensors.clusters()) is not None and "lm_head.weight" in weights:
             order = clusters.flatten()  # so that a cluster's rows are packed together
@@ -75,7 +75,8 @@ class NativeDrafter(TrainedRunner):
         packed = pack(layout, stored, loan.library, loan.threads, tensors.name)
         self.target = TappedRunner(base, spec.taps, keeping, layout, packed)
 
-        self._caches = [op.cache for op in plans["body"] if op.kind == Kind.STORE and op.cache]
+        written = (op.cache for op in plans["body"] if op.kind in (Kind.STORE, Kind.CONVOLVE, Kind.KEEP))
+        self._caches = [cache for cache in written if cache and cache != features_cache(spec.feature_size)]
         self._spare = spec.most_drafts + 1  # slots after the capacity, for a block
         self._release()
         self.description = f"{spec.kind}, {'unquantized' if quantize == 'none' else quantize}"

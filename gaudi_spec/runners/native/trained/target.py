@@ -20,6 +20,7 @@ from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.recorder import Buffer, Operation, View
 from gaudi_spec.runners.native.rows import Rows
 from gaudi_spec.runners.native.runner import NativeRunner
+from gaudi_spec.runners.native.streams import residual_of
 from gaudi_spec.runners.native.tensors import Borrowed, Weight
 
 
@@ -39,7 +40,7 @@ def features_cache(size: int) -> Features:
 
 
 def taps_buffer(model: Architecture, taps: Sequence[int]) -> Buffer:
-    return Buffer("taps", len(taps) * model.hidden)
+    return Buffer("taps", len(taps) * residual_of(model).width)
 
 
 class TappedRunner(NativeRunner):
@@ -94,11 +95,12 @@ def _with_taps(
 ) -> list[Operation]:
     head = len(plan) - 1 - (plan[-2].kind == Kind.QUANTIZE)  # where the output layer begins
     added: dict[int, list[Operation]] = {}  # by the operation that they go before
+    residual = residual_of(model)
     for place, tap in enumerate(taps):
         before = head if tap == FINAL else next(at for at, operation in enumerate(plan) if operation.layer >= tap)
-        source = plan[-1].source if tap == FINAL else View(Buffer("residual", model.hidden))
-        out = View(taps_buffer(model, taps), place * model.hidden)
-        copy = Operation(Kind.SCALE, source, out, numbers={"heads": 1, "inputs": model.hidden})
+        source = plan[-1].source if tap == FINAL else View(residual)
+        out = View(taps_buffer(model, taps), place * residual.width)
+        copy = Operation(Kind.SCALE, source, out, numbers={"heads": 1, "inputs": residual.width})
         added.setdefault(before, []).append(copy)
     # If every token's feature is kept, every token is computed up to the last tap, though its logits are not wanted.
     latest_only = keeping[-1].numbers["wanted_only"]
