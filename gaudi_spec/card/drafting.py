@@ -1,20 +1,35 @@
-"""An assistant's drafts that feed themselves on the device, and stay there for the target."""
+"""A model's trees of drafts, which grow on the card and stay there for the target. `tree_graphs` has their layout."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
 
-from gaudi_spec.card import graphs
+from gaudi_spec.card import graphs, tree_graphs
 from gaudi_spec.card.graphs import Mode
 from gaudi_spec.card.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
-from gaudi_spec.decoding.draft import Draft
+from gaudi_spec.card.tree_graphs import Form
+from gaudi_spec.decoding.draft import ROOT, Draft
+from gaudi_spec.decoding.drafter import Drafter
+from gaudi_spec.decoding.request import Origin
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.runners.base import Pass, Runner, Window, power_of_two
+from gaudi_spec.decoding.tree import Tree
+from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, beam_for, lanes_for, power_of_two
 from gaudi_spec.runners.queue import Queue
-from gaudi_spec.runners.tape import placeholder
+from gaudi_spec.runners.tape import parent_placeholder, placeholder
+
+_EMPTY, _BARRED = 200, 1e5  # handicaps: of a place in the beam that holds no node, and of a level that a row cannot use
+_HOPELESS = 0.003  # a chance that is not worth a node on the host
+# How often a model's second choice is right, its third and so on, over acceptance * (1 - acceptance). On SmolLM2.
+_RUNNERS_UP = (0.58, 0.23, 0.12, 0.08, 0.05, 0.04, 0.03)
+_tables: WeakKeyDictionary[Queue, Tensor] = WeakKeyDictionary()  # under the rejection rule, the drafts' distributions
 
 
 @dataclass(frozen=True)
@@ -28,130 +43,299 @@ class Line:
         return self.table.cpu().numpy()[self.index]
 
 
-class UnreadRecord:
-    """A chain's record. It comes to the host with the target's tokens, unless it is needed sooner."""
-
-    def __init__(self, queue: Queue, result: Tensor, tape: Tensor, lanes: int) -> None:
-        self.tape = tape
-        self.cells: list[float] | None = None
-        self._queue, self._result, self._lanes = queue, result, lanes
-
-    def read(self, tokens: Sequence[int]) -> tuple[list[int], list[float]]:
-        if self.cells is None:
-            self.cells = self._queue.fetch(self._result)().tolist()
-        cells, lanes = self.cells, self._lanes
-        confidences = [cells[lanes - 1 - token] for token in tokens if token < 0]
-        return [int(cells[-1 - token]) if token < 0 else token for token in tokens], confidences
+def form_for(runner: Runner, rows: int) -> Form:
+    lanes = lanes_for(rows, runner.rows)
+    return Form(lanes, beam_for(lanes) if runner.traits.tree_size else 1)
 
 
-class DeviceChain:
-    """Steps are only noted until the drafts are asked for. Then all their inputs go up together."""
+def forecast(acceptance: float, depth: int, beam: int, kept: int) -> Sequence[float]:
+    """The chances, the best first, in a tree whose first choices are right this often. A chain has one node a level."""
+    return _forecast(max(round(50 * acceptance), 1) / 50, depth, beam, kept)
 
-    def __init__(
-        self, runner: Runner, queue: Queue, rows: Sequence[Row], vocab_size: int | None, drawn_from: Tensor | None
-    ) -> None:
-        self._runner, self._queue, self._rows, self._drawn_from = runner, queue, rows, drawn_from
+
+@cache
+def _forecast(acceptance: float, depth: int, beam: int, kept: int) -> Sequence[float]:
+    odds = [acceptance, *(share * acceptance * (1 - acceptance) for share in _RUNNERS_UP)]
+    level, chances = [1.0], []
+    for _ in range(depth):
+        level = sorted((above * own for above in level[:beam] for own in odds), reverse=True)[:kept]
+        chances += level
+    return sorted(chances, reverse=True)
+
+
+class CardTrees:
+    """One round's. Steps are only noted until the drafts are asked for. Then all their inputs go up together.
+
+    The record comes to the host with the target's tokens, unless it is needed sooner.
+    """
+
+    def __init__(self, runner: Runner, queue: Queue, depths: Mapping[Tree, int], vocab_size: int | None) -> None:
+        """Each tree may grow to its depth. Without the target's `vocab_size`, its noise and penalties do not apply."""
+        self._runner, self._queue, self._depths = runner, queue, depths
+        self._rows = rows = [tree.row for tree in depths]
         self._size = min(vocab_size or runner.vocab_size, runner.vocab_size)
-        self._same_ids = vocab_size is not None
-        self._mode = mode_for(rows, exact=False) if self._same_ids else Mode.GREEDY
-        self._penalized = self._same_ids and any(row.penalties.active for row in rows)
+        self._same_ids = same_ids = vocab_size is not None
+        self._mode = mode_for(rows, exact=False) if same_ids else Mode.GREEDY
+        self._penalized = same_ids and any(row.penalties.active for row in rows)
         self._constrained = self._penalized and any(row.penalties.constraint for row in rows)
-        self._penalties: tuple[Tensor, Tensor] | None = None
+        self._penalties: dict[int, tuple[Tensor, Tensor]] = {}  # by the lines that each row has
         self._noted: list[Pass] = []
-        padded = next((size for size in queue.sizes if size >= len(rows)), len(rows))  # as the runner pads its logits
-        self._lanes = power_of_two(min(padded, queue.rows))
-        self._depth = 0  # the steps that have been launched
-        self._record: UnreadRecord | None = None
+        self._lines: list[Sequence[int]] = []  # for each level, each row's line of the `table`
+        self.table = self._table() if same_ids and any(row.uses_rejection for row in rows) else None
+        self.form, self.beam = form_for(runner, len(rows)), 1
+        self.block = self.form.lanes * self.form.kept  # the cells of one field of a level
+        self.levels = 0  # that have been launched
+        self.tape: Tensor | None = None
+        self.cells: np.ndarray | None = None  # the record, once it has arrived
+        self._first_level = 0  # the cell where the newest begins
+
+    def grow(self, roots: Sequence[Window], depth: int) -> list[Draft] | None:
+        """All steps, from the windows that end in the roots. None if the trees are chains, which grow by `extend`."""
+        room = min(self._runner.traits.tree_size, self._runner.capacity - max([window.end for window in roots]))
+        beam = min(self.form.beam, room // max(depth - 1, 1))
+        if beam < 2 or self._constrained or not (self._same_ids and all(tree.size for tree in self._depths)):
+            return None
+        self.beam = beam
+        self.extend(roots)
+        runs = [range(first, first + beam) for first in range(0, len(roots) * self.form.kept, self.form.kept)]
+        tokens, parents = [list(map(placeholder, run)) for run in runs], [list[int]() for _ in runs]
+        for done in range(depth - 1):
+            # The parents of earlier levels have moved back in the record, by a level in each step.
+            for run, own in zip(runs, parents, strict=True):
+                own[:0] = [parent_placeholder((3 * done + 2) * self.block + cell) for cell in run]
+            self.extend(
+                [
+                    Window(root.row, root.end + done * beam, ids, beam, False, tuple(own), len(own))
+                    for root, ids, own in zip(roots, tokens, parents, strict=True)
+                ]
+            )
+        return self.drafts()
 
     def extend(self, windows: Sequence[Window]) -> None:
+        """Step, and draft a level for each row."""
         if self._constrained and self._noted:  # the next mask cannot do without the drafts so far
-            self._launch()
+            self._launch(last=False)
         (step,) = self._runner.plan(windows)
         self._noted.append(step)
 
     def latest(self) -> list[int]:
-        return list(range(placeholder(0), placeholder(len(self._rows)), -1))
+        """Each row's last first choice, for the next windows."""
+        return list(range(placeholder(0), placeholder(len(self._rows) * self.form.kept), -self.form.kept))
 
     def drafts(self) -> list[Draft]:
         if self._noted:
-            self._launch()
-        return self._settled(self._launched())
+            self._launch(last=True)
+        lanes = [Lane(self, at, tree, min(most, self.levels)) for at, (tree, most) in enumerate(self._depths.items())]
+        return [Draft(unread=lane) if self._same_ids else lane.chain() for lane in lanes]
 
-    def blocks(self, step: Pass, stride: int, lengths: Sequence[int]) -> list[Draft]:
-        """In place of all other calls: drafts up to these lengths, from one pass with `stride` positions a row."""
-        queue, rows, table, count = self._queue, self._rows, self._drawn_from, step.positions
-        runs = [range(lane * stride, lane * stride + min(length, stride)) for lane, length in enumerate(lengths)]
+    def blocks(self, step: Pass, stride: int, depth: int) -> list[Draft]:
+        """In place of all other calls: `depth` levels at most, from one pass with `stride` positions a row."""
+        queue, rows, count = self._queue, self._rows, step.positions
+        self._depths = {tree: min(most, depth, stride) for tree, most in self._depths.items()}
+        runs = [range(at * stride, at * stride + most) for at, most in enumerate(self._depths.values())]
         parts = [step.inputs]
         if self._mode is not Mode.GREEDY:
-            parts.append(fields := settings_fields(count, rows, runs, table is not None))
+            parts.append(fields := settings_fields(count, rows, runs, self.table is not None))
             keys = [key for row, run in zip(rows, runs, strict=True) for key in row.draft_keys(len(run))]
             set_keys(fields, [at for run in runs for at in run], keys)
-            if table is not None:
+            if self.table is not None:
                 fields[:, graphs.FIELDS] = range(count)
-        scores, tape = self._runner.launch(step, queue.upload(parts), None)
+        self.levels, self._lines = stride, [range(level, count, stride) for level in range(stride)]
+        ranking = self._ranking(stride)
+        scores, tape = self._runner.launch(step, queue.upload([*parts, *ranking]), None)
         if self._penalized:  # a grammar's mask is known only for the first draft
             pairs = zip(rows, runs, strict=True)
             positions = [
                 Position(at, row, ()) for row, run in pairs for at in run[: 1 if row.penalties.constraint else None]
             ]
             scores = queue.run(graphs.penalize, scores, *upload_penalties(queue, scores, positions))
-        record = UnreadRecord(
-            queue, *queue.run(graphs.draft, scores, tape, self._mode, table, count, self._size), count
-        )
-        drafts = [Draft(list(map(placeholder, run)), [0.0] * len(run), unread=record) for run in runs]
-        for row, run, draft in zip(rows, runs, drafts, strict=True):
-            if table is not None and row.uses_rejection:
-                draft.drawn_from = [Line(table, at) for at in run]
-        return self._settled(drafts)
+        arguments = self._mode, self.table, self.form, self._size, stride
+        self._finish(*queue.run(tree_graphs.open_block, scores, tape, *arguments), ranks=bool(ranking))
+        return self.drafts()
 
-    def _settled(self, drafts: list[Draft]) -> list[Draft]:
-        for row, draft in zip(self._rows, drafts, strict=True):
-            if not self._same_ids or row.penalties.constraint:  # the host must translate it, or hold it to the grammar
-                draft.settle()
-        return drafts
+    def wait(self) -> np.ndarray:
+        if self.cells is None:
+            self.cells = self._queue.fetch(self._result)()
+        return self.cells
 
-    def _launch(self) -> None:
+    @cached_property
+    def numbers(self) -> list[int]:
+        """The cells that are in use."""
+        return self.wait()[: self._first_level + 3 * self.block * self.levels].astype(int).tolist()
+
+    def cell(self, lane: int, level: int) -> int:
+        """Of the level's first token. Its cost is a `block` further on, and its parent two."""
+        return self._first_level + 3 * self.block * (self.levels - 1 - level) + lane * self.form.kept
+
+    def drawn_from(self, lane: int, count: int) -> list[Line]:
+        sampled = self.table is not None and self._rows[lane].uses_rejection
+        return [Line(self.table, lines[lane]) for lines in self._lines[:count]] if sampled else []  # type: ignore[arg-type]
+
+    def _table(self) -> Tensor:
+        queue, shape = self._queue, (MAX_DRAFTS * power_of_two(self._queue.rows), self._size)
+        if queue not in _tables or _tables[queue].shape != shape:
+            _tables[queue] = queue.send(np.zeros(shape, np.float32))
+        return _tables[queue]
+
+    def _launch(self, last: bool) -> None:
         queue, noted, self._noted = self._queue, self._noted, []
-        drafted = self._record.tape if self._record else None
-        before = self._launched() if self._constrained else [Draft()] * len(self._rows)
-        for draft in before if self._constrained else ():
-            draft.settle()
-        tape = queue.upload(self._inputs(noted))
+        drafted, before = self.tape, [list[int]()] * len(self._rows)
+        if self._constrained and self.levels:
+            cells, self._penalties = self.wait(), {}
+            before = [[int(cells[self.cell(at, level)]) for level in range(self.levels)] for at in range(len(before))]
+        ranking = self._ranking(self.levels + len(noted)) if last else []
+        tape = queue.upload([*self._inputs(noted), *ranking])
         for step in noted:
             scores, tape = self._runner.launch(step, tape, drafted)
             if self._penalized:  # for all but a grammar, the committed text is enough to guess by
-                if self._constrained or not self._penalties:
-                    positions = [Position(at, row, before[at].tokens) for at, row in enumerate(self._rows)]
-                    self._penalties = upload_penalties(queue, scores, positions)
-                scores = queue.run(graphs.penalize, scores, *self._penalties)
-            result, tape = queue.run(graphs.draft, scores, tape, self._mode, self._drawn_from, self._lanes, self._size)
+                if (each := step.windows[0].wanted) not in self._penalties:
+                    lines = [(at // each, at) for at in range(each * len(before))]
+                    positions = [Position(at, self._rows[lane], before[lane]) for lane, at in lines]
+                    self._penalties[each] = upload_penalties(queue, scores, positions)
+                scores = queue.run(graphs.penalize, scores, *self._penalties[each])
+            result, tape = queue.run(tree_graphs.open_beam, scores, tape, self._mode, self.table, self.form, self._size)
             drafted = None
-        self._depth += len(noted)
-        self._record = UnreadRecord(queue, result, tape, self._lanes)
+        self.levels += len(noted)
+        self._finish(result, tape, ranks=bool(ranking))
 
-    def _inputs(self, steps: Sequence[Pass]) -> list[np.ndarray]:
-        """Those of each step, and of the choice after it."""
-        if self._mode is Mode.GREEDY:
-            return [step.inputs for step in steps]
-        rows, count, rejection = self._rows, self._lanes, self._drawn_from is not None
-        first, end = self._depth, self._depth + len(steps)
-        runs = [range(lane, len(steps) * count, count) for lane in range(len(rows))]
-        fields = settings_fields(len(steps) * count, rows, runs, rejection)
-        keys = [key for row in rows for key in row.draft_keys(end)[first:]]
-        set_keys(fields, [at for run in runs for at in run], keys)
-        if rejection:
-            fields[:, graphs.FIELDS] = range(first * count, end * count)
-        return [part for at, step in enumerate(steps) for part in (step.inputs, fields[at * count : (at + 1) * count])]
+    def _finish(self, result: Tensor, tape: Tensor, ranks: bool) -> None:
+        if ranks:
+            result, tape = self._queue.run(tree_graphs.rank, tape, self.form)
+            self._first_level = 3 * self.form.lanes * self.form.ranked
+        self._result, self.tape, self.cells = result, tape, None
 
-    def _launched(self) -> list[Draft]:
-        """Each step has put its tokens and its confidences before those of the earlier ones."""
-        depth, count, table = self._depth, self._lanes, self._drawn_from
-        tokens = [placeholder(2 * count * age) for age in reversed(range(depth))]
-        drafts = [
-            Draft([token - lane for token in tokens], [0.0] * depth, unread=self._record)
-            for lane in range(len(self._rows))
-        ]
-        for lane, row in enumerate(self._rows):
-            if table is not None and row.uses_rejection:
-                drafts[lane].drawn_from = [Line(table, step * count + lane) for step in range(depth)]
-        return drafts
+    def _inputs(self, steps: Sequence[Pass]) -> Iterator[np.ndarray]:
+        """Those of each step, and of the level after it."""
+        rows, lanes, first, end = self._rows, self.form.lanes, self.levels, self.levels + len(steps)
+        if sampled := self._mode is not Mode.GREEDY:
+            runs = [range(lane, len(steps) * lanes, lanes) for lane in range(len(rows))]
+            fields = settings_fields(len(steps) * lanes, rows, runs, self.table is not None)
+            keys = [key for row in rows for key in row.draft_keys(end)[first:]]
+            set_keys(fields, [at for run in runs for at in run], keys)
+            if self.table is not None:
+                fields[:, graphs.FIELDS] = range(first * lanes, end * lanes)
+                self._lines += [range(level * lanes, (level + 1) * lanes) for level in range(first, end)]
+        for at, step in enumerate(steps):
+            yield step.inputs
+            if sampled:
+                yield fields[at * lanes : (at + 1) * lanes]
+            yield _beam_inputs(self.form, self.beam, first + at, step.positions)
+
+    def _ranking(self, levels: int) -> list[np.ndarray]:
+        """The inputs of `rank`, unless all rows take chains."""
+        if not (self._same_ids and any(tree.size for tree in self._depths)):
+            return []
+        depths = np.arange(levels, levels - MAX_DRAFTS, -1)
+        offsets = np.where(depths > 1, self.form.kept * (1 + levels - depths) - 1 - (depths - 2) * self.beam, -1)
+        most = np.zeros((self.form.lanes, 1))
+        most[: len(self._rows), 0] = list(self._depths.values())
+        return [depths, offsets, _BARRED * ((depths < 1) | (depths > most))]
+
+
+@cache
+def _beam_inputs(form: Form, beam: int, level: int, positions: int) -> np.ndarray:
+    """For `open_beam`, where each row has opened `beam` nodes, or at level 0 its root."""
+    opened, places = beam if level else 1, np.arange(form.beam)
+    own = np.minimum(places, opened - 1)
+    lines = np.minimum(opened * np.arange(form.lanes)[:, None] + own, positions - 1)
+    return np.concatenate([lines.ravel(), _EMPTY * (places >= opened), (own + 1 + (level - 1) * beam) * (level > 0)])
+
+
+class Lane:
+    """One row's `Unread` drafts."""
+
+    __slots__ = ("_at", "_depth", "_hits", "_tree", "drafter", "origin", "trees")
+
+    def __init__(self, trees: CardTrees, at: int, tree: Tree, depth: int) -> None:
+        self.trees, self._at, self._tree, self._depth = trees, at, tree, depth
+        self._hits: list[bool] | None = None
+        self.origin: Origin = "assistant"
+
+    def plant(self, drafter: Drafter) -> None:
+        """Leave them to the row's tree: as they are, unless the host must see them before the target does."""
+        tree, self.drafter, self.origin = self._tree, drafter, drafter.origin
+        if not _needs_tokens(tree.row):
+            tree.expect(self)
+        elif not tree.size:
+            tree.graft(self.chain(), drafter, self._depth)
+        else:
+            opened = {0: tree.root}
+            for name, token, confidence, parent in self.nodes():
+                if node := opened.get(parent):
+                    node.opened += (drafter,) * (drafter not in node.opened)
+                    opened[name] = node.add(token, drafter, confidence)
+
+    def nodes(self) -> Iterator[tuple[int, int, float, int]]:
+        """Those with any hope, parents first: each one's name (-1 if it has none), token, confidence and parent."""
+        trees, costs = self.trees, {0: 0.0}
+        for level in range(self._depth):
+            first = trees.cell(self._at, level)
+            fields = trees.wait()[first + trees.block * np.arange(3)[:, None] + np.arange(trees.form.kept)]
+            for place, (token, cost, parent) in enumerate(fields.T.tolist()):
+                if parent in costs and (math.exp(-cost) > _HOPELESS or not place):
+                    name = level * trees.beam + place + 1 if place < trees.beam else -1
+                    costs[name] = cost
+                    yield name, int(token), math.exp(costs[parent] - cost), int(parent)
+
+    def chances(self) -> list[float]:
+        trees = self.trees
+        firsts = [trees.cell(self._at, level) + trees.block for level in range(self._depth)]
+        return np.exp(-trees.wait()[np.add.outer(firsts, range(trees.form.kept))]).ravel().tolist()
+
+    def chain(self) -> Draft:
+        """The first choices, if the beam is 1."""
+        firsts = [(token, confidence) for name, token, confidence, _ in self.nodes() if name > 0]
+        tokens, confidences = map(list, zip(*firsts, strict=True))
+        return Draft(tokens, confidences, self.trees.drawn_from(self._at, len(tokens)))
+
+    def in_cache(self) -> list[int]:
+        """The drafts that the model's own row holds after the text, as a chain."""
+        trees = self.trees
+        levels = range(min(self._depth, trees.levels - 1) if trees.beam == 1 else 0)
+        return [trees.numbers[trees.cell(self._at, level)] for level in levels]
+
+    def forecast(self, acceptance: float) -> Sequence[float]:
+        if not (size := self._tree.size):
+            return forecast(acceptance, self._depth, 1, 1)
+        form = self.trees.form
+        return forecast(acceptance, self._depth, self.trees.beam, form.kept)[: min(size, form.ranked)]
+
+    def draft(self, count: int) -> Draft:
+        trees, origins = self.trees, [self.origin] * count
+        if not self._tree.size:
+            tokens = [placeholder(trees.cell(self._at, level)) for level in range(count)]
+            parents, depths = list(range(ROOT, count - 1)), list(range(1, count + 1))
+            return Draft(tokens, [], trees.drawn_from(self._at, count), self, parents, depths, origins)
+        token, field = placeholder(self._at * trees.form.ranked), trees.form.lanes * trees.form.ranked
+        parent, depth = parent_placeholder(field) + token + 1, token - 2 * field
+        tokens, parents, depths = (list(range(first, first - count, -1)) for first in (token, parent, depth))
+        parents[:1] = [ROOT][:count]  # so that a single draft is a chain
+        return Draft(tokens, [], [], self, parents, depths, origins)
+
+    def wait(self) -> None:
+        self.trees.wait()
+
+    def resolve(self, draft: Draft) -> None:
+        numbers = self.trees.numbers
+        draft.tokens = [numbers[-1 - token] if token < 0 else token for token in draft.tokens]
+        draft.parents = [numbers[-2 - parent] - 1 if parent < ROOT else parent for parent in draft.parents]
+        draft.depths = [numbers[-1 - depth] if depth < 0 else depth for depth in draft.depths]
+
+    def first_choices(self, committed: Sequence[int]) -> list[bool]:
+        if self._hits is None:
+            self._hits, trees, name = [], self.trees, 0
+            numbers, kept, beam = trees.numbers, trees.form.kept, trees.beam
+            for level, token in enumerate(committed[: self._depth]):
+                first = trees.cell(self._at, level)
+                parents = numbers[first + 2 * trees.block : first + 2 * trees.block + kept]
+                if name not in parents:
+                    break
+                self._hits.append(numbers[first + parents.index(name)] == token)
+                opened = list(zip(numbers[first : first + beam], parents, strict=False))
+                name = level * beam + opened.index((token, name)) + 1 if (token, name) in opened else -1
+        return self._hits
+
+
+def _needs_tokens(row: Row) -> bool:
+    """Whether a position's penalties depend on the drafts before it, or on their number."""
+    return row.penalties.follows_drafts or 0 < row.settings.min_new_tokens - len(row.completion.token_ids) <= MAX_DRAFTS

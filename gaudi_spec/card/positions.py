@@ -41,7 +41,7 @@ def mode_for(rows: Sequence[Row], exact: bool) -> Mode:
 def settings_fields(count: int, rows: Sequence[Row], runs: Sequence[range], rejection: bool) -> np.ndarray:
     """The tape's fields for `count` positions, of which each row has a run. The keys are left to `set_keys`."""
     fields = np.zeros((count, graphs.REJECTION_FIELDS if rejection else graphs.FIELDS), np.float32)
-    fields[:, graphs.FIELDS : graphs.FIELDS + 1] = -1
+    fields[:, 8], fields[:, graphs.FIELDS : graphs.FIELDS + 1] = range(count), -1
     if len({row.sampling for row in rows}) == 1:
         fields[:, :4] = _as_fields(rows[0].sampling)
     else:

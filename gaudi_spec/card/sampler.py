@@ -1,4 +1,7 @@
-"""Chooses tokens on the runner's device: one upload and one read-back for each pass of the target.
+"""The target's step and its choices on a card: one upload and one read-back for each pass.
+
+A model's drafts have grown there (`drafting`), so a window names their tokens and parents by placeholders. The step
+masks the tree, the choices take each node's noise from its depth (`choosing`), and the read-back brings both.
 
 In a plain round it can launch the next step from the device's own token, before the host has seen that token. The
 choice after that step waits for the next round, so penalties and masks always follow the committed text.
@@ -8,18 +11,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from gaudi_spec.card.choosing import Choosing, Verified
-from gaudi_spec.card.drafting import DeviceChain, Line, UnreadRecord
+from gaudi_spec.card.drafting import CardTrees, Lane, Line
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.host_sampler import HostChain, HostSampler
+from gaudi_spec.decoding.sampling.host_sampler import HostSampler
 from gaudi_spec.decoding.sampling.sampler import Sampler
-from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, power_of_two
+from gaudi_spec.runners.base import Pass, Runner, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import placeholder
 
@@ -39,7 +40,6 @@ class DeviceSampler:
         self._runner = runner
         self._host = HostSampler(runner)
         self._ahead: _Ahead | None = None
-        self._drawn_from = torch.empty(0)  # under the rejection rule, the distributions of its drafts
         # Rows for which the best tokens were too few, and the length of the answer at which they try those again.
         self._flat: WeakKeyDictionary[Row, int] = WeakKeyDictionary()
 
@@ -51,11 +51,11 @@ class DeviceSampler:
         self, windows: Sequence[Window], rows: Sequence[Row], drafts: Sequence[Draft], run_ahead: bool
     ) -> list[Iterator[Choice]]:
         ahead, self._ahead = self._ahead, None
-        queue = self._queue_for(rows)
+        queue = sound_queue(self._runner, rows)
         on_host = any(row.request.processor or row.preference for row in rows)
         if not queue or on_host or not all(map(_drawn_on_device, drafts)):
             return self._host.verify(windows, rows, drafts, run_ahead=False)
-        unread = _leave_on_device(rows, drafts)
+        unread = _card_trees(drafts)
         try_best = not (self._flat and any(len(row.completion.token_ids) < self._flat.get(row, 0) for row in rows))
 
         if ahead and (verified := _verified_ahead(ahead, windows, rows, drafts)):
@@ -72,25 +72,7 @@ class DeviceSampler:
         for row in choosings[0].overflowed if choosings[0] else ():
             self._flat[row] = 2 * len(row.completion.token_ids) + _FLAT_FOR
             self._ahead = None  # it may have read another token
-        for draft in drafts:
-            draft.settle()
         return [choices[row] for row in rows]
-
-    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> DeviceChain | HostChain:
-        if not (queue := self._queue_for(rows)):
-            return self._host.chain(rows, vocab_size)
-        if vocab_size is None or not any(row.uses_rejection for row in rows):
-            return DeviceChain(self._runner, queue, rows, vocab_size, None)
-        shape = (MAX_DRAFTS * power_of_two(queue.rows), min(vocab_size, self._runner.vocab_size))
-        if self._drawn_from.shape != shape:
-            self._drawn_from = queue.send(np.zeros(shape, np.float32))
-        return DeviceChain(self._runner, queue, rows, vocab_size, self._drawn_from)
-
-    def _queue_for(self, rows: Sequence[Row]) -> Queue | None:
-        """None if the device has been found to choose wrongly for such rows."""
-        queue = self._runner.queue
-        sound = queue and queue.chooses and (queue.samples or all(row.greedy for row in rows))
-        return queue if sound else None
 
     def _queue_round(
         self,
@@ -124,15 +106,18 @@ def sampler_for(runner: Runner) -> Sampler:
     return DeviceSampler(runner) if runner.queue else HostSampler(runner)
 
 
-def _leave_on_device(rows: Sequence[Row], drafts: Sequence[Draft]) -> UnreadRecord | None:
-    """The record that the step takes its drafts from. Those that the host needs for penalties are read first."""
-    records = {draft.unread for draft in drafts if isinstance(draft.unread, UnreadRecord)}
-    if len(records) > 1:
+def sound_queue(runner: Runner, rows: Sequence[Row]) -> Queue | None:
+    """None too if the device has been found to choose wrongly for such rows."""
+    queue = runner.queue
+    return queue if queue and queue.chooses and (queue.samples or all(row.greedy for row in rows)) else None
+
+
+def _card_trees(drafts: Sequence[Draft]) -> CardTrees | None:
+    """Those that the step takes drafts from."""
+    found = {draft.unread.trees for draft in drafts if isinstance(draft.unread, Lane)}
+    if len(found) > 1:
         raise ValueError("only one drafter in a round may leave its drafts on the device")
-    for row, draft in zip(rows, drafts, strict=True):
-        if draft.unread and row.penalties.follows_drafts:
-            draft.settle()
-    return records.pop() if records else None
+    return found.pop() if found else None
 
 
 def _verified(step: Pass, asked: dict[int, tuple[Row, Draft]]) -> list[Verified]:

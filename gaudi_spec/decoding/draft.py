@@ -10,10 +10,24 @@ ROOT = -1  # as a parent: the last committed token
 
 
 class Unread(Protocol):
-    """Where drafts wait on a device."""
+    """One row's drafts while they are on a card. The host knows their number, and names them by placeholders."""
 
-    def read(self, tokens: Sequence[int]) -> tuple[list[int], list[float]]:
-        """The tokens with the placeholders among them resolved, and the confidences of those."""
+    drafter: Any
+
+    def forecast(self, acceptance: float) -> Sequence[float]:
+        """The chances that they are expected to have, the best first. Any first few are a tree."""
+
+    def draft(self, count: int) -> "Draft":
+        """The best of them."""
+
+    def wait(self) -> None:
+        """Bring them to the host. After the target has verified some on the same card, this costs nothing."""
+
+    def resolve(self, draft: "Draft") -> None:
+        """Put numbers in the place of its placeholders."""
+
+    def first_choices(self, committed: Sequence[int]) -> list[bool]:
+        """Along these tokens, for as long as it has drafted on from them: whether its best guess was right."""
 
 
 @dataclass(slots=True)
@@ -25,19 +39,18 @@ class Draft:
     # Under the rejection rule, the distribution that each of the first tokens was drawn from: an array or a tensor,
     # [vocabulary]. The others count as one-hot, as greedy, looked-up and re-tokenized drafts do.
     drawn_from: list[Any] = field(default_factory=list)
-    # Until `settle`, tokens may be placeholders, which the target's runner takes, and the confidences mean nothing.
+    # Until `settle`, the first tokens, parents and depths may be placeholders, which the target's runner takes.
     unread: Unread | None = None
     # These are for drafts to verify.
     parents: list[int] = field(default_factory=list)  # as in `Window.parents`
+    depths: list[int] = field(default_factory=list)  # from 1
     origins: list[Origin] = field(default_factory=list)
     logits: Any = None  # once verified, if the host has them: the target's after the root and after each token
+    guesses: list[list[tuple[int, float]]] | None = None  # if it is a list, a card adds the best few of each of those
 
-    @property
-    def depth(self) -> int:
-        depths = {ROOT: 0}
-        for at, parent in enumerate(self.parents):
-            depths[at] = depths[parent] + 1
-        return max(depths.values())
+    def path(self, at: int) -> list[int]:
+        """The tokens from the root down to this place."""
+        return [] if at == ROOT else [*self.path(self.parents[at]), self.tokens[at]]
 
     def child(self, parent: int, token: int) -> int | None:
         """The place of this token after that one, if it was drafted there."""
@@ -47,6 +60,6 @@ class Draft:
         return None
 
     def settle(self) -> None:
-        """Bring it to the host. After the target has verified a draft of the same device, this costs nothing."""
         if self.unread:
-            (self.tokens, self.confidences), self.unread = self.unread.read(self.tokens), None
+            self.unread.resolve(self)
+            self.unread = None

@@ -52,11 +52,16 @@ class ModelDrafter(Drafter):
     reads_paths = False  # it can open a node in the same step as the node's parent
     whole_branch = False  # it opens only the root, and `Tree.graft`s a chain of `depth` tokens
     drafts_blocks = False  # and that chain takes it one step
+    on_card = False  # in the place of a chain, it leaves `Tree.unread` drafts of that depth on its device
     prefill_share = 1.0  # of the weights that a step reads, those that a token of its backlog goes through
 
     def backlog(self, row: Row) -> int:
         """The committed tokens that it must read to open the root, that one included. It is asked only after `room`."""
         return 1
+
+    def forecast(self, acceptance: float, depth: int, trees: Sequence[Tree]) -> Sequence[float]:
+        """If it is `on_card`: the chances that its nodes are expected to have in one of these trees, the best first."""
+        raise NotImplementedError
 
     def allow(self, row: Row, tokens: int) -> None:
         """There is time to read about this many tokens. It may read less of the text, or more, than it has so far."""

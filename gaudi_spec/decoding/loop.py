@@ -98,7 +98,7 @@ class Loop:
         for row, draft, path in zip(decoding, drafts, paths, strict=False):
             row.cached = path.start + len(path.drafts)  # later slots hold rejected drafts, and are overwritten
             row.completion.rounds += 1
-            row.completion.drafted += draft.depth
+            row.completion.drafted += max(draft.depths, default=0)
         committed = [[token.id for token in tokens] for tokens, _ in outcomes]
         self._planner.observe(windows, drafts, committed, overlapped=under_way or self._sampler.under_way)
 

@@ -9,11 +9,11 @@ floor       the chance below which a node is not worth its position in the windo
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.decoding.draft import ROOT, Draft
+from gaudi_spec.decoding.draft import ROOT, Draft, Unread
 
 if TYPE_CHECKING:
     from gaudi_spec.decoding.drafter import Drafter
@@ -81,14 +81,25 @@ class Tree:
         self.changed: set[Node] = set()  # their children have new evidence, and need new odds
         self.best: list[Node] = []  # those that could be verified, the likeliest first
         self.verified: list[Node] = []  # in the order of the `Draft`
-        self._unread: tuple[Draft, Drafter, int] | None = None
+        self.unread: Unread | None = None  # a model's drafts on a card. They are no nodes here
+        self.awaited: Sequence[float] = ()  # the chances that those are expected to have, the best first
+        self.guesses: list[list[tuple[int, float]]] | None = None  # as in `Draft`
 
     @property
     def required(self) -> int:
         """How many of the `best` must be verified. To drop a sampled draft for looking unlikely biases the text."""
         if self.row.fixed_length:
-            return len(self.best)
-        return sum(node.drawn_from is not None for node in self.best) if self.row.uses_rejection else 0
+            return len(self.offers())
+        if not self.row.uses_rejection:
+            return 0
+        return len(self.awaited) if self.unread else sum(node.drawn_from is not None for node in self.best)
+
+    def offers(self) -> Sequence[float]:
+        """The chances of all that could be verified, the best first. A chain on a card has no rival."""
+        if self.unread and not (self.size and self.best):
+            return self.awaited
+        own = [node.chance for node in self.best]
+        return sorted([*own, *self.awaited], reverse=True)[: self.size] if self.unread else own
 
     def rank(self) -> None:
         """A child's chance is at most its parent's, so the first n of the `best` are a tree, for any n."""
@@ -111,29 +122,29 @@ class Tree:
             self.nodes = [other for other in self.nodes if other is node or other.path[:depth] != node.path]
 
     def graft(self, chain: Draft, drafter: Drafter, most: int) -> None:
-        """Add a whole branch to the root. If it is still on a device, nobody can go on from its placeholders."""
-        self._unread, node = (chain, drafter, most) if chain.unread else self._unread, self.root
+        """Add a whole branch to the root."""
+        node = self.root
         for depth, (token, confidence) in enumerate(
             zip(chain.tokens[: min(most, self.depth)], chain.confidences, strict=False)
         ):
             node.opened += (drafter,) * (drafter not in node.opened)
             node = node.add(token, drafter, confidence, chain.drawn_from[depth] if chain.drawn_from else None)
 
-    def settle(self) -> None:
-        """Put tokens in the place of placeholders. That waits for the device, unless the target has run since."""
-        if self._unread:
-            (chain, drafter, most), self._unread = self._unread, None
-            self.root.children.pop(chain.tokens[0], None)
-            self.nodes = [node for node in self.nodes if node.path[0] >= 0]
-            chain.settle()
-            self.graft(chain, drafter, most)
+    def expect(self, unread: Unread) -> None:
+        """What its drafter thinks of the nodes here is not known."""
+        self.unread, self.root.opened = unread, tuple([one for one in self.root.opened if one is not unread.drafter])
 
     def draft(self, count: int) -> Draft:
         """The best nodes, depth first. The likeliest path leads, so that it is usually in its place if it is kept."""
+        draft, self.verified = Draft(guesses=self.guesses), []
+        if self.unread:  # they come first
+            least = self.offers()[count - 1] if count and self.size and self.best else 2
+            own = min(sum([node.chance >= least for node in self.best]), count)
+            draft = self.unread.draft(taken := min(count - own, len(self.awaited)))
+            count -= taken
         below: dict[Node | None, list[Node]] = {}
         for node in self.best[:count]:
             below.setdefault(node.parent, []).append(node)
-        draft, self.verified = Draft(), []
         stack = [(ROOT, node) for node in reversed(below.get(self.root, ()))]
         while stack:
             parent, node = stack.pop()
@@ -141,7 +152,7 @@ class Tree:
             self.verified.append(node)
             draft.tokens.append(node.path[-1])
             draft.parents.append(parent)
+            draft.depths.append(len(node.path))
             draft.origins.append(max(node.evidence, key=node.evidence.__getitem__).origin)
             draft.drawn_from += [] if node.drawn_from is None else [node.drawn_from]
-        draft.unread = self._unread[0].unread if self._unread else None
         return draft

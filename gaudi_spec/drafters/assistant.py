@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gaudi_spec.card.sampler import sampler_for
+from gaudi_spec.card.drafting import CardTrees, Lane, forecast, form_for
+from gaudi_spec.card.sampler import sound_queue
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.drafter import ModelDrafter
 from gaudi_spec.decoding.request import scope_of
@@ -57,7 +58,7 @@ class AssistantModel(ModelDrafter):
         # The target's nodes are not its tokens, or it would have to wait for its device after each step.
         self.whole_branch = self._translates or bool(runner.queue)
         self.tree_size = runner.traits.tree_size
-        self._sampler = sampler_for(runner)
+        self.on_card = bool(runner.queue) and not self._translates
         self._states: WeakKeyDictionary[Row, _State] = WeakKeyDictionary()
         # By depth: how often its first choices were right up to there, and how often the next one was too.
         self.tries, self.hits = Counter[int](), Counter[int]()
@@ -95,6 +96,10 @@ class AssistantModel(ModelDrafter):
         last = min(self.runner.capacity, self.runner.traits.rope_switch or self.runner.capacity)
         return last - len(text.ids)
 
+    def forecast(self, acceptance: float, depth: int, trees: Sequence[Tree]) -> Sequence[float]:
+        form, size = form_for(self.runner, len(trees)), trees[0].size
+        return forecast(acceptance, depth, form.beam, form.kept if size else 1)[: min(size or depth, form.ranked)]
+
     def allow(self, row: Row, tokens: int) -> None:
         text, tokens = self._states[row].text, max(tokens, _LEAST_EXCERPT)
         if text.brief and len(text.whole.ids) - text.full_gap().size - text.gap.start <= _SLACK * tokens:
@@ -124,11 +129,14 @@ class AssistantModel(ModelDrafter):
 
     def grow(self, nodes: Sequence[Node], depth: int) -> None:
         if self.whole_branch:
-            rows = [node.row for node in nodes]
-            for node, chain in zip(nodes, self._chains(rows, depth), strict=True):
-                state = self._states[node.row]
+            trees = [node.tree for node in nodes]
+            for tree, chain in zip(trees, self._chains(trees, depth), strict=True):
+                state = self._states[tree.row]
                 state.chain = chain
-                node.tree.graft(state.text.whole.to_target(chain), self, self.room(node.row))
+                if isinstance(chain.unread, Lane):
+                    chain.unread.plant(self)
+                else:
+                    tree.graft(state.text.whole.to_target(chain), self, self.room(tree.row))
             return
         by_row: dict[Row, list[Node]] = {}
         for node in nodes:
@@ -149,12 +157,15 @@ class AssistantModel(ModelDrafter):
         self._count(tree, committed)
         state = self._states[tree.row]
         nodes, chain, state.nodes, state.chain = state.nodes, state.chain, {}, None
+        if chain:
+            self._keep(tree.row, [], chain.unread.in_cache() if isinstance(chain.unread, Lane) else chain.tokens[:-1])
+            return
         path, node = [], tree.root
         for token in committed[:-1]:
             if (node := node.children[token]) not in nodes:
                 break
             path.append(nodes[node])
-        self._keep(tree.row, path, chain.tokens[:-1] if chain else committed[: len(path)])
+        self._keep(tree.row, path, committed[: len(path)])
 
     def warning(self) -> str | None:
         """What looks wrong with it, whether or not it pays."""
@@ -195,17 +206,27 @@ class AssistantModel(ModelDrafter):
             drafts=len(state.nodes),
         )
 
-    def _chains(self, rows: Sequence[Row], depth: int) -> list[Draft]:
-        texts, chain = [self._states[row].text for row in rows], self._sampler.chain(rows, self._target_vocab_size)
-        reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 else MAX_DRAFTS + 1)
-        may_stop = not (self.runner.queue or any(row.fixed_length for row in rows))
-        for done in range(depth):
-            chain.extend([self._window(row, start, ids, 1) for row, (start, ids) in zip(rows, reads, strict=True)])
-            if may_stop and all(math.prod(draft.confidences) < _IN_DOUBT for draft in chain.drafts()):
-                break
-            slots = [min(len(text.ids) + done, self.runner.capacity - 1) for text in texts]
-            reads = [(slot, [token]) for slot, token in zip(slots, chain.latest(), strict=True)]
-        drafts = chain.drafts()
+    def _chain(self, trees: Sequence[Tree]) -> CardTrees | host_sampler.HostChain:
+        rows = [tree.row for tree in trees]
+        if not (queue := sound_queue(self.runner, rows)):
+            return host_sampler.HostChain(self.runner, rows, self._target_vocab_size)
+        depths = {tree: MAX_DRAFTS if self._translates else min(self.room(tree.row), tree.depth) for tree in trees}
+        return CardTrees(self.runner, queue, depths, self._target_vocab_size)
+
+    def _chains(self, trees: Sequence[Tree], depth: int) -> list[Draft]:
+        rows, chain, on_card = [tree.row for tree in trees], self._chain(trees), self.runner.traits.accelerator
+        reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 and not on_card else MAX_DRAFTS + 1)
+        windows = [self._window(row, start, ids, 1) for row, (start, ids) in zip(rows, reads, strict=True)]
+        if not (drafts := chain.grow(windows, depth) if isinstance(chain, CardTrees) else None):
+            ends, last = [window.end for window in windows], self.runner.capacity - 1
+            may_stop = not (on_card or any(row.fixed_length for row in rows))
+            chain.extend(windows)
+            for done in range(depth - 1):
+                if may_stop and all(math.prod(draft.confidences) < _IN_DOUBT for draft in chain.drafts()):
+                    break
+                further = zip(rows, ends, chain.latest(), strict=True)
+                chain.extend([self._window(row, min(end + done, last), [token], 1) for row, end, token in further])
+            drafts = chain.drafts()
         self._note_read(rows)
         return drafts
 
@@ -217,19 +238,26 @@ class AssistantModel(ModelDrafter):
     def _keep(self, row: Row, path: list[int], tokens: Sequence[int]) -> None:
         """Its row holds these tokens after the text, once the path has been moved there."""
         cached = self._prefixes.tokens(row.index)
-        self.runner.keep([Path(row.index, len(cached), path)])
+        if path:
+            self.runner.keep([Path(row.index, len(cached), path)])
         cached += tokens
         del cached[self.runner.capacity - 1 :]
 
     def _count(self, tree: Tree, committed: Sequence[int]) -> None:
-        node = tree.root
-        for depth, token in enumerate(committed):
-            if not (own := node.proposed_by(self)):
-                return
+        for depth, hit in enumerate(
+            tree.unread.first_choices(committed) if tree.unread else self._hits(tree, committed)
+        ):
             self.tries[depth] += 1
-            if (node := max(own, key=own.__getitem__)).path[-1] != token:
+            if not hit:
                 return
             self.hits[depth] += 1
+
+    def _hits(self, tree: Tree, committed: Sequence[int]) -> Iterator[bool]:
+        node = tree.root
+        for token in committed:
+            if not (own := node.proposed_by(self)):
+                return
+            yield (node := max(own, key=own.__getitem__)).path[-1] == token
 
     def _catch_up(self, rows: Sequence[Row], widest: int) -> list[tuple[int, list[int]]]:
         """Prefill each backlog until the rest fits a window, and return where each rest starts, and its tokens.

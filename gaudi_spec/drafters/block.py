@@ -5,10 +5,10 @@ from typing import cast
 
 import torch
 
-from gaudi_spec.card.drafting import DeviceChain
+from gaudi_spec.card.drafting import CardTrees
 from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.row import Row
-from gaudi_spec.decoding.sampling.host_sampler import HostChain
+from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.drafters.trained import TrainedDrafter
 from gaudi_spec.models.trained.block_heads import BlockHeads
 from gaudi_spec.models.trained.spec import BlockSpec
@@ -34,16 +34,16 @@ class BlockDrafter(TrainedDrafter):
     def room(self, row: Row) -> int:
         return min(super().room(row), self._size(row))
 
-    def _chains(self, rows: Sequence[Row], depth: int) -> list[Draft]:
+    def _chains(self, trees: Sequence[Tree], depth: int) -> list[Draft]:
         """The host drafts the whole block, whatever the `depth`, since its confidences say how much to verify."""
+        rows = [tree.row for tree in trees]
         runner, sizes = self.runner, list(map(self._size, rows))
         reads = self._catch_up(rows, runner.traits.chunk if len(rows) == 1 and not runner.queue else MAX_DRAFTS + 1)
         windows = [self._window(row, start, ids, 0) for row, (start, ids) in zip(rows, reads, strict=True)]
-        chain = self._sampler.chain(rows, runner.vocab_size)
-        if isinstance(chain, DeviceChain):
-            drafts = chain.blocks(*runner.plan_blocks(windows, sizes), [min(depth, size) for size in sizes])
+        chain = self._chain(trees)
+        if isinstance(chain, CardTrees):
+            drafts = chain.blocks(*runner.plan_blocks(windows, sizes), depth)
         else:
-            assert isinstance(chain, HostChain)
             drafts = chain.drafts()
             for row, draft, logits, hidden in zip(rows, drafts, *runner.draft_blocks(windows, sizes), strict=True):
                 memory = self._heads.begin()

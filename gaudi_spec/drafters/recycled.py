@@ -39,6 +39,7 @@ class RecycledTokens(Drafter):
 
     def grow(self, nodes: Sequence[Node], depth: int) -> None:
         for node in nodes:
+            node.tree.guesses = []  # a card is asked for them, as its logits stay there
             tail, found = node.tail(2), dict[int, float]()
             for length, trust in _TRUST.items():
                 for token, confidence in self._after(node.row, tail[-length:]).items():
@@ -46,15 +47,14 @@ class RecycledTokens(Drafter):
             node.add_likely(found.items(), self)
 
     def observe(self, tree: Tree, committed: Sequence[int], logits: np.ndarray | None) -> None:
-        if logits is None:
+        guesses = tree.guesses if logits is None else [guess(line, None)[0] for line in logits]
+        if tree.unread or not guesses:  # a card's own nodes are not known here
             return
         row, table = tree.row, self._tables[tree.row]
         text = row.ids[-len(committed) - 2 : -len(committed)]
         # The likeliest texts come last, and so count for most.
-        for node, line in reversed(list(zip((tree.root, *tree.verified), logits, strict=True))):
-            if node.path and node.path[0] < 0:  # a placeholder
-                continue
-            best, tail = guess(line, None)[0], (*text, *node.path)
+        for node, best in reversed(list(zip((tree.root, *tree.verified), guesses, strict=True))):
+            tail = (*text, *node.path)
             for context in (tail[-length:] for length in _TRUST):
                 blended, key = _blend(self._after(row, context), best), (row.request.owner, *context)
                 table.pop(key, None)  # so that it is the newest

@@ -204,7 +204,8 @@ class Engine(BaseEngine):
                 runner.last_user = None
                 runner.reserve(rows, stale[runner])
                 runner.warm_up()
-                warm_up_sampler(runner, self._drafter.choices if self._drafter and runner is not target else None)
+                drafter = None if runner is target else self._drafter
+                warm_up_sampler(runner, drafter.choices if drafter else None, bool(drafter and drafter.drafts_blocks))
             if runner.last_user is not self._mark:
                 self._forget_caches()
                 runner.last_user = self._mark

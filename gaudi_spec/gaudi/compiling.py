@@ -17,11 +17,14 @@ from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.runners.queue import Result
 from gaudi_spec.runners.torch.cache import SlotCache
 from gaudi_spec.runners.torch.launch import raise_recompile_limit, traced_graphs
-from gaudi_spec.runners.torch.shapes import Shape
+from gaudi_spec.runners.torch.shapes import BEAM_WIDTH, Shape
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.taped_step import TapedStep
 
-DRAFTING_WIDTH = 2  # an assistant reads its last draft with the target's own token
+
+def is_drafting(shape: Shape) -> bool:
+    """Whether an assistant's rounds usually take it. A chain's last draft is read with the target's own token."""
+    return shape.width <= (BEAM_WIDTH if shape.tree else 2)
 
 
 class CompiledLauncher(HpuLauncher):
@@ -35,7 +38,7 @@ class CompiledLauncher(HpuLauncher):
         self._by_layer = isinstance(step.step, Step) and _compile_layers(step.step, gaudi)
 
     def launch(self, shape: Shape, *tensors: Tensor) -> Tensor:
-        if self._by_layer and not (self._drafts_whole and shape.width <= DRAFTING_WIDTH):
+        if self._by_layer and not (self._drafts_whole and is_drafting(shape)):
             return super().run(self.step, shape, *tensors)
         return self.run(self.step.forward, shape, *tensors)
 

@@ -14,7 +14,7 @@ from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.gaudi.launch import GraphLauncher, HpuLauncher
 from gaudi_spec.gaudi.runner import HpuRunner
 from gaudi_spec.gaudi_options import GaudiOptions
-from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.base import MAX_DRAFTS, Window
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.torch.self_check import TOLERANCES, behind_placeholders, distances
 from gaudi_spec.runners.torch.shapes import Shape
@@ -55,6 +55,9 @@ class GraphRunner(HpuRunner):
         vocabulary, length = range(self.vocab_size // 8, self.vocab_size // 2), min(shape.width, self.module.capacity)
         rows = range(self.rows - shape.batch, self.rows)
         windows = [Window(row, 0, self._draw.choices(vocabulary, k=length), 1) for row in rows]
+        if drafts := min(shape.tree, length - 1):
+            parents = [self._draw.randrange(-1, min(at, MAX_DRAFTS - 1)) for at in range(drafts)]
+            windows = [window._replace(parents=parents, drafts=drafts) for window in windows]
         windows, drafted = behind_placeholders(self._launcher, windows)
         step = self._pass(windows, shape)
         # The graph goes first, or it would find the right keys and values in the cache without writing them.

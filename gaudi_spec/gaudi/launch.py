@@ -90,7 +90,7 @@ class GraphLauncher(HpuLauncher):
         self._captures = 0
 
     def launch(self, shape: Shape, *tensors: Tensor) -> Tensor:
-        if self.gaudi.limit_hpu_graphs and shape.width > NARROW:
+        if self.gaudi.limit_hpu_graphs and shape.width > NARROW and not shape.tree:
             return super().run(self.step, shape, *tensors)
         return self.run(self.step, shape, *tensors)
 

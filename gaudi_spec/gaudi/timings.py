@@ -12,14 +12,14 @@ from habana_frameworks.torch import hpu
 from torch import Tensor
 
 from gaudi_spec.card import graphs
-from gaudi_spec.gaudi.compiling import DRAFTING_WIDTH, CompiledLauncher
+from gaudi_spec.gaudi.compiling import CompiledLauncher
 from gaudi_spec.runners.base import Pass, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.runner import TorchRunner
 from gaudi_spec.runners.torch.taped_step import pack
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
-_UNSEEN = 32  # no warm-up has this width, so its first step shows what a new graph takes
+_UNSEEN = 32  # no warm-up has this width without a tree, so its first step shows what a new graph takes
 _REPEATS = 10
 
 
@@ -38,7 +38,7 @@ def time_card(target: TorchRunner, assistant: TorchRunner | None) -> dict[str, A
         "launch": _steady(partial(queue.run, _increment, queue.send(np.zeros(1, np.float32))), 10 * _REPEATS),
         "top_k": [_top_k(queue, lines, target.vocab_size) for lines in (1, 16)],
         "target": _model(target, {width: width for width in WIDTHS}),
-        "assistant": assistant and _model(assistant, {DRAFTING_WIDTH: 1}),
+        "assistant": assistant and _model(assistant, {2: 1}),
     }
 
 

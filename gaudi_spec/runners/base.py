@@ -24,6 +24,16 @@ def power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
+def lanes_for(count: int, rows: int) -> int:
+    """What a card pads `count` of a cache's rows to. It computes eight in the time of one."""
+    return 1 if count == 1 else power_of_two(min(max(count, 8), rows))
+
+
+def beam_for(lanes: int) -> int:
+    """The nodes of each row that an assistant opens in one step on a card, where that many are nearly free."""
+    return 8 if lanes == 1 else 4 if lanes <= 8 else 1
+
+
 def unless_chain(parents: Sequence[int]) -> Sequence[int]:
     """For `Window.parents`, which every runner takes if they are empty."""
     return () if all(parent == at - 1 for at, parent in enumerate(parents)) else parents
@@ -154,7 +164,7 @@ class Runner(ABC):
             self._keep(moved)
 
     def plan(self, windows: Sequence[Window]) -> list[Pass]:
-        """The launches that make up a step. Tokens may be placeholders for those on the device (runners/tape.py)."""
+        """The launches that make up a step. Tokens and parents may be placeholders (runners/tape.py)."""
         self._check_all(windows, least_id=-math.inf)
         return self._passes(windows)
 
@@ -229,7 +239,7 @@ class Runner(ABC):
             raise ValueError(f"cannot take {wanted} logits from a window of {width} tokens")
         if not (0 <= drafts <= (0 if checkpoint else most) and drafts <= end):
             raise ValueError(f"this window cannot end in {drafts} drafts")
-        if parents and not (len(parents) == drafts and all(-1 <= one < at for at, one in enumerate(parents))):
+        if parents and not (len(parents) == drafts and all(least_id <= p + 1 <= at for at, p in enumerate(parents))):
             raise ValueError("each draft of a tree needs a parent before it")
         for token in tokens:  # quicker than min and max, for the few of a round
             if not least_id <= token < self.vocab_size:

@@ -19,6 +19,7 @@ class Queue:
 
     rows = 1  # of the cache, which sets the length of a tape
     sizes: Sequence[int] = ()  # the numbers of positions that a step's logits are padded to
+    forms: Sequence[tuple[int, int]] = ()  # of the steps that decode: their lanes, and that number
     # Warm-up clears these if the device chooses other tokens than the host.
     chooses = True
     samples = True

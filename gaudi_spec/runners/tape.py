@@ -13,19 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gaudi_spec.runners.base import MAX_DRAFTS, power_of_two
+from gaudi_spec.runners.base import power_of_two
 
 _BLANK = -1
-_RECORDS = 16  # a tape is this many times as long as its record
+_RECORDS = 10  # a tape is this many times as long as its record
 
 
 def record_length(rows: int) -> int:
-    """Room for a token and a confidence for each draft. The rest makes a tape long enough for a prompt's chunk."""
-    return 2 * (MAX_DRAFTS + 1) * power_of_two(rows) + 128
+    """Room for the deepest trees that card/drafting.py makes, and for their ranking."""
+    return 136 * power_of_two(rows) + 896
 
 
 def placeholder(cell: int) -> int:
     return -1 - cell
+
+
+def parent_placeholder(cell: int) -> int:
+    """On a tape parents count from 1, so that the root is 0 and only placeholders are negative."""
+    return placeholder(cell) - 1
 
 
 def write(rows: int, parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -69,6 +69,7 @@ def drafts_of(engine, prompts, **settings):
         while own := {child: child.evidence[drafter] for child in node.children.values() if drafter in child.evidence}:
             node = max(own, key=own.get)
             tokens.append(node.path[-1])
+        tokens = tree.unread.chain().tokens if tree.unread else tokens
         drafts[tuple(tree.row.ids[: -len(committed)])] = tokens
         observe(drafter, tree, committed, logits)
 

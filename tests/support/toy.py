@@ -38,7 +38,7 @@ class ToyRunner(Runner):
         self.logits, self.memory = logits, memory
         self.vocab_size, self.max_context = logits.shape[1], max_context
         exact = dict.fromkeys(("ragged", "width_invariant"), not asynchronous)
-        self.traits = Traits(chunk, accelerator=asynchronous, tree_size=0 if asynchronous else MAX_TREE_SIZE, **exact)
+        self.traits = Traits(chunk, accelerator=asynchronous, tree_size=63 if asynchronous else MAX_TREE_SIZE, **exact)
         self._queue = Queue()
         self.clock, self.cost = clock, cost or (lambda size: 1.0)
         self.weight_bytes = round(1e6 * self.cost(1))
@@ -96,8 +96,13 @@ class ToyRunner(Runner):
 
     def launch(self, step, tape, drafted):
         record = tapes.record(tape) if drafted is None else tapes.merged_record(tape, drafted)
-        resolved = [[int(record[-1 - token]) if token < 0 else token for token in one.tokens] for one in step.windows]
-        logits = self._step([one._replace(tokens=tokens) for one, tokens in zip(step.windows, resolved, strict=True)])
+
+        def resolved(numbers, least):
+            return [int(record[least - 1 - one]) + least if one < least else one for one in numbers]
+
+        logits = self._step(
+            [one._replace(tokens=resolved(one.tokens, 0), parents=resolved(one.parents, -1)) for one in step.windows]
+        )
         padded = torch.nn.functional.pad(logits, (0, 0, 0, step.positions - len(logits)))
         return padded, tapes.advance(tape, 0, record)
 

@@ -68,6 +68,10 @@ class Chances:
 
     def learn(self, tree: Tree, committed: Sequence[int]) -> None:
         """The committed tokens judge the nodes along them, verified or not."""
+        if tree.unread and (hits := tree.unread.first_choices(committed)):
+            model, tries = tree.unread.drafter, len(hits)
+            self._by_row.setdefault(tree.row, Count()).add(sum(hits), tries * self.acceptance(model), 0.97**tries)
+            self._first_choices[model].add(sum(hits), tries, 0.98**tries)
         node: Node | None = tree.root
         for token in committed:
             if not (node and node.children):
@@ -89,15 +93,13 @@ class Chances:
 
     def _odds_below(self, parent: Node) -> list[float]:
         models = _models(parent)
-        return [self._odds(token, child.evidence, models) for token, child in parent.children.items()]
+        return [self._odds(child.evidence, models) for child in parent.children.values()]
 
-    def _odds(self, token: int, evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> float:
+    def _odds(self, evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> float:
         """Until evidence of its kind has been counted, one drafter's word counts in full, and the others' a little.
 
         That one is a model if any has been asked, even where it has passed the token over, since it knows the most.
         """
-        if token < 0:  # its evidence is still on a device
-            return self.acceptance(next(iter(evidence)))  # type: ignore[arg-type]
         lead, doubt = 0.0, 1.0
         for drafter, confidence in evidence.items():
             said = confidence * self._trust.get(drafter, 1)

@@ -65,8 +65,6 @@ def _has_sample(node: Node) -> bool:
 
 
 def _unopened(tree: Tree, drafter: Drafter, nodes: Sequence[Node], depth: int) -> list[Node]:
-    """Of the root and these. Nobody can go on from a placeholder, and a sampled draft has no siblings."""
+    """Of the root and these. A sampled draft has no siblings."""
     nodes = [node for node in (tree.root, *nodes) if drafter not in node.opened and len(node.path) < depth]
-    if tree.row.uses_rejection:
-        nodes = [node for node in nodes if not _has_sample(node)]
-    return [node for node in nodes if not node.path or node.path[0] >= 0]
+    return [node for node in nodes if not _has_sample(node)] if tree.row.uses_rejection else nodes

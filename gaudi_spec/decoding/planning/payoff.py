@@ -5,7 +5,7 @@ the going rate. Maximizing that in every round maximizes tokens a second over th
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gaudi_spec.decoding.tree import Node, Tree
@@ -13,6 +13,7 @@ from gaudi_spec.runners.base import MAX_DRAFTS
 
 HOPELESS = 0.01  # a node with less of a chance is not considered
 _MOST_CUTS = 32
+_FULL_WINDOWS = (1, 3, 7, 15, 31, 63)  # drafts. A card pads a window to a power of two
 _SPREAD = 2.0  # tokens; a row that is this far ahead is e times less likely to end last
 
 
@@ -31,7 +32,7 @@ class Payoff:
         self._prices: dict[tuple[int, ...], float] = {}
 
     def cut(self) -> Cut:
-        worth, counts, least = self._best([[node.chance for node in tree.best] for tree in self._trees])
+        worth, counts, least = self._best([tree.offers() for tree in self._trees])
         price, rows = self._price(counts), len(counts)
         further = min((self._price([count + more for count in counts]) - price) / (more * rows) for more in (1, 4))
         return Cut(worth, counts, max(min(least, further), HOPELESS))
@@ -72,6 +73,24 @@ class Payoff:
             if worth > best:
                 best, best_depth = worth, depth + 1
         return best, best_depth
+
+    def of_fixed_trees(
+        self, gains: Mapping[Node, float], forecasts: Iterable[Sequence[float]], now: Cut, first: float, further: float
+    ) -> tuple[float, int, int]:
+        """`of_branches` on a card, and the number of nodes, which all rows share. Each forecast is a step deeper."""
+        drafted, rows = {root.tree for root in gains}, len(self._trees)
+        others = [tree.offers() for tree in self._trees if tree not in drafted]
+        best, weight = (-math.inf, 0, 0), sum(gains.values())
+        for depth, chances in enumerate(forecasts):
+            worth, count = max(
+                (sum([weight / chances[0] * sum(chances[:count]), *(sum(own[:count]) for own in others)])
+                 - self._price([count] * rows), -count)
+                for count in {min(count, len(chances)) for count in (depth + 1, *_FULL_WINDOWS)}
+            )  # fmt: skip
+            if (worth := worth - now.worth - self.rate * (first + depth * further)) <= best[0]:
+                break
+            best = worth, depth + 1, -count
+        return best if best[0] > 0 else (0.0, 0, 0)
 
     def _best(self, offers: Sequence[Sequence[float]]) -> tuple[float, list[int], float]:
         """One sort over all rows' chances. Returns the worth, the counts, and the least chance that was chosen."""

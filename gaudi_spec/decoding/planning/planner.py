@@ -39,6 +39,7 @@ class _Step(NamedTuple):
     nodes: Sequence[Node] = ()
     depth: int = 1
     gain: float = 0.0  # in tokens, of this step and of those that are likely to follow it
+    size: int | None = None  # the most nodes of a row that are worth verifying, if a card ranks them
 
 
 class Planner:
@@ -104,13 +105,16 @@ class Planner:
         # Plain decoding is always on offer. A batch's costs are known less well, so its drafts must promise more.
         speedup = max(self._speedup.share(1, 1), 1 + _BATCH_MARGIN * (1 - 1 / len(rows)))
         payoff = Payoff(trees, speedup * len(rows) / self._costs.plain(len(rows)), self._costs.of_windows)
-        cut = self._ask_free_drafters(payoff)
+        # A card is idle until its model has been asked. The free drafters can go on while that one works.
+        hurry = any(model.on_card and self._rooms[model] for model in self._models)
+        cut = self._ask_free_drafters(payoff, roots_only=hurry)
         for model in self._models:
             step, taken = self._first_step(model, payoff, cut, closed, launched), 0
             while step.nodes:
                 self._ask_model(model, step)
-                cut, taken = self._ask_free_drafters(payoff), taken + 1
+                cut, taken, hurry = self._ask_free_drafters(payoff), taken + 1, False
                 step = _Step() if model.whole_branch else self._next_step(model, payoff, cut, taken)
+        cut = self._ask_free_drafters(payoff) if hurry and any(tree.best for tree in trees) else cut
         self.wants_drafts |= any(cut.counts)
         self._floor += (cut.floor - self._floor) / 4
         # Beside a small target or a wide batch, even planning shows. While it finds nothing, some rounds go without.
@@ -125,7 +129,6 @@ class Planner:
         """Learn from each row's new tokens, and from the time. A step that `overlapped` another has none of its own."""
         trees, gained = self._trees, 0.0
         for tree, draft, tokens in zip(trees, drafts, committed, strict=False):
-            tree.settle()
             self._chances[tree.row].learn(tree, tokens)
             for drafter, rooms in self._rooms.items():
                 if tree in rooms:
@@ -168,7 +171,7 @@ class Planner:
             tree.root.chance, tree.floor = worth, 0 if tree.row.fixed_length else 0.8 * self._floor
         return trees
 
-    def _ask_free_drafters(self, payoff: Payoff) -> Cut:
+    def _ask_free_drafters(self, payoff: Payoff, roots_only: bool = False) -> Cut:
         """Let them go on, a level at a time, and find the best use of the trees as they then stand."""
         for tree in self._trees:
             chances = self._chances[tree.row]
@@ -178,6 +181,8 @@ class Planner:
                 for drafter in free:
                     _grow(drafter, nodes, 1, self._rooms[drafter][tree])
                 chances.weigh(tree)
+                if roots_only:
+                    break
         return payoff.cut()
 
     def _first_step(self, model: ModelDrafter, payoff: Payoff, cut: Cut, closed: bool, launched: bool) -> _Step:
@@ -216,13 +221,19 @@ class Planner:
                 own = opening.for_model(tree, model, room, acceptance * chances.ease(tree.row), cut.floor, price)
                 gains |= own
                 fixed_depth = max(fixed_depth, room) if fixed and own else fixed_depth
-        gain, depth = 0.0, 0
+        gain, depth, size = 0.0, 0, None
         if paced := {node: own for node, own in gains.items() if not node.row.fixed_length}:
             first, further = costs.of_steps(len({node.tree for node in gains}), len(gains))
-            value = payoff.of_branches if model.whole_branch else payoff.of_step
-            gain, depth = value(paced, acceptance, cut, 0 if fixed_depth else first, further)
+            first, trees = 0 if fixed_depth else first, [node.tree for node in paced]
+            if model.on_card:
+                depths = range(1, 1 + min(most, max([self._rooms[model][tree] for tree in trees])))
+                forecasts = (model.forecast(acceptance, depth, trees) for depth in depths)
+                gain, depth, size = payoff.of_fixed_trees(paced, forecasts, cut, first, further)
+            else:
+                value = payoff.of_branches if model.whole_branch else payoff.of_step
+                gain, depth = value(paced, acceptance, cut, first, further)
         nodes = [node for node in gains if depth or node not in paced]
-        return _Step(nodes, max(min(depth, most), fixed_depth) if model.whole_branch else 1, gain)
+        return _Step(nodes, max(min(depth, most), fixed_depth) if model.whole_branch else 1, gain, size)
 
     def _ask_model(self, model: ModelDrafter, step: _Step) -> None:
         costs, trees = self._models[model], {node.tree for node in step.nodes}
@@ -230,9 +241,14 @@ class Planner:
         steps = 1 if model.drafts_blocks else step.depth
         compilations, began = model.runner.compilations, self._clock()
         _grow(model, step.nodes, step.depth, MAX_DRAFTS)
-        if timed := costs.is_due(len(trees), backlog):
-            for tree in trees:
-                tree.settle()
+        timed = costs.is_due(len(trees), backlog)
+        for tree in trees:
+            if tree.unread:
+                chances, size = self._chances[tree.row], None if tree.row.fixed_length else step.size
+                worth = tree.root.chance * chances.ease(tree.row)
+                tree.awaited = [worth * chance for chance in tree.unread.forecast(chances.acceptance(model))[:size]]
+                if timed:
+                    tree.unread.wait()
         seconds = self._clock() - began
         if not timed:  # the device is still at it
             seconds = max(seconds, steps * costs.of_steps(len(trees), len(step.nodes))[0] * self._costs.unit)
@@ -245,8 +261,12 @@ class Planner:
             return "the rejection rule verifies chains"
         if not self._target.traits.tree_size:
             return "this runner verifies chains for this model"
-        branching = [one for one in self._drafters if one.room(row) and not getattr(one, "whole_branch", False)]
+        branching = [one for one in self._drafters if one.room(row) and not _drafts_chains(one)]
         return None if branching or row.settings.past_answers else "lookup is off, and no assistant drafts branches"
+
+
+def _drafts_chains(drafter: Drafter) -> bool:
+    return isinstance(drafter, ModelDrafter) and drafter.whole_branch and not drafter.on_card
 
 
 def _rooms(drafter: Drafter, trees: Sequence[Tree]) -> dict[Tree, int]:

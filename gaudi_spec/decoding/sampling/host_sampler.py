@@ -12,7 +12,7 @@ from gaudi_spec.decoding.noise import exponentials
 from gaudi_spec.decoding.request import Choice
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.settings import Settings
-from gaudi_spec.runners.base import Runner, Window
+from gaudi_spec.runners.base import Runner, Window, unless_chain
 
 _GUESSES = 8  # the most children that a model gives a node; the right token is among so many 96% of the time
 _LEAST_GUESS = 0.003  # one with less confidence is hardly ever right
@@ -44,16 +44,16 @@ class HostSampler:
     ) -> list[Iterator[Choice]]:
         windows = list(windows)
         for at, draft in enumerate(drafts):  # windows with drafts come first
-            if draft.unread and draft.tokens:
+            if draft.unread:
                 draft.settle()
-                windows[at] = windows[at]._replace(tokens=windows[at].tokens[: -len(draft.tokens)] + draft.tokens)
+                tokens = windows[at].tokens[: -len(draft.tokens)] + draft.tokens
+                windows[at] = windows[at]._replace(tokens=tokens, parents=unless_chain(draft.parents))
         return choose(self._runner.step(windows), rows, drafts)
-
-    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> "HostChain":
-        return HostChain(self._runner, rows, vocab_size)
 
 
 class HostChain:
+    """A model's drafts in one branch for each row. Without a `vocab_size`, the ids are not the target's."""
+
     def __init__(self, runner: Runner, rows: Sequence[Row], vocab_size: int | None) -> None:
         self._runner, self._rows, self._vocab_size = runner, rows, vocab_size
         self._drafts = [Draft() for _ in rows]

@@ -9,19 +9,6 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.runners.base import Window
 
 
-class Chain(Protocol):
-    """A model's drafts in one branch for each of some rows, which grow with each step of its runner."""
-
-    def extend(self, windows: Sequence[Window]) -> None:
-        """Step, and draft a token for each row."""
-
-    def latest(self) -> list[int]:
-        """Each row's last draft, for the next windows. A chain that keeps them on its device gives placeholders."""
-
-    def drafts(self) -> list[Draft]:
-        """Those of a chain on a device may be `unread`."""
-
-
 class Sampler(Protocol):
     @property
     def under_way(self) -> bool:
@@ -35,6 +22,3 @@ class Sampler(Protocol):
         Returns, for each row, the target's tokens down its tree. Commit each before asking for the next.
         With `run_ahead`, this round and the next are plain, so a device may go on without waiting for the host.
         """
-
-    def chain(self, rows: Sequence[Row], vocab_size: int | None) -> Chain:
-        """`vocab_size` is the target's. None says that the ids are not its, so its noise and penalties do not apply."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.errors import UnsupportedError, require
@@ -16,7 +15,7 @@ from gaudi_spec.runners.checks import find_problem
 from gaudi_spec.runners.torch import support
 from gaudi_spec.runners.torch.launch import CompilingLauncher, Launcher
 from gaudi_spec.runners.torch.runner import TorchRunner
-from gaudi_spec.runners.torch.self_check import reads_trees, self_check
+from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.trained.runner import TorchDrafter, attach
 from gaudi_spec.runners.torch.trained.step import DrafterStep
@@ -76,6 +75,4 @@ class TorchBackend(Backend):
             raise UnsupportedError(f"{family} does not run over a cache that can be rolled back: {problem}")
         if options.torch_compile:
             return TorchRunner(model, runner.module, CompilingLauncher, assistant=assistant)
-        if runner.traits.tree_size and not (trusted or reads_trees(runner)):
-            runner.traits = replace(runner.traits, tree_size=0)
         return runner

@@ -92,13 +92,6 @@ class Buffer:
         stride = self.heads * self.cursor.slot_count
         self.lines.index_copy_(0, first + row * stride, self.lines.index_select(0, first + source * stride))
 
-    def move(self, rows: Tensor, sources: Tensor, slots: Tensor) -> None:
-        """All are [moves]. Each source is read before any slot is written."""
-        lanes = (rows * self.heads + torch.arange(self.heads, device=rows.device)[:, None]) * self.cursor.slot_count
-        self.lines.index_copy_(
-            0, (lanes + slots).reshape(-1), self.lines.index_select(0, (lanes + sources).reshape(-1))
-        )
-
     def _zero(self, like: Tensor) -> None:
         # Zeros, since a masked slot still takes part in a product, and 0 * NaN is NaN.
         count = self.cursor.row_count * self.heads * self.cursor.slot_count
@@ -143,8 +136,13 @@ class SlotCache(Cache):
             buffer.copy_row(source, row, length)
 
     def move(self, rows: Tensor, sources: Tensor, slots: Tensor) -> None:
+        """All are [moves]. Each source is read before any slot is written."""
+        lines: dict[int, tuple[Tensor, Tensor]] = {}
         for buffer in self._all_buffers():
-            buffer.move(rows, sources, slots)
+            if (heads := buffer.heads) not in lines:
+                lanes = (rows * heads + torch.arange(heads, device=rows.device)[:, None]) * self.cursor.slot_count
+                lines[heads] = (lanes + sources).reshape(-1), (lanes + slots).reshape(-1)
+            buffer.lines.index_copy_(0, lines[heads][1], buffer.lines.index_select(0, lines[heads][0]))
 
     def layer(self, index: int) -> tuple[Buffer, Buffer]:
         if index not in self.buffers:

@@ -8,28 +8,40 @@ import torch
 from torch import Tensor
 
 from gaudi_spec.models.config import attention_windows
+from gaudi_spec.runners.base import MAX_DRAFTS
 
+_FUTURE = 1 << 30
 CHUNKED = "chunked_attention"
 _RECURRENT = ("linear_attention", "conv")
 
 
 class Trees(NamedTuple):
-    """The drafts of a step that has any with `Window.parents`."""
+    """The drafts of a step that may have some with `Window.parents`."""
 
-    kept: Tensor  # [batch]
-    branches: Tensor  # [batch, width], as `Window.branches`
+    kept: Tensor  # [batch]; a chain counts as kept
+    parents: Tensor  # [batch, drafts], from 1; the root is 0
 
-    def places(self, slots: Tensor, span: int) -> tuple[Tensor, Tensor]:
-        """Each token's position, [batch, width], and the position at which it sees each slot, [batch, width, span].
+    def places(self, slots: Tensor, keys: Tensor, lanes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each token's position, [batch, width], and the position at which it sees each of the slots `keys`.
 
-        The drafts that are not its ancestors lie in its future.
+        Those are [span], and give [batch, width, span]; or they are pages [N, PAGE] of these `lanes`, and give
+        [N, width, PAGE]. The drafts that are not a token's ancestors lie in its future.
         """
-        keys, kept, bits = torch.arange(span, device=slots.device), self.kept[:, None, None], self.branches[..., None]
-        drafted = (keys >= kept) & (bits > 0)
-        own = (bits >> (keys - kept).clamp(0, 30) & 1) * drafted
-        positions = kept - 1 + own.cumsum(-1)
-        keys = torch.where(drafted, torch.where(own > 0, positions, span), keys)
-        return torch.where(self.branches > 0, positions[..., -1], slots), keys
+        count, kept = self.parents.shape[1], self.kept[:, None]
+        numbers = torch.arange(1, count + 1, device=slots.device)
+        reach = ((self.parents[..., None] == numbers) | (numbers[:, None] == numbers)).float()
+        for _ in range(MAX_DRAFTS.bit_length()):  # each product doubles the generations
+            reach = reach @ reach
+        ancestors = reach > 0  # [batch, draft, ancestor], itself included
+        depths = ancestors.int().sum(-1) + (kept - 1)
+        own = (slots - kept).clamp(0, count - 1)
+        seen = torch.where(ancestors, depths[:, None], _FUTURE).gather(1, own[..., None].expand(-1, -1, count))
+        if lanes is not None:
+            seen, keys = seen.index_select(0, lanes), keys[:, None]
+        offsets = keys - (kept if lanes is None else kept.index_select(0, lanes))[..., None]
+        drafts = offsets.clamp(0, count - 1)
+        keys = torch.where(drafts == offsets, seen.gather(2, drafts.expand(-1, slots.shape[1], -1)), keys)
+        return torch.where(slots < kept, slots, depths.gather(1, own)), keys
 
 
 class Masks:

@@ -13,16 +13,28 @@ from torch import Tensor
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.runners import tape as tapes
-from gaudi_spec.runners.base import Pass, Path, Runner, Traits, Window
+from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Path, Runner, Traits, Window
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.torch.history import History, RecurrentHistory
 from gaudi_spec.runners.torch.launch import Launcher
 from gaudi_spec.runners.torch.row_memory import TorchRowMemory
-from gaudi_spec.runners.torch.shapes import CHUNK, NARROW, SPARE, FixedShapes, Shape, Shapes, round_up, slots_for
+from gaudi_spec.runners.torch.shapes import (
+    CHUNK,
+    NARROW,
+    SPARE,
+    TREE_WIDTHS,
+    CardShapes,
+    FixedShapes,
+    Shape,
+    Shapes,
+    round_up,
+    slots_for,
+)
 from gaudi_spec.runners.torch.step import Step
 from gaudi_spec.runners.torch.taped_step import TapedStep, pack
 
-_OPENED = 24  # the drafts that an assistant reads over several steps: as many as a tape's floats have bits
+# The drafts of a tree: those that a target verifies, and those that an assistant reads over several steps.
+_TREE_SIZES = {Shapes: (NARROW - 1, 24), CardShapes: (TREE_WIDTHS[-1] - 1, 56)}
 
 
 class TorchRunner(Runner):
@@ -62,13 +74,12 @@ class TorchRunner(Runner):
 
         self._launcher = launcher(taped)
         self._launcher.flush()
-        # Where shapes are compiled, trees would double them. Recurrent layers here read their windows as chains.
-        branches = self._launcher.shapes is Shapes and not step.cache.recurrence
+        sizes = _TREE_SIZES.get(self._launcher.shapes) if step.reads_trees else None  # a compiling CPU keeps to chains
         self.traits = replace(
             self.traits,
             accelerator=self._launcher.accelerator,
             reads_capacity=self._launcher.shapes is FixedShapes,
-            tree_size=(_OPENED if assistant else NARROW - 1) if branches else 0,
+            tree_size=sizes[assistant] if sizes else 0,
         )
         self.description = f"{self.precision}, {self._launcher.description}"
 
@@ -123,6 +134,8 @@ class TorchRunner(Runner):
             self._rehearse(shape)
         for span in {shape.span for shape in shapes} if self.rows > 1 else ():
             self._copy_slots(0, 1, min(span, self.capacity))
+        if shapes and self.traits.tree_size and not self._assistant:
+            self._keep([])
         if shapes:
             self._history.rehearse()
         self._launcher.flush()
@@ -148,7 +161,9 @@ class TorchRunner(Runner):
         self.release()
         launcher, self._warm = self._launcher, False
         self._shapes = self._new_shapes(rows, capacity)
-        launcher.rows, launcher.sizes = rows, sorted({shape.picks for shape in self._shapes.to_warm_up()})
+        shapes = self._shapes.to_warm_up()
+        launcher.rows, launcher.sizes = rows, sorted({shape.picks for shape in shapes})
+        launcher.forms = sorted({(shape.batch, shape.picks) for shape in shapes if shape.width <= NARROW})
         logits_bytes = 2 * 4 * self.vocab_size * sum(launcher.sizes)  # float32, before and after penalties
         launcher.require_memory(self.cache_bytes(rows, capacity) + logits_bytes)
         self.module.allocate(rows, capacity)
@@ -158,7 +173,7 @@ class TorchRunner(Runner):
             self._history = RecurrentHistory(recurrence, rows, self._launcher.flush)
 
     def _new_shapes(self, rows: int, capacity: int) -> Shapes:
-        return self._launcher.shapes(rows, capacity, self._assistant, self.module.reads_pages)
+        return self._launcher.shapes(rows, capacity, self._assistant, self.module.reads_pages, self.traits.tree_size)
 
     def _step(self, windows: Sequence[Window]) -> Tensor:
         parts: dict[int, Tensor] = {}
@@ -176,7 +191,12 @@ class TorchRunner(Runner):
     @torch.no_grad()
     def _keep(self, paths: Sequence[Path]) -> None:
         moves = [(row, start + at, start + depth) for row, start, drafts in paths for depth, at in enumerate(drafts)]
-        self.module.cache.move(*self._launcher.send(np.array(moves, np.int64)).T)
+        table = np.array(moves, np.int64).reshape(-1, 3).T
+        if self._launcher.accelerator:  # one shape serves all: the other moves leave spare slots where they are
+            rows, spare = np.divmod(np.arange(len(moves), self.rows * MAX_DRAFTS), MAX_DRAFTS)
+            spare += slots_for(self.capacity) - SPARE
+            table = np.concatenate([table, [rows, spare, spare]], axis=1)
+        self._launcher.run(self._launcher.step.move_slots, self._launcher.send(np.ascontiguousarray(table)))
 
     def _copy_prefix(self, source: int, row: int, length: int) -> None:
         self._history.copy(source, row, length)
@@ -196,7 +216,8 @@ class TorchRunner(Runner):
             widest, wanted = width if width > widest else widest, wanted + window.wanted
             ends.append(window.start + width)
         shape = self._shapes.tighten(self._shapes.fit(len(windows), widest, wanted, max(ends)), ends)
-        return shape._replace(tree=True) if self.traits.tree_size and any(one.parents for one in windows) else shape
+        holds = all(len(window.parents) <= shape.tree for window in windows)
+        return shape if holds else shape._replace(tree=self.traits.tree_size)
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ TOLERANCES = {"float64": 0.01, "float32": 0.01, "float16": 0.05, "bfloat16": 0.1
 _PROMPTS = (19, 17)  # uneven, and wider than a verified window
 _RECURRENT_PROMPTS = (47, 41)  # so that most of each has been folded into the state
 _WIDTH = 4
+_DECOYS = 12  # drafts that stand before the right ones in a tree
 _Pass = Callable[[list[list[int]]], Tensor]  # from texts to logits on the host, [rows, length, vocabulary]
 _LIKELY = 8  # the model's own text takes each token from so many of its best
 
@@ -55,6 +57,7 @@ def self_check(runner: TorchRunner) -> Verdict:
 
     Each shape runs on different tokens, so a graph that replays stale inputs fails. The tokens are the same on
     every rank. For FP8 they are the model's own text, since its scales were measured on text and not on noise.
+    A runner that is wrong only about trees is left with chains.
     """
     draw = random.Random(0)
 
@@ -76,7 +79,7 @@ def self_check(runner: TorchRunner) -> Verdict:
         errors.append(distances(got, torch.cat([expected[w.row, end - w.wanted : end] for w, end in ends])).mean())
         return got
 
-    runner.reserve(len(texts), len(texts[0]) + _WIDTH)
+    runner.reserve(len(texts), len(texts[0]) + _DECOYS)
     for row, length in enumerate(prompts):
         read([Window(row, 0, texts[row][:length], 1)])
     verified = []
@@ -91,9 +94,11 @@ def self_check(runner: TorchRunner) -> Verdict:
     if runner.queue:  # with the tokens taken from the card, as drafts are
         hidden, drafted = behind_placeholders(runner.queue, singles)
         (step,) = runner.plan(hidden)
-        read(singles, runner.launch(step, runner.queue.upload([step.inputs]), drafted)[0].cpu()[: len(singles)])
+        last = read(singles, runner.launch(step, runner.queue.upload([step.inputs]), drafted)[0].cpu()[: len(singles)])
     else:
-        read(singles)
+        last = read(singles)
+    if runner.traits.tree_size and not _reads_trees(runner, windows, singles, noise(_DECOYS), [verified[1], last]):
+        runner.traits = replace(runner.traits, tree_size=0)
     if recurrent:  # each row goes on from the first one's checkpoint
         runner.step([Window(0, singles[0].end, noise(_WIDTH), 0)])
         for row in (1, 0):
@@ -104,23 +109,24 @@ def self_check(runner: TorchRunner) -> Verdict:
     return Verdict(float(torch.stack(errors).max()), float(distances(*verified).max()), TOLERANCES[runner.precision])
 
 
-@torch.no_grad()
-def reads_trees(runner: TorchRunner) -> bool:
-    """Whether a draft that is stored far from its position gives a chain's logits. Leaves the runner no cache.
+def _reads_trees(
+    runner: TorchRunner, chains: list[Window], after: list[Window], decoys: list[int], expected: list[Tensor]
+) -> bool:
+    """Whether drafts that are stored far from their positions give their chains' logits, and can be kept.
 
-    It does not in a model that takes its keys' positions from their order.
+    They do not in a model that takes its keys' positions from their order.
     """
-    tokens = random.Random(0).choices(range(runner.vocab_size // 8, runner.vocab_size // 2), k=22)
-    text, others, branch = tokens[:5], tokens[5:16], tokens[-3:]
-    runner.reserve(1, 32)
-    chain = runner.step([Window(0, 0, text + branch, 3)])
-    parents = [-1] * (len(others) + 1) + [len(others)]
-    runner.step([Window(0, 0, text, 0)])
-    tree = runner.step([Window(0, len(text), others + branch[:2], 2, parents=parents, drafts=len(parents))])
-    runner.keep([Path(0, len(text), [len(others), len(others) + 1])])
-    after = runner.step([Window(0, len(text) + 2, branch[2:], 1)])
-    runner.release()
-    return float(distances(torch.cat([tree, after]), chain).max()) <= TOLERANCES[runner.precision] / 4
+    path = range(len(decoys), len(decoys) + _WIDTH - 1)
+    parents = [*[-1] * (len(decoys) + 1), *path[:-1]]
+    trees = [
+        Window(row, start, [tokens[0], *decoys, *tokens[1:]], 1 + len(parents), False, parents, len(parents))
+        for row, start, tokens, *_ in chains
+    ]
+    got = runner.step(trees).unflatten(0, (len(trees), -1))
+    runner.keep([Path(tree.row, tree.kept, path) for tree in trees])
+    got = torch.cat([got[:, [0, *(1 + at for at in path)]].flatten(0, 1), runner.step(after)])
+    tolerance = TOLERANCES[runner.precision] / (1 if runner.precision == "float8" else 2)  # FP8 magnifies a rounding
+    return float(distances(got, torch.cat(expected)).max()) <= tolerance
 
 
 @torch.no_grad()

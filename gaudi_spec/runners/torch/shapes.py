@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gaudi_spec.runners.base import MAX_DRAFTS, Window, power_of_two
+from gaudi_spec.runners.base import MAX_DRAFTS, Window, beam_for, power_of_two
 
 SPARE = 64  # slots after each row's capacity that take the padding; also the gap between prompt widths
 CHUNK = 256
-NARROW = MAX_DRAFTS + 1  # the widest window that decodes
+NARROW = MAX_DRAFTS + 1  # the widest window that decodes beside others
+TREE_WIDTHS = (32, SPARE)  # on a card, of a row that decodes alone
+BEAM_WIDTH = 8  # of an assistant's steps that open a beam; it is enough for most rounds' accepted tokens too
 LEAST_SPAN = 256
 PAGE = SPARE  # slots; a row of the cache is a whole number of pages
 _WIDTHS = (1, 2, 4, 8, NARROW)
@@ -30,7 +32,7 @@ class Shape(NamedTuple):
     picks: int  # positions that get logits
     span: int  # slots that attention reads for each lane
     paged: bool = False  # the lanes share those slots out by their lengths
-    tree: bool = False  # its inputs end with each token's branch
+    tree: int = 0  # the most drafts that each lane can give parents to
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -49,6 +51,7 @@ class Shapes:
     capacity: int
     drafting: bool = False  # an assistant wants one position's logits a row
     paging: bool = False  # the model can attend to pages
+    tree_size: int = 0  # as in `Traits`
 
     def passes(self, windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
         """Wide windows go first, so that the others are not padded to them."""
@@ -56,10 +59,13 @@ class Shapes:
         if len(narrow) < len(windows):
             wide = [window for window in windows if len(window.tokens) > NARROW]
             for window in [window for window in wide if window.wanted > 1]:
-                head, tail = _split(window, len(window.tokens) - window.wanted)
                 wide.remove(window)
-                narrow.append(tail)
-                yield [head]
+                if window.wanted > NARROW:  # a large tree
+                    yield [window]
+                else:
+                    head, tail = _split(window, len(window.tokens) - window.wanted)
+                    narrow.append(tail)
+                    yield [head]
             yield from self._prefill(wide, narrow)
         if narrow:
             yield narrow
@@ -89,14 +95,18 @@ class FixedShapes(Shapes):
     def fit(self, count: int, width: int, wanted: int, end: int) -> Shape:
         for batch, columns, picks in self._forms_with_room.get(count, ()):
             if columns >= width and picks >= wanted:
-                return Shape(batch, columns, picks, self.span(end))
-        return Shape(self.rows, NARROW, self.rows * NARROW, self.span(end))  # an assistant asked to verify
+                return self._shape((batch, columns, picks), self.span(end))
+        batch, width = (self.rows, NARROW) if width <= NARROW else (1, round_up(width, SPARE))
+        return Shape(batch, width, batch * width, self.span(end))  # an assistant asked to verify
 
     def span(self, end: int) -> int:
         return self.spans[bisect_left(self.spans, end)]
 
     def to_warm_up(self) -> list[Shape]:
-        return [Shape(*form, span) for span in self.spans for form in self._forms]
+        return [self._shape(form, span) for span in self.spans for form in self._forms]
+
+    def _shape(self, form: tuple[int, int, int], span: int) -> Shape:
+        return Shape(*form, span)
 
     @cached_property
     def spans(self) -> list[int]:
@@ -118,7 +128,7 @@ class FixedShapes(Shapes):
 
 
 class CardShapes(FixedShapes):
-    """For a card. A step reads at most twice the slots that its rows hold, unless it is in the smallest bucket.
+    """For a card. A target's step reads at most twice the slots that its rows hold, outside the smallest bucket.
 
     Rows and span are rounded up to powers of two. That is enough for one row, and often for the whole batch. Any other
     step would have to gather its rows anyway, and gathers only their pages.
@@ -135,7 +145,14 @@ class CardShapes(FixedShapes):
         shapes = super().to_warm_up()
         forms = dict.fromkeys(shape[:3] for shape in shapes if self._may_page(shape))
         whole = [shape for shape in shapes if not self._may_page(shape) or shape.batch == self.rows]
-        return whole + [Shape(*form, span, paged=True) for span in self._paged_spans for form in forms]
+        return whole + [self._shape(form, span)._replace(paged=True) for span in self._paged_spans for form in forms]
+
+    def _shape(self, form: tuple[int, int, int], span: int) -> Shape:
+        """A shape that could hold a tree always takes one, since a graph for each case would double the warm-up."""
+        batch, width, picks = form
+        if self.drafting:
+            return Shape(*form, span, tree=self.tree_size * (width <= NARROW and picks >= 2 * batch))
+        return Shape(*form, span, tree=min(width - 1, self.tree_size) * (2 < width <= picks // batch))
 
     def _may_page(self, shape: Shape) -> bool:
         return self.paging and shape.batch > 1 and shape.span > LEAST_SPAN
@@ -146,12 +163,16 @@ class CardShapes(FixedShapes):
         spans = [LEAST_SPAN]
         while spans[-1] < self.spans[-1]:
             spans.append(min(2 * (spans[-1] - PAGE), self.spans[-1]))
-        return spans
+        return self._thinned(spans)
 
     @cached_property
     def spans(self) -> list[int]:
         most = round_up(self.capacity, SPARE)
-        return sorted({min(LEAST_SPAN << doublings, most) for doublings in range(most.bit_length())})
+        return self._thinned(sorted({min(LEAST_SPAN << doublings, most) for doublings in range(most.bit_length())}))
+
+    def _thinned(self, spans: list[int]) -> list[int]:
+        """An assistant's cache is small beside its weights, and its graphs are the slowest to compile."""
+        return spans[(len(spans) - 1) % 2 :: 2] if self.drafting else spans
 
     @cached_property
     def _forms(self) -> list[tuple[int, int, int]]:
@@ -163,7 +184,13 @@ class CardShapes(FixedShapes):
         usual = 2 if self.drafting else 1  # an assistant reads its last draft with the target's own token
         for batch in {1, *(min(_LEAST_BATCH << doublings, self.rows) for doublings in range(self.rows.bit_length()))}:
             widths = [width for width in _WIDTHS if width in (usual, NARROW) or 2 * batch * width > free]
-            forms += [(batch, width, power_of_two(batch * (1 if self.drafting else width))) for width in widths]
+            if not self.drafting:
+                widths += TREE_WIDTHS if self.tree_size and batch == 1 else ()
+                forms += [(batch, width, power_of_two(batch * width)) for width in widths]
+            else:
+                beam = beam_for(batch) if self.tree_size else 1
+                widths = [BEAM_WIDTH, NARROW] if beam > 1 else widths
+                forms += [(batch, width, power_of_two(batch) * beam) for width in widths]
         least = min(_LEAST_BATCH, self.rows)
         return forms + [(lanes, SPARE, power_of_two(max(lanes, least))) for lanes in self._prefill_lanes]
 

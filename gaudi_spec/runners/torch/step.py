@@ -16,7 +16,7 @@ from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_l
 from gaudi_spec.runners.torch.masks import Masks, Trees
 from gaudi_spec.runners.torch.pages import Pages, attention_layers, register_pages
 from gaudi_spec.runners.torch.rope import SwitchedRope, settle_ropes
-from gaudi_spec.runners.torch.shapes import slots_for
+from gaudi_spec.runners.torch.shapes import PAGE, slots_for
 from gaudi_spec.runners.torch.taps import Taps
 from gaudi_spec.runners.torch.twin import twin
 
@@ -26,6 +26,7 @@ class SlotStep(nn.Module):
 
     stores = True  # keys and values of its own
     reads_pages = False  # its `forward` takes `paged`
+    reads_trees = False  # and `trees`
 
     def __init__(self, cache: SlotCache, max_context: int) -> None:
         super().__init__()
@@ -49,6 +50,7 @@ class Step(SlotStep):
         text = own.config.get_text_config()
         super().__init__(SlotCache(adapt_recurrent_layers(own)), max_context(text))
         self.model = own
+        self.reads_trees = not self.cache.recurrence  # such layers read their windows as chains
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
         self.masks = Masks(text, self.dtype)
         self.windows = self.masks.windows
@@ -113,13 +115,13 @@ class Step(SlotStep):
         if is_long is not None:
             for rope in self.ropes:
                 rope.is_long = is_long
+        keys, lanes = (pages.slots, pages.lanes) if pages else (torch.arange(span, device=slots.device), None)
+        if trees:
+            positions, keys = trees.places(positions, keys, lanes)
         if pages:
-            mask = self.attention_mask(positions.index_select(0, pages.lanes), pages.slots[:, None, None])
-        elif trees:
-            positions, keys = trees.places(positions, span)
-            mask = self.attention_mask(positions, keys[:, None])
+            mask = self.attention_mask(positions.index_select(0, pages.lanes), keys.view(len(keys), 1, -1, PAGE))
         else:
-            mask = self.attention_mask(positions, torch.arange(span, device=slots.device))
+            mask = self.attention_mask(positions, keys[:, None] if trees else keys)
         logits = self._call_model(tokens.reshape(slots.shape), positions, mask)
         for taps in self.taps:
             taps.store()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
@@ -37,13 +36,15 @@ def pack(windows: Sequence[Window], shape: Shape, notes: Sequence[int] = (), idl
         end = lane * width + length
         tokens[end - length : end] = ids
         picks += (end - 1,) if wanted == 1 else range(end - wanted, end)
-    picks += [0] * (shape.picks - len(picks))
+    picks += (picks[-1:] or [0]) * (shape.picks - len(picks))  # padding repeats the last
     numbers = [*rows, *starts, *lengths, *noted, *picks, *tokens]
     if shape.tree:
-        trees = [[0] * (1 + width) for _ in rows]
+        kept, parents = [0] * batch, [0] * (batch * shape.tree)
         for window in windows:
-            trees[lanes[window.row]][: 1 + len(window.tokens)] = window.kept, *window.branches()
-        numbers += chain(*trees)
+            first = (lane := lanes[window.row]) * shape.tree
+            kept[lane] = window.end - len(window.parents)
+            parents[first : first + len(window.parents)] = [parent + 1 for parent in window.parents]
+        numbers += parents + kept
     return np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)
 
 
@@ -63,21 +64,19 @@ class TapedStep(nn.Module):
         There, placeholders stand for cells of this tape's record, or of `drafted`'s if that is blank.
         """
         batch, width, picks, span, paged, tree = shape
-        count = 4 * batch + picks + batch * width
-        inputs = tapes.read(tape, count)
-        step = partial(self.step, paged=True) if paged else self.step
-        if tree:
-            trees = tapes.read(tape, count := count + batch * (1 + width))[len(inputs) :].long().view(batch, -1)
-            step = partial(step, trees=Trees(trees[:, 0], trees[:, 1:]))
-        rows, starts, lengths, notes, wanted = inputs[: 4 * batch + picks].long().split([batch] * 4 + [picks])
-        tokens = inputs[4 * batch + picks :]
+        sizes = [batch] * 4 + [picks, batch * (width + tree), batch * bool(tree)]
+        inputs = tapes.read(tape, count := sum(sizes))
         if drafted is not None:
-            record = tapes.merged_record(tape, drafted)
-            tokens = self._leaders(tapes.resolve(tokens, record))
+            record, first = tapes.merged_record(tape, drafted), sum(sizes[:5])
+            inputs = torch.cat([inputs[:first], self._leaders(tapes.resolve(inputs[first:], record))])
+        rows, starts, lengths, notes, wanted, nodes, kept = inputs.long().split(sizes)
+        tokens, step = nodes[: batch * width], partial(self.step, paged=True) if paged else self.step
+        if tree:
+            step = partial(step, trees=Trees(kept, nodes[batch * width :].view(batch, tree)))
         columns = torch.arange(width, device=tape.device)
         padding = self.step.cache.cursor.slot_count - width  # the row's last slots, which are spare
         slots = torch.where(columns < lengths[:, None], starts[:, None], padding) + columns
-        logits = step(tokens.long(), slots, rows, wanted, notes, span)
+        logits = step(tokens, slots, rows, wanted, notes, span)
         if out is None:
             return logits
         out.copy_(logits)
@@ -87,6 +86,11 @@ class TapedStep(nn.Module):
         """From the first of the two rows to the second."""
         self.step.cache.copy_row(rows[:1], rows[1:], length)
         return rows + 0  # a graph needs a result
+
+    def move_slots(self, moves: Tensor) -> Tensor:
+        """moves: [3, count], the rows, the sources and their new slots."""
+        self.step.cache.move(*moves)
+        return moves + 0
 
     def _leaders(self, tokens: Tensor) -> Tensor:
         """Only rank 0 drafts and chooses. A sum is the one collective that sharded models already need in a graph."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.trained.spec import FINAL
 from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.shapes import SPARE
 
 
 class Taps:
@@ -48,9 +49,10 @@ class Taps:
         return self.buffer.lines.index_select(0, lines.reshape(-1)).reshape(*slots.shape, -1)
 
     def overwrite(self, rows: Tensor, slots: Tensor, features: Tensor) -> None:
-        """One slot of each row. A negative slot stands for none, and goes to a spare one."""
+        """A negative slot stands for none, and goes to a spare one."""
         count = self.buffer.cursor.slot_count
-        self.buffer.lines.index_copy_(0, rows * count + slots.masked_fill(slots < 0, count - 1), features)
+        spare = count - 1 - torch.arange(len(slots), device=slots.device) % SPARE
+        self.buffer.lines.index_copy_(0, rows * count + torch.where(slots < 0, spare, slots), features)
 
     def unhook(self) -> None:
         for hook in self._hooks:

@@ -43,7 +43,7 @@ def test_a_tree_is_cut_where_a_nodes_chance_falls_below_the_price_of_a_position(
     cut = each_position(tree).cut()
     assert cut.counts == [4] and cut.worth == pytest.approx(0.55 + 0.4 + 0.33 + 0.36 - 4 * 0.3)
     draft = tree.draft(4)
-    assert (draft.tokens, draft.parents, draft.depth) == ([1, 2, 2, 4], [-1, 0, -1, 2], 2)
+    assert (draft.tokens, draft.parents, draft.depths) == ([1, 2, 2, 4], [-1, 0, -1, 2], [1, 2, 1, 2])
     assert draft.child(2, 4) == 3 and draft.child(0, 4) is None
 
 

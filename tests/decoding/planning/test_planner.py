@@ -24,7 +24,8 @@ def pair(noise, step=0.05, verify=flat, asynchronous=False, memory=None, vocab_s
     shared = {"clock": clock, "asynchronous": asynchronous, "memory": memory, "chunk": chunk}
     target = ToyRunner(table(vocab_size, scale=6), cost=verify, **shared)
     guesses = table(vocab_size, seed=0 if noise < 100 else 1, noise=noise % 100, scale=6)
-    return toy_engine(target, ToyRunner(guesses, cost=lambda size: step * steep(size), **shared))
+    free = 3 if asynchronous else 1  # a card reads a beam in the time of one token
+    return toy_engine(target, ToyRunner(guesses, cost=lambda size: step * steep(size / free), **shared))
 
 
 @pytest.fixture

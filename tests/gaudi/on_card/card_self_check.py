@@ -11,7 +11,7 @@ from habana_frameworks.graph import Graph
 from habana_frameworks.torch import hpu
 
 import gaudi_spec
-from gaudi_spec.card import graphs
+from gaudi_spec.card import graphs, tree_graphs
 from gaudi_spec.decoding import noise
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
@@ -180,16 +180,17 @@ def test_integers_that_do_not_wrap_move_only_sampled_rounds_to_the_host(checkpoi
     assert (engine.target.queue.chooses, engine.target.queue.samples) == (True, False)
 
 
-@pytest.mark.parametrize(("fault", "sound"), [("choose", (False, True)), ("draft", (True, False))])
+@pytest.mark.parametrize(("fault", "sound"), [("choose", (False, True)), ("open_beam", (True, False))])
 def test_a_card_that_loses_the_rejection_rules_distributions_leaves_that_to_the_host(
     checkpoint, monkeypatch, caplog, fault, sound
 ):
-    healthy = getattr(graphs, fault)
+    module = graphs if fault == "choose" else tree_graphs
+    healthy = getattr(module, fault)
 
     def with_another_table(scores, tape, mode, table, *more):
         return healthy(scores, tape, mode, table if table is None else table * 0, *more)
 
-    monkeypatch.setattr(graphs, fault, with_another_table)
+    monkeypatch.setattr(module, fault, with_another_table)
     engine = load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0])
     settings = Settings(12, do_sample=True, seed=1, acceptance="rejection", num_assistant_tokens=2, prompt_lookup=False)
     on_host = gaudi_spec.load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0], device="cpu", runner="torch")

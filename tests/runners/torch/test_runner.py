@@ -59,11 +59,9 @@ def test_warm_up_meets_every_shape_that_decoding_needs(kind, rows, assistant):
         assert list(read.values()) == [window.tokens for window in windows]
 
 
-@pytest.mark.parametrize(
-    ("rows", "capacity", "counts"), [(1, 256, (6, 6)), (8, 4096, (81, 59)), (32, 8192, (189, 144))]
-)
-def test_the_number_of_a_cards_step_graphs_is_as_documented(rows, capacity, counts):
-    assert tuple(len(CardShapes(rows, capacity, assistant, True).to_warm_up()) for assistant in (False, True)) == counts
+@pytest.mark.parametrize(("rows", "capacity", "counts"), [(1, 256, [8, 6]), (8, 4096, [91, 34]), (32, 8192, [201, 74])])
+def test_a_card_warms_up_few_steps_of_its_target_and_its_assistant(rows, capacity, counts):
+    assert [len(CardShapes(rows, capacity, assistant, True, 63).to_warm_up()) for assistant in (False, True)] == counts
 
 
 def test_a_short_cache_gets_no_wide_prompt_shapes():

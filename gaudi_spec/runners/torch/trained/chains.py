@@ -31,6 +31,8 @@ class _Places(NamedTuple):
 
 
 class ChainStep(DrafterStep):
+    reads_trees = True
+
     def forward(
         self,
         tokens: Tensor,
@@ -47,13 +49,15 @@ class ChainStep(DrafterStep):
         last = width * torch.arange(batch, device=slots.device) + (lengths - 1).clamp(min=0)
         slots, parents = self._enter(rows, slots, span)
         at = _Places(slots, torch.arange(span, device=slots.device), anchors, last)
+        unwanted = anchors < 0
         if trees:
-            at = _Places(*trees.places(slots, span), anchors, picks)
+            at, lanes = _Places(*trees.places(slots, at.keys), anchors, picks), picks // width
             parents = (at.keys == at.positions[..., None] - 1).int().argmax(-1)
-            rows_of_last, anchors = rows[picks // width], anchors[picks // width]
+            padding = picks == torch.cat([picks[:1] - 1, picks[:-1]])
+            unwanted = (anchors.index_select(0, lanes) < 0) | padding
         outputs, fed_back = self._advance(tokens.reshape(batch, width), self.taps.read(rows, parents), at)
-        own = slots.reshape(-1).index_select(0, at.last).masked_fill(anchors < 0, -1)
-        self.taps.overwrite(rows_of_last if trees else rows, own, fed_back)
+        own = slots.reshape(-1).index_select(0, at.last).masked_fill(unwanted, -1)
+        self.taps.overwrite(rows.index_select(0, lanes) if trees else rows, own, fed_back)
         return self._logits(outputs if trees else outputs.index_select(0, picks // width))
 
     def plan(self, windows: Sequence[Window], shape: Shape) -> Pass:
@@ -159,6 +163,7 @@ class Gemma4Step(ChainStep):
         super().__init__(spec, tensors, target)
         self.layers, self.norm, self.rotary = _transformers_parts(spec.config, target)
         hidden = spec.config.hidden_size
+        self.reads_trees = self.device.type == "cpu"  # each node copies its row of the target's cache
         self.pre_projection = nn.Linear(2 * spec.target_hidden, hidden, bias=False)
         self.post_projection = nn.Linear(hidden, spec.target_hidden, bias=False)
         self.masked_embedding = nn.ModuleDict(
