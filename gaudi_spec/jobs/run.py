@@ -26,7 +26,6 @@ from gaudi_spec.jobs.one_pass import OnePass
 from gaudi_spec.jobs.outcome import Outcome
 from gaudi_spec.jobs.survey import check_repeats, survey
 from gaudi_spec.jobs.transcript import Transcript
-from gaudi_spec.loading import stock
 from gaudi_spec.mixin.attach import from_engine
 
 logger = logging.getLogger(__name__)
@@ -80,6 +79,8 @@ class JobRun:
         """On a Gaudi, the speed to beat is optimum-habana's own."""
         model = getattr(engine.target, "model", None) if isinstance(engine, Engine) else None
         if self._device == "hpu" and model is not None and self._job.suits_stock:
+            from gaudi_spec.loading import stock  # late, since it imports much of transformers
+
             return stock.from_model(model, self._job.options, engine.prompts)
         return engine
 
