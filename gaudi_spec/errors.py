@@ -2,7 +2,8 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 
 class GaudiSpecError(Exception):
@@ -51,3 +52,14 @@ def first_line(error: BaseException) -> str:
     """Another library's error as one sentence, to quote in a message of ours."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0].strip().rstrip(".:") + "."
+
+
+@contextmanager
+def refusing(what: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Around another library's reading of the user's input: its errors, or those of `kinds`, become an `InputError`."""
+    try:
+        yield
+    except (GaudiSpecError, MemoryError):
+        raise
+    except kinds or Exception as error:  # noqa: B030 - either is what `except` takes
+        raise InputError(f"{what}: {first_line(error)} {remedy}") from error

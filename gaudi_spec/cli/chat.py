@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         conversation = Conversation(replace(prepared.prompts, max_context=context), settings, chat, args.system_prompt)
         engine.reserve(1, context)  # at once, since a cache that grows is emptied
         helper = prepared.assistant.name if prepared.assistant and getattr(engine, "assistant", None) else ""
-        sources = " and ".join(filter(None, (helper, "lookup" * (prepared.lookup and engine.runner_name != "stock"))))
+        sources = " and ".join(filter(None, (helper, "lookup" * prepared.looks_up(engine.runner_name))))
         logger.info(
             "Chat with %s: its chat template, %s weights, %s, a context of %s tokens.",
             args.model_name_or_path,

@@ -11,11 +11,9 @@ from gaudi_spec.cli.parser import whole_number
 from gaudi_spec.decoding.settings import ACCEPTANCE_RULES, Settings, unescape_stop
 from gaudi_spec.errors import first_line
 from gaudi_spec.gaudi_options import GaudiOptions
-from gaudi_spec.host.files import user_path
+from gaudi_spec.host.files import read_small
 from gaudi_spec.options import DEVICES, MAX_THREADS, PRECISIONS, RUNNERS, LoadOptions
 from gaudi_spec.runners.base import MAX_DRAFTS, MAX_TREE_SIZE
-
-_MAX_SCHEMA_BYTES = 4 << 20
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, model: str | None = None) -> None:
@@ -145,13 +143,7 @@ def _fields_of(kind: type, args: argparse.Namespace) -> dict[str, Any]:
 
 def _json_schema(text: str) -> dict[str, Any]:
     try:
-        if text.lstrip().startswith("{"):
-            return dict(json.loads(text))
-        with user_path(text).open("rb") as file:
-            data = file.read(_MAX_SCHEMA_BYTES + 1)
-        if len(data) > _MAX_SCHEMA_BYTES:
-            raise argparse.ArgumentTypeError(f"{text} is over the limit of {_MAX_SCHEMA_BYTES >> 20} MB")
-        schema = json.loads(data)
+        schema = json.loads(text if text.lstrip().startswith("{") else read_small(text, megabytes=4))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {text[:200]}: {error.strerror}; give a file, or JSON") from None
     except (RecursionError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Where the package keeps files, and how it writes them."""
 
+import errno
 import hashlib
 import os
 import uuid
@@ -12,6 +13,15 @@ from typing import BinaryIO
 def user_path(name: str | Path) -> Path:
     """A path as a user typed it. `Path.expanduser` would raise for a ~name that is nobody's."""
     return Path(os.path.expanduser(name))
+
+
+def read_small(name: str, megabytes: int) -> bytes:
+    """A file that a user has named, and that may be a model or a device by mistake. Too large is an `OSError` too."""
+    with user_path(name).open("rb") as file:
+        data = file.read((megabytes << 20) + 1)
+    if len(data) > megabytes << 20:
+        raise OSError(errno.EFBIG, f"it is larger than {megabytes} MB")
+    return data
 
 
 def cache_dir() -> Path:

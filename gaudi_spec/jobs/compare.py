@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Difference:
+class DifferingToken:
     sequence: int  # from 0, like `position`
     position: int  # among the new tokens
     token: str
@@ -29,7 +29,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparedRuns:
     seconds: float
     plain_seconds: float
     throughput: float
@@ -37,7 +37,7 @@ class Comparison:
     speedup: float
     decoding_speedup: float | None  # from the first token on
     identical: bool
-    first_difference: Difference | None
+    first_difference: DifferingToken | None
 
     def lines(self, samples: int, sampled_apart: bool) -> Iterator[str]:
         """`sampled_apart` says that the two runs draw their random numbers differently."""
@@ -58,7 +58,7 @@ def without_drafts(settings: Settings) -> Settings:
     return replace(settings, num_assistant_tokens=0, prompt_lookup=False)
 
 
-def compare(engine: BaseEngine, run: Outcome, plain: Outcome, requests: Sequence[Request]) -> Comparison:
+def compare(engine: BaseEngine, run: Outcome, plain: Outcome, requests: Sequence[Request]) -> ComparedRuns:
     """Times are totals over the iterations. The texts and the requests are those of the first."""
     texts, plain_texts = (Run([one.token_ids for one in outcome.generations()]) for outcome in (run, plain))
     difference = None
@@ -67,9 +67,9 @@ def compare(engine: BaseEngine, run: Outcome, plain: Outcome, requests: Sequence
         pair = ids[found.position], plain_texts.token_ids[found.sequence][found.position]
         logits = _next_logits(engine, [*request.prompt_ids, *ids[: found.position]], request.settings)
         token, plain_token = (engine.tokenizer.decode([token]) for token in pair)
-        difference = Difference(*found, token, plain_token, abs(float(logits[pair[0]] - logits[pair[1]])))
+        difference = DifferingToken(*found, token, plain_token, abs(float(logits[pair[0]] - logits[pair[1]])))
     speed, plain_speed = run.statistics.tokens_per_second, plain.statistics.tokens_per_second
-    return Comparison(
+    return ComparedRuns(
         seconds=run.seconds,
         plain_seconds=plain.seconds,
         throughput=run.throughput,

@@ -33,7 +33,7 @@ def unneeded_sampling(settings: Settings, used: Container[str] = ()) -> Iterator
         yield not_needed("--temperature is 0" if settings.do_sample else "--do_sample is off", *names)
 
 
-def unneeded_drafting(why_no_drafts: str | None, assistant_model: str | None, settings: Settings) -> Iterator[str]:
+def _unneeded_drafting(why_no_drafts: str | None, assistant_model: str | None, settings: Settings) -> Iterator[str]:
     given = {"assistant_model": assistant_model}
     given |= {name: getattr(settings, name) for name in ("prompt_lookup", "num_assistant_tokens", "tree_size")}
     if why_no_drafts and (names := [name for name, value in given.items() if value]):
@@ -47,6 +47,6 @@ def log_unneeded(
     for message in (
         *unneeded_options(prepared.options, assistant_model, prepared.options.device, prepared.runner),
         *unneeded_sampling(settings, used),
-        *unneeded_drafting(prepared.why_no_drafts, assistant_model, settings),
+        *_unneeded_drafting(prepared.why_no_drafts, assistant_model, settings),
     ):
         logger.info("%s", message)

@@ -81,7 +81,7 @@ def prepare(model: str, assistant: str | None, options: LoadOptions, demand: Dem
         from gaudi_spec.parallel.group import join
 
         join(options.device)  # now, since joining has a time-out and rank 0 may have much to read before `load`
-    return Prepared(target, choice, prompts, options, helper, demand, demand.looks_up(options, choice.runner))
+    return Prepared(target, choice, prompts, options, helper, demand)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,6 @@ class Prepared:
     options: LoadOptions
     assistant: AnyAssistant | None
     demand: Demand
-    lookup: bool  # for requests that leave it open
 
     @property
     def runner(self) -> str:
@@ -104,6 +103,10 @@ class Prepared:
     @property
     def why_no_drafts(self) -> str | None:
         return self.demand.why_no_drafts(self.options, self.runner)
+
+    def looks_up(self, runner: str) -> bool:
+        """For requests that leave it open, on the runner that has taken the target."""
+        return self.demand.looks_up(self.options, runner)
 
     def load(self) -> BaseEngine:
         from gaudi_spec.models.checkpoint import fetch_weights
@@ -130,8 +133,9 @@ class Prepared:
                 level = logging.WARNING if helper else logging.INFO
                 _log.log(level, "%s is decoded without drafts: %s", target.name, why)
             drafter = helper.load(runner) if helper and runner.traits.drafts else None
-            engine = Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
-            give_starting_table(engine, target, make=self.lookup)
+            lookup = self.looks_up(runner.name)
+            engine = Engine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=lookup)
+            give_starting_table(engine, target, make=lookup)
             return engine
         from gaudi_spec.loading import stock
 
@@ -150,4 +154,5 @@ class Prepared:
         helper = group.jointly(lambda: self.assistant.fetch() if self.assistant else None)
         runner = self.choice.first(lambda chosen: chosen.load(target))
         drafter = group.jointly(lambda: helper.load(runner) if helper else None)
-        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=self.lookup)
+        lookup = self.looks_up(runner.name)
+        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=lookup)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gaudi_spec.engine.prompts import PromptEncoder
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import refusing, require
 from gaudi_spec.models.checkpoint import Checkpoint
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.general.backend import read_own_class
@@ -21,12 +21,10 @@ def load(checkpoint: Checkpoint, options: LoadOptions, prompts: PromptEncoder) -
 
         return StockEngine(load_library(checkpoint, options), prompts)
     model = read_own_class(checkpoint, options)
-    try:  # a config that makes no sense ends up here, since every other runner has refused it
-        with torch.no_grad():
-            model(input_ids=torch.tensor([[1, 2]]), use_cache=False)
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        message = f"transformers cannot run {checkpoint.name}: {first_line(error)} Check its config.json."
-        raise InputError(message) from error
+    # A config that makes no sense ends up here, since every other runner has refused it.
+    faults = ArithmeticError, LookupError, RuntimeError, TypeError, ValueError
+    with refusing(f"transformers cannot run {checkpoint.name}", "Check its config.json.", *faults), torch.no_grad():
+        model(input_ids=torch.tensor([[1, 2]]), use_cache=False)
     return from_model(model, options, prompts)
 
 

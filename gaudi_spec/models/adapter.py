@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import InputError, refusing, require
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
@@ -70,12 +70,8 @@ def _obstacle(config: Any) -> str | None:
 def _read_config(name: str, path: Path) -> Any:
     import peft
 
-    try:
+    with refusing(f"Cannot read the {ADAPTER_CONFIG} of {name}", "Mend the file, or upgrade peft."):
         config = peft.PeftConfig.from_pretrained(str(path))
-    except Exception as error:
-        raise InputError(
-            f"Cannot read the {ADAPTER_CONFIG} of {name}: {first_line(error)} Mend the file, or upgrade peft."
-        ) from None
     task = getattr(config.task_type, "value", config.task_type)
     require(task in (None, "CAUSAL_LM"), f"{name} was trained for {task}, not to generate text. Give a CAUSAL_LM one.")
     return config

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import InputError, first_line, refusing, require
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
@@ -299,12 +299,8 @@ def share_a_tokenizer(first: Checkpoint, second: Checkpoint) -> bool:
 def load_generation_config(checkpoint: Checkpoint) -> Any:
     if (file := checkpoint.generation_config_file) is None:
         return transformers.GenerationConfig.from_model_config(checkpoint.wrapper or checkpoint.config)
-    try:
+    with refusing(f"Cannot read the generation_config.json of {checkpoint.name}", "Mend or remove it."):
         return transformers.GenerationConfig.from_pretrained(file.parent)
-    except Exception as error:
-        raise InputError(
-            f"Cannot read the generation_config.json of {checkpoint.name}: {first_line(error)} Mend or remove it."
-        ) from None
 
 
 def _instead_of(folder: Path) -> str:

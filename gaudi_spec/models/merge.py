@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import refusing, require
 from gaudi_spec.models.adapter import Adapter
 
 # The distance between the logits before and after, as a share of their spread. Merged weights are rounded once more.
@@ -59,14 +59,9 @@ def _apply(model: Any, adapter: Adapter) -> Any:
 @contextmanager
 def _refusing(what: str, remedy: str) -> Iterator[None]:
     """Each of PEFT's methods raises its own kinds of error, and warns of what is checked here."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise InputError(f"{what}: {first_line(error)} {remedy}") from None
+    with refusing(what, remedy), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _probe(model: Any) -> torch.Tensor:

@@ -7,13 +7,12 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from gaudi_spec.errors import InputError, first_line, require
-from gaudi_spec.host.files import user_path
+from gaudi_spec.errors import refusing, require
+from gaudi_spec.host.files import read_small
 from gaudi_spec.options import LoadOptions
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES = 2**20
 _IS_BF16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False, "float": False}
 _ALIASES = {"tp": "tensor_parallel", "kernel_inject": "replace_with_kernel_inject"}
 _MUST_BE_OFF = {
@@ -22,17 +21,8 @@ _MUST_BE_OFF = {
 }
 # These have a layer each for queries, keys and values, and take the number of heads from its size.
 _UNEVEN_FAMILIES = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
+    *("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "mixtral"),
+    *("qwen2", "qwen3", "qwen3_moe", "smollm3"),
 )
 # DeepSpeed cannot split these, so slicing.py does.
 SLICED_FAMILIES = ("gemma4_text", "gemma4_unified_text", "qwen3_5_moe_text", "qwen3_5_text")
@@ -163,12 +153,7 @@ def _key_value_heads(config: Any) -> int | None:
 
 
 def _read(name: str) -> dict[str, Any]:
-    try:
-        with user_path(name).open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        require(len(data) <= _MAX_BYTES, "it is larger than 1 MB")
-        settings = json.loads(data)  # from bytes, it detects UTF-16 and a byte order mark
-        require(isinstance(settings, dict), "it is not a JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the DeepSpeed config {name}: {first_line(error)} See ds_configs/.") from None
+    with refusing(f"Cannot read the DeepSpeed config {name}", "See ds_configs/."):
+        settings = json.loads(read_small(name, megabytes=1))  # from bytes, it detects UTF-16 and a byte order mark
+    require(isinstance(settings, dict), f"The DeepSpeed config {name} is not a JSON object. See ds_configs/.")
     return {_ALIASES.get(key, key): value for key, value in settings.items()}

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+GET_DEEPSPEED = {"hpu": "Run scripts/setup_gaudi.sh", "cpu": "Run: DS_BUILD_OPS=0 pip install deepspeed"}
+
 _FRAME = 1024  # bytes; a round of a dozen rows fits in one
 _HEADER = 8
 # Followers wait here between requests and during downloads. They need no time-out: a rank that dies closes its sockets.
@@ -35,7 +37,7 @@ _FOREVER = timedelta(days=3650)
 _PATIENCE_SECONDS = 20
 
 
-class Group:
+class RankGroup:
     """Messages between the ranks' hosts. They have a gloo group of their own, apart from the model's collectives."""
 
     def __init__(self) -> None:
@@ -121,7 +123,7 @@ class Group:
 
 
 @functools.cache
-def join(device: str) -> Group:
+def join(device: str) -> RankGroup:
     """Start hccl or gloo, unless the program has done so. Every rank must call this."""
     os.environ.setdefault("DS_ACCELERATOR", device)
     if sys.platform == "linux" and launch.local_world_size() == launch.world_size():
@@ -131,8 +133,7 @@ def join(device: str) -> Group:
             register_hccl()
         deepspeed = _import_deepspeed() if find_spec("deepspeed") else None
     except ImportError as error:
-        remedy = "Run scripts/setup_gaudi.sh" if device == "hpu" else "Run: DS_BUILD_OPS=0 pip install deepspeed"
-        raise GaudiSpecError(f"Several ranks need DeepSpeed: {first_line(error)} {remedy}") from None
+        raise GaudiSpecError(f"Several ranks need DeepSpeed: {first_line(error)} {GET_DEEPSPEED[device]}") from None
     started = dist.is_initialized()
     signals.install()
     try:
@@ -140,7 +141,7 @@ def join(device: str) -> Group:
             deepspeed.init_distributed(verbose=False)  # the accelerator names the backend
         elif not started:  # the families that we slice ourselves can do without it
             dist.init_process_group("hccl" if device == "hpu" else "gloo")
-        group = Group()
+        group = RankGroup()
     except (RuntimeError, ValueError) as error:
         raise GaudiSpecError(
             f"Rank {launch.rank()} cannot reach the others: {first_line(error)} Check --master_addr and "
@@ -169,6 +170,6 @@ def _give_up(error: str | None) -> None:
     os._exit(1)
 
 
-def _leave(group: Group) -> None:
+def _leave(group: RankGroup) -> None:
     if dist.is_initialized() and not group.broken:
         dist.destroy_process_group()

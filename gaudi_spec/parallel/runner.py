@@ -11,7 +11,7 @@ from torch import Tensor
 from gaudi_spec.errors import GaudiSpecError, first_line
 from gaudi_spec.host import launch
 from gaudi_spec.models.checkpoint import Checkpoint
-from gaudi_spec.parallel.group import Group
+from gaudi_spec.parallel.group import RankGroup
 from gaudi_spec.runners.base import Pass, Path, Runner, Window
 from gaudi_spec.runners.queue import Queue
 
@@ -26,7 +26,7 @@ class ShardedRunner(Runner):
     Only rank 0 reads a clock, draws noise or looks at logits, so the ranks have nothing to disagree about.
     """
 
-    def __init__(self, shard: Runner, group: Group, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, shard: Runner, group: RankGroup, checkpoint: Checkpoint | None = None) -> None:
         for name in _SHARED:
             setattr(self, name, getattr(shard, name))
         self.shard = shard

@@ -6,9 +6,7 @@ uninitialised any layer whose class is not on its list, such as gemma's norms (0
 
 from __future__ import annotations
 
-import ctypes
 import logging
-import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,16 +16,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import InputError, refusing, require
 from gaudi_spec.gaudi.parallel import scope_reductions
 from gaudi_spec.host import launch
-from gaudi_spec.host.memory import require_memory
+from gaudi_spec.host.memory import give_back_memory, require_memory
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models import leftovers
 from gaudi_spec.models.checkpoint import Checkpoint, open_floats
 from gaudi_spec.parallel import slicing
 from gaudi_spec.parallel.config import SLICED_FAMILIES, Sharding
-from gaudi_spec.parallel.group import Group
+from gaudi_spec.parallel.group import GET_DEEPSPEED, RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ class _HeadBlock(nn.ModuleDict):
 class Sharder:
     """What the torch runner takes as its `group`."""
 
-    group: Group
+    group: RankGroup
     checkpoint: Checkpoint
     sharding: Sharding
     device: str
@@ -64,12 +62,7 @@ class Sharder:
         blocks = {name: block for name, block in model.named_modules() if type(block) in policy}
         # DeepSpeed casts buffers along with the weights, and RoPE's frequencies need their precision.
         buffers = [(module, *item) for module in model.modules() for item in module.named_buffers(recurse=False)]
-        hidden = None if launch.is_leader() else True
-        for name, block in progress_bar(blocks.items(), description="Sharding", unit="layer", disable=hidden):
-            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"{name}.")})
-            self._split_block(model, block, policy[type(block)])
-            _return_freed_memory()
-        self._fill(model, names)
+        self._read(model, names, blocks, lambda block: self._split_block(model, block, policy[type(block)]))
         self._split_head(model)
         self._split(model, policy)
         for module, name, buffer in buffers:
@@ -86,21 +79,23 @@ class Sharder:
             has_grain = "tp_grain_size" in self.sharding.tensor_parallel
             require(not has_grain, "tp_grain_size is DeepSpeed's, which does not split this model. Drop it.")
             return
-        remedy = "Run scripts/setup_gaudi.sh" if self.device == "hpu" else "Run: DS_BUILD_OPS=0 pip install deepspeed"
-        require(find_spec("deepspeed"), f"Several ranks need DeepSpeed for this model. {remedy}")
+        require(find_spec("deepspeed"), f"Several ranks need DeepSpeed for this model. {GET_DEEPSPEED[self.device]}")
         _check_grain(self.sharding)
 
     def _slice(self, model: Any, names: dict[str, str]) -> Any:
-        hidden = None if launch.is_leader() else True
-        for index, layer in enumerate(
-            progress_bar(model.model.layers, description="Sharding", unit="layer", disable=hidden)
-        ):
-            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"model.layers.{index}.")})
-            slicing.slice_layer(layer)
-            _return_freed_memory()
-        self._fill(model, names)
+        layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
+        self._read(model, names, layers, slicing.slice_layer)
         slicing.slice_head(model)
         return model.requires_grad_(False)
+
+    def _read(self, model: Any, names: dict[str, str], blocks: Mapping[str, Any], split: Callable[[Any], None]) -> None:
+        """Each block is split as soon as it is read. The tensors outside them come last."""
+        hidden = None if launch.is_leader() else True
+        for name, block in progress_bar(blocks.items(), description="Sharding", unit="layer", disable=hidden):
+            self._fill(model, {key: names.pop(key) for key in list(names) if key.startswith(f"{name}.")})
+            split(block)
+            give_back_memory()  # the gaps that whole tensors leave between the shards would add a fifth
+        self._fill(model, names)
 
     def _build(self, build: Callable[[bool], Any]) -> tuple[Any, dict[str, str]]:
         """The model, and the checkpoint's name for each tensor that it still lacks."""
@@ -197,22 +192,13 @@ def _without_routers(module: nn.Module) -> Iterator[None]:
         part.gate = router
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps the gaps that whole tensors leave between the shards, which added a fifth to a rank's memory."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _policy(model: Any) -> dict[type, tuple[str, ...]]:
     """For each class of block, the layers whose outputs are summed over the ranks."""
     from deepspeed.module_inject.auto_tp import AutoTP
 
-    try:
+    family = model.config.model_type
+    with refusing(f"DeepSpeed cannot shard {family} models", "Start one process instead.", AssertionError):
         return {kind: tuple(sorted(layers)) for kind, layers in AutoTP.tp_parser(model)}
-    except AssertionError as error:
-        raise InputError(
-            f"DeepSpeed cannot shard {model.config.model_type} models: {first_line(error)} Start one process instead."
-        ) from None
 
 
 def _stored_names(model: Any, checkpoint: Checkpoint) -> dict[str, str] | None:

@@ -89,7 +89,7 @@ class StockBatch:
     def steps(self) -> Generator[list[Token], None, None]:
         """All tokens at once, as an HPU's streams belong to the calling thread. Ctrl-C follows the tokens so far."""
         try:
-            with explained():
+            with _explained():
                 self._generate()
         except KeyboardInterrupt:
             self._commit_unread()
@@ -164,7 +164,7 @@ def _padded(texts: Sequence[Sequence[int]], width: int) -> tuple[Tensor, Tensor]
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def _explained() -> Iterator[None]:
     try:
         yield
     except GaudiSpecError:

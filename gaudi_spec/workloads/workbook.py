@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import IO, Any
 
-from gaudi_spec.errors import InputError, first_line, require
+from gaudi_spec.errors import InputError, refusing, require
 from gaudi_spec.host.extras import require_extra
 from gaudi_spec.workloads import fields
 from gaudi_spec.workloads.fields import as_text
@@ -58,14 +58,9 @@ def workbook_records(
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that saving would lose
-            yield
-    except InputError:
-        raise
-    except Exception as error:  # zip, XML and the library itself each have their own
-        raise InputError(f"Cannot read {name} as a workbook: {first_line(error)} Save it as .xlsx or CSV.") from None
+    with refusing(f"Cannot read {name} as a workbook", "Save it as .xlsx or CSV."), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that saving would lose
+        yield
 
 
 def _rows(values: Any, formulas: Any, name: str) -> Iterator[Cells]:

@@ -60,4 +60,6 @@ def test_a_job_that_needs_drafts_does_not_fall_back_on_the_stock_engine(tiny_tar
 )
 def test_what_drafts(tiny_target, tiny_assistant, assisted, options, demand, drafters):
     prepared = prepare(tiny_target, tiny_assistant if assisted else None, LoadOptions(device="cpu", **options), demand)
-    assert ["assistant"] * bool(prepared.assistant) + ["lookup"] * prepared.lookup == drafters.split()
+    assert ["assistant"] * bool(prepared.assistant) + ["lookup"] * prepared.looks_up(
+        prepared.runner
+    ) == drafters.split()

@@ -47,15 +47,15 @@ def logits(engine):
 
 
 def skewed(rank, target, assistant):
-    from gaudi_spec.parallel.group import Group
+    from gaudi_spec.parallel.group import RankGroup
 
     random.seed(rank)
     torch.manual_seed(rank)
     if rank:
         ticks = itertools.count(step=1000.0)
         time.perf_counter = lambda: next(ticks)
-    broadcasts, broadcast = [], Group._broadcast
-    Group._broadcast = lambda self, data: broadcasts.append(len(data)) or broadcast(self, data)
+    broadcasts, broadcast = [], RankGroup._broadcast
+    RankGroup._broadcast = lambda self, data: broadcasts.append(len(data)) or broadcast(self, data)
     with gaudi_spec.load(target, assistant, device="cpu") as engine:
         found = {"paced": answers(engine), "has_assistant": engine.assistant is not None}
         found["fixed"] = answers(engine, num_assistant_tokens=3)
