@@ -26,8 +26,8 @@ import transformers
 from gaudi_spec.host.memory import physical_cores
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.base import Runner, Window
-from gaudi_spec.runners.native import fastest_reader
 from gaudi_spec.runners.native.backend import NativeBackend
+from gaudi_spec.runners.native.bandwidth import fastest_reader
 
 CONTEXT, WINDOW, CAPACITY, PEER_TOKENS, PEER_TURNS = 128, 6, 1024, 32, 3
 _INT8_BYTES = 1.035  # for each weight

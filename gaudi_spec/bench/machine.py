@@ -90,7 +90,7 @@ class StepTimer:
 
 def _bandwidth(runner: Runner, options: LoadOptions) -> tuple[float | None, float | None]:
     """A read loop's bytes a second, and a plain step's share of that. They take turns, as the figure swings."""
-    from gaudi_spec.runners.native import fastest_reader
+    from gaudi_spec.runners.native.bandwidth import fastest_reader
 
     if options.device == "cpu":
         with suppress(UnsupportedError):  # the read loop needs a compiler

@@ -15,7 +15,7 @@ from gaudi_spec.bench.report import grid
 from gaudi_spec.engine.statistics import ratio
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.workloads import Prompt
+from gaudi_spec.workloads.prompt_set import Prompt
 
 _HEADER = ("clients", "requests", "tokens/s in all", "tokens/s each", "first token", "at worst", "longest pause")
 

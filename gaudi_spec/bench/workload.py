@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gaudi_spec.errors import require
-from gaudi_spec.workloads import Prompt, open_rows
 from gaudi_spec.workloads.fields import plain_name
+from gaudi_spec.workloads.prompt_file import open_rows
+from gaudi_spec.workloads.prompt_set import Prompt
 from gaudi_spec.workloads.text_file import decoded, display_name, open_bytes
 
 MAX_CASES = 10_000

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -101,7 +101,7 @@ def compare(args: argparse.Namespace, cases: Callable[[PromptEncoder], Sequence[
     folder = args.output_dir and user_path(args.output_dir)
     if folder:
         check_bench_dir(folder)
-    prepared = replace(hosting.prepare(args, None), lookup=bool(settings.prompt_lookup or not assistants))
+    prepared = hosting.prepare(args, None, lookup=bool(settings.prompt_lookup or not assistants))
     unneeded = notes.unneeded_options(options, next(iter(assistants), None), prepared.options.device, prepared.runner)
     for message in (*unneeded, *notes.unneeded_sampling(settings)):
         logger.info("%s", message)

@@ -34,9 +34,9 @@ def add_gaudi_arguments(parser: argparse.ArgumentParser) -> None:
     upstream.add_unnecessary_argument(parser, "use_kv_cache")  # it is in most commands that people copy
 
 
-def prepare(args: argparse.Namespace, assistant: str | None) -> loading.Prepared:
+def prepare(args: argparse.Namespace, assistant: str | None, lookup: bool | None = None) -> loading.Prepared:
     """For a race, which needs a runner that drafts."""
-    demand = Demand(without_drafts="A race needs them. Choose another runner or model.")
+    demand = Demand(lookup=lookup, without_drafts="A race needs them. Choose another runner or model.")
     return _prepare(args, assistant, demand)
 
 
