@@ -100,7 +100,7 @@ def mtp(folder, family="qwen3_5", **changes):
     return Case(target, "mtp", oracle)
 
 
-def qwen4_mtp(folder, family="qwen4_moe", **changes):
+def qwen4_mtp(folder, family="qwen4-ngrams", **changes):
     model = new_model(family, **changes)
     from transformers.masking_utils import create_compression_mask
     from transformers.modeling_layers import MtpLayerHC

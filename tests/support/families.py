@@ -83,12 +83,15 @@ TORCH_FAMILIES = NEW_FAMILIES | {  # with further ones for the torch runner
 _QWEN4 = _QWEN3_5 | _layers(_LINEAR, "indexed_attention", _LINEAR, "indexed_attention", hc_count=3, hc_lowrank=20)
 _QWEN4 |= {"indexer_n_heads": 18, "indexer_head_dim": 20, "indexer_budget": 12, "indexer_compress_ratio": 3}
 _QWEN4 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}}
+_NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 36, "heads_per_ngram": 3, "ngram_vocab_size_base": 100}
+_NGRAMS |= {"split_ngram_parts": 16, "indexer_kv_heads": 1}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 12, "mamba_chunk_size": 16, "shared_intermediate_size": 48}
 _NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 16}
 _NEMOTRON |= {"n_routed_experts": 6, "moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40}
 NATIVE_ONLY = {  # the torch runner does not take these
     "qwen4": ("qwen4_text", _QWEN4 | {"output_gate_type": "sigmoid"}),
     "qwen4_moe": ("qwen4_moe_text", _QWEN4 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "qwen4-ngrams": ("qwen4_exp_text", _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 40}),
     "granite4-h": (
         "granitemoehybrid",
         _layers(_LINEAR, _FULL, _LINEAR, **_MAMBA, num_local_experts=5, mamba_n_groups=2, residual_multiplier=0.5),

@@ -167,6 +167,27 @@ class DenseBesideExperts:
     experts_out_norm: str = "post_feedforward_layernorm_2"
 
 
+@dataclass(frozen=True)
+class Ngrams:
+    """Qwen4 embeds the n-grams that end at a token, and adds that to the streams before some layers."""
+
+    longest: int  # the shortest is 2
+    heads_per_length: int
+    width: int  # of all the heads
+    taps: int  # of a convolution, `longest` slots apart
+    boundary: int  # the token that no n-gram reaches back past
+    module: str = "ple"
+
+    def __post_init__(self) -> None:
+        _sizes(MAX_TAPS, ngram_size=self.longest - 1, taps=self.taps)
+        _sizes(MAX_WIDTH, ngram_embeddings=self.width, ngram_heads=self.heads)
+        _need(self.width % self.heads == 0, f"{self.heads} heads cannot share {self.width} channels evenly")
+
+    @property
+    def heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_length
+
+
 Mixer = Attention | Convolution | DeltaNet | Mamba2 | None  # a layer of Nemotron-H has only one of the two parts
 FeedForward = Dense | Experts | DenseBesideExperts | None
 
@@ -175,6 +196,7 @@ FeedForward = Dense | Experts | DenseBesideExperts | None
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
+    ngrams: Ngrams | None = None
 
     @property
     def kv_layer(self) -> int | None:

@@ -58,7 +58,7 @@ class NativeBackend(Backend):
         return _build(checkpoint.config, open_weights(checkpoint), options, quantize, checkpoint, assistant)
 
     def from_model(self, model: Any, options: LoadOptions, quantize: str, *, assistant: bool = False) -> NativeRunner:
-        """The weights are copied, so later changes to the model do not reach the runner."""
+        """The weights are copied, so later changes do not reach the runner. Only n-gram tables are shared."""
         return _build(model.config, model.state_dict(), options, quantize, None, assistant)
 
     def check_drafter(self, spec: DrafterSpec, options: LoadOptions) -> None:

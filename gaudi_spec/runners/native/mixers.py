@@ -129,7 +129,7 @@ def _gated_convolution(plan: Recorder, mixer: Convolution, layer: int, x: Buffer
     mixed = Buffer("mixed", width)
     plan.project(in_gate, x, mixed, bias=mixer.bias)
     plan.project(signal, x, mixed, bias=mixer.bias, combine=Combine.MULTIPLY)
-    _convolve(plan, f"{at}conv", mixer.taps, mixed, bias=plan.vector(f"{at}conv.bias", width) if mixer.bias else None)
+    convolve(plan, f"{at}conv", mixer.taps, mixed, bias=plan.vector(f"{at}conv.bias", width) if mixer.bias else None)
     plan.cache_written(layer)
     plan.project(out_gate, x, mixed, bias=mixer.bias, combine=Combine.MULTIPLY)
     return mixed
@@ -140,7 +140,7 @@ def _delta_rule(plan: Recorder, mixer: DeltaNet, layer: int, x: Buffer) -> Buffe
     mixed, gates = Buffer("mixed", heads * mixer.value_size), Buffer("gates", 2 * heads)
     qkv = plan.linear(f"{at}in_proj_qkv", x, Buffer("qkv", 2 * mixer.key_heads * size + mixed.width))
     plan.project([Part(f"{at}in_proj_{gate}", (heads, x.width)) for gate in "ba"], x, gates, exact=True)
-    _convolve(plan, f"{at}conv1d", mixer.taps, qkv, activation=plan.model.activation)
+    convolve(plan, f"{at}conv1d", mixer.taps, qkv, activation=plan.model.activation)
     # An RMS norm leaves a length of sqrt(size). Keys are to have 1, and queries 1 / sqrt(size).
     for view, scale in ((View(qkv), 1 / size), (View(qkv, mixer.key_heads * size), size**-0.5)):
         plan.normalize(view, view, size, None, heads=mixer.key_heads, epsilon=_L2_EPSILON / size, scale=scale)
@@ -172,7 +172,7 @@ def _mamba(plan: Recorder, mixer: Mamba2, layer: int, x: Buffer) -> Buffer:
     plan.project(signal, x, inputs, bias=mixer.bias)
     plan.project(step, x, steps, bias=mixer.bias, exact=True)
     bias = plan.vector(f"{at}conv1d.bias", inputs.width) if mixer.convolution_bias else None
-    _convolve(plan, f"{at}conv1d", mixer.taps, inputs, bias=bias, activation=Activation.SILU)
+    convolve(plan, f"{at}conv1d", mixer.taps, inputs, bias=bias, activation=Activation.SILU)
     plan.emit(
         Kind.MAMBA,
         inputs,
@@ -193,10 +193,10 @@ def _mamba(plan: Recorder, mixer: Mamba2, layer: int, x: Buffer) -> Buffer:
     return mixed
 
 
-def _convolve(plan: Recorder, module: str, taps: int, x: Buffer, **numbers: Any) -> None:
+def convolve(plan: Recorder, module: str, taps: int, x: Buffer, dilation: int = 1, **numbers: Any) -> None:
     """In place."""
     weights = plan.tensors.vector(
         [Part(f"{module}.weight", (x.width, 1, taps), pick=(None, 0, t)) for t in range(taps)]
     )
-    cache = ConvolutionInputs(module, x.width, taps)
-    plan.emit(Kind.CONVOLVE, x, x, weights=weights, cache=cache, inputs=x.width, window=taps, **numbers)
+    cache = ConvolutionInputs(module, x.width, (taps - 1) * dilation + 1)
+    plan.emit(Kind.CONVOLVE, x, x, weights=weights, cache=cache, inputs=x.width, window=taps, span=dilation, **numbers)

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gaudi_spec.runners.base import Path, Window
+from gaudi_spec.runners.checkpoints import LIVE
 from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Op, Pass
 from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.library import Library
+from gaudi_spec.runners.native.ngram_table import NgramTable
 from gaudi_spec.runners.native.recorder import Buffer, Operation
 from gaudi_spec.runners.native.rope import Rope
 from gaudi_spec.runners.native.rows import Rows
@@ -46,8 +48,13 @@ class Program:
         self._long_angles = capacity if any(rope.switch for rope in ropes) else 0
         self._tokens = np.zeros((MAX_TOKENS, TOKEN_FIELDS), np.int32)
         self._pass = Pass(address(self._tokens), address(groups), address(routing), threads=threads, grain=grain)
+        self._ngrams = [
+            (one.weights, caches[one.cache][0][LIVE].view(np.float32), one.source.buffer, one.out.buffer)
+            for one in plan
+            if isinstance(one.weights, NgramTable) and one.cache and one.source and one.out
+        ]
 
-        places: dict[Weight | Rope | None, int] = {rope: address(table) for rope, table in tables.items()}
+        places: dict[Weight | Rope | NgramTable | None, int] = {rope: address(table) for rope, table in tables.items()}
         places.update(weights.items())
         self._ops = (Op * len(plan))()
         for index, (operation, three) in enumerate(zip(plan, views, strict=True)):
@@ -77,7 +84,7 @@ class Program:
 
     def replay(self, library: Library, tokens: Sequence[Token], wanted: int, block: int = 1) -> None:
         """One pass. The wanted tokens come first."""
-        self._tokens[: len(tokens)] = tokens
+        self._load(tokens)
         self._pass.count, self._pass.wanted, self._pass.block = len(tokens), wanted, block
         library.replay(self._ops, self._pass)
 
@@ -95,6 +102,12 @@ class Program:
     def vectors(self, buffer: Buffer) -> np.ndarray:
         """[MAX_TOKENS, width]: the memory itself, to fill before a pass or read after it."""
         return self._vectors[buffer].view(np.float32).reshape(MAX_TOKENS, -1)[:, : buffer.width]
+
+    def _load(self, tokens: Sequence[Token]) -> None:
+        self._tokens[: len(tokens)] = tokens
+        for table, stored, ids, embedded in self._ngrams:
+            self.vectors(ids)[:] = self._tokens[:, :1]
+            self.vectors(embedded)[: len(tokens)] = table.embed(tokens, stored)
 
     def _run_one(self, library: Library, window: Window) -> np.ndarray:
         """The usual step, which an assistant takes several times a round, needs no sorting."""

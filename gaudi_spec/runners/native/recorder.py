@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gaudi_spec.runners.native.abi import GROUP, PANEL, Format, Kind, round_up
 from gaudi_spec.runners.native.architecture import Architecture
 from gaudi_spec.runners.native.caches import Cache
+from gaudi_spec.runners.native.ngram_table import NgramTable
 from gaudi_spec.runners.native.rope import Rope
 from gaudi_spec.runners.native.tensors import Part, Tensors, Weight
 
@@ -42,7 +43,7 @@ class Operation:
     source: View | None = None
     out: View | None = None  # None for the last operation, which writes the step's logits
     other: View | None = None
-    weights: Weight | Rope | None = None
+    weights: Weight | Rope | NgramTable | None = None
     bias: Weight | None = None
     cache: Cache | None = None
     numbers: dict[str, Any] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gaudi_spec.errors import UnsupportedError
@@ -145,6 +146,17 @@ class Tensors:
         pieces = [self._read(part, dtype) for part in weight.parts]
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         return whole.float() if weight.format == Format.F32 else whole
+
+    def table(self, name: str, width: int) -> torch.Tensor | Matrix:
+        """A matrix of any number of rows, as it is stored."""
+        stored = self._find(name)
+        return self._source(Part(name, (*(() if stored is None else stored.shape[:1]), width)))
+
+    def integers(self, name: str, size: int) -> np.ndarray:
+        stored = self._find(name)
+        if not (isinstance(stored, torch.Tensor) and stored.dtype == torch.int64 and stored.shape == (size,)):
+            raise UnsupportedError(f"The native runner finds no tensor {name} of {size} whole numbers.")
+        return np.array(stored.tolist(), np.int64)
 
     def has(self, name: str) -> bool:
         return self._find(name) is not None

@@ -87,7 +87,7 @@ def record_calls():
     list(recorder.pack(odd, Format.INT4, np.zeros(Format.INT4.matrix_bytes(*odd.shape), np.uint8), 1, guide))
 
     names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
-    names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss", "qwen4", "nemotron_h")
+    names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss", "qwen4-ngrams", "nemotron_h")
     for index, name in enumerate(names):
         for quantize in ("none", ("int8", "int4")[index % 2]):
             recorder.label, recorder.tolerance = f"{name}, {quantize}", 1e-4 if quantize == "none" else 0.05

@@ -13,7 +13,7 @@ from tests.support.trees import read_trees
 PRECISIONS = [(torch.float32, "none"), (torch.bfloat16, "none"), (torch.float16, "none")]
 PRECISIONS += [(torch.float32, "int8"), (torch.float32, "int4")]
 EVERY_PART = ["smollm2", "dynamic", "mistral", "gemma-3", "gpt2", "qwen3_5_moe", "gemma4-e2b", "lfm3", "gpt_oss"]
-LATER_PARTS = ["qwen4_moe", "nemotron_h", "granite4-h"]
+LATER_PARTS = ["qwen4-ngrams", "nemotron_h", "granite4-h"]
 
 
 @pytest.mark.parametrize(

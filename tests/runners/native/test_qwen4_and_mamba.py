@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gaudi_spec
+from gaudi_spec.errors import UnsupportedError
 from tests.runners.native.rig import build, load, median_error, read, reference, start, text
 from tests.support.families import NATIVE_ONLY, new_checkpoint
 from tests.support.slots import check_against
@@ -29,7 +30,7 @@ def test_saved_weights_load_and_quantized_logits_stay_close(name, tmp_path):
     assert 0 < errors[0] < 0.15 and errors[0] < errors[1] < 0.7
 
 
-@pytest.mark.parametrize("name", ["qwen4", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen4", "qwen4-ngrams", "nemotron_h"])
 def test_drafts_leave_transformers_text(name, tmp_path):
     folders = [new_checkpoint(tmp_path / str(noise), name, noise=noise) for noise in (0, 0.05)]
     engine = gaudi_spec.load(*folders, device="cpu", threads=1)
@@ -38,14 +39,24 @@ def test_drafts_leave_transformers_text(name, tmp_path):
     assert 0 < answer.accepted < answer.drafted
 
 
-def test_qwen4s_tables_of_n_grams_go_to_the_general_runner(tmp_path):
-    folder = new_checkpoint(tmp_path, "qwen4_moe", ple_layer_ids=[1], ngram_vocab_size_base=100, split_ngram_parts=2)
-    engine, model = (
-        gaudi_spec.load(folder, device="cpu"),
-        build("qwen4_moe", ple_layer_ids=[1], ngram_vocab_size_base=100),
-    )
-    answer = engine.generate(
-        [5, 6, 7] * 4, max_new_tokens=8, ignore_eos=True, prompt_lookup=True, num_assistant_tokens=3
-    )
-    assert (engine.runner_name, answer.token_ids) == ("general", greedy_reference(model, answer.prompt_ids, 8))
-    assert engine.target.traits.drafts
+@pytest.mark.parametrize("longest", [2, 4])
+def test_n_grams_stop_at_the_end_of_a_text(longest):
+    model = build("qwen4-ngrams", ngram_size=longest, eos_token_id=[7, 9])
+    ids = [7, 3, 4, 9, 5, 7, 7, 6, 7, 3, 4, 5, 6, *IDS]
+    torch.testing.assert_close(read(start(model), ids, 5), reference(model, ids), atol=5e-4, rtol=0)
+
+
+def test_a_table_of_n_grams_is_not_packed_but_tells_models_apart():
+    small, large = (start(build("qwen4-ngrams", ngram_vocab_size_base=rows)) for rows in (100, 10_000))
+    assert small.weight_bytes == large.weight_bytes
+    identities = [repr(start(model := build("qwen4-ngrams")).row_memory().identity())]
+    model.model.layers[0].ple.ple_embedding.ngram_embedding.weight *= 2
+    identities.append(repr(start(model).row_memory().identity()))
+    assert identities[0] == repr(small.row_memory().identity()) != identities[1]
+
+
+def test_heads_that_reach_past_their_table_are_refused():
+    model = build("qwen4-ngrams")
+    model.model.layers[2].ple.ple_embedding.ngram_heads_offsets += 1000
+    with pytest.raises(UnsupportedError, match="do not hold all its heads"):
+        start(model)

@@ -47,7 +47,7 @@ class _Paused(Program):
     """A program that can be stopped between operations."""
 
     def begin(self, tokens: list[Token]) -> None:
-        self._tokens[: len(tokens)] = tokens
+        self._load(tokens)
         self._pass.count = self._pass.wanted = len(tokens)
         self._pass.block, self._done = 1, 0
 

@@ -30,6 +30,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen4_text": qwen.qwen4,
     "qwen4_moe_text": qwen.qwen4_moe,
+    "qwen4_exp_text": qwen.qwen4_moe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,

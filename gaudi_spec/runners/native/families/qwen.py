@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from gaudi_spec.runners.native.abi import Activation
-from gaudi_spec.runners.native.architecture import Architecture, DeltaNet, Dense, Experts, FeedForward, Indexer, Mixer
+from gaudi_spec.runners.native.architecture import (
+    Architecture,
+    DeltaNet,
+    Dense,
+    Experts,
+    FeedForward,
+    Indexer,
+    Mixer,
+    Ngrams,
+)
 from gaudi_spec.runners.native.families.common import QK_NORMS, attention, by_layer_type, decoder, refuse, uniform_kind
 
 _LINEAR = "linear_attention"
@@ -54,8 +63,19 @@ def qwen4(config: Any, feed_forward: FeedForward = None) -> Architecture:
 
 
 def qwen4_moe(config: Any) -> Architecture:
-    refuse(config.ple_layer_ids, "Qwen4's tables of n-gram embeddings")
-    return qwen4(config, _experts(config, renormalize=bool(config.norm_topk_prob), shared=_shared_expert(config)))
+    model = qwen4(config, _experts(config, renormalize=bool(config.norm_topk_prob), shared=_shared_expert(config)))
+    layers = (
+        replace(layer, ngrams=_ngrams(config)) if number in config.ple_layer_ids else layer
+        for number, layer in enumerate(model.layers, 1)
+    )
+    return replace(model, layers=tuple(layers))
+
+
+def _ngrams(config: Any) -> Ngrams:
+    end = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+    return Ngrams(
+        config.ngram_size, config.heads_per_ngram, config.ple_embed_dim, config.ple_conv_kernel_size, int(end)
+    )
 
 
 def _delta_net(config: Any) -> DeltaNet:

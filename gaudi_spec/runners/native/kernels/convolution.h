@@ -1,5 +1,5 @@
 /* A causal convolution of each channel by itself. The weights are [window][channels], the oldest tap first.
-   With no weights, each is `scale`.
+   With no weights, each is `scale`. The taps are `span` slots apart, or next to each other.
 
    The cache is [rows][ring][channels]: the inputs by cell, so that a rejected draft's is simply overwritten. */
 #pragma once
@@ -14,16 +14,16 @@ static void convolve_blocks(const void *context, int begin, int end) {
     const Sequence *sequence = context;
     const Op *op = sequence->call.op;
     size_t channels = op->inputs;
-    int taps = op->window, last = min(end * CHANNEL_BLOCK, op->inputs);
+    int taps = op->window, apart = max(op->span, 1), last = min(end * CHANNEL_BLOCK, op->inputs);
     for (int i = 0; i < sequence->call.count; i++) {
         size_t t = sequence->order[i];
         Token token = sequence->call.pass->tokens[t];
         float *ring = (float *)op->cache + (size_t)token.row * op->ring * channels;
         float *own = ring + own_cell(token) % op->ring * channels, *out = op->out + t * op->out_stride;
         const float *inputs[MAX_TAPS], *in = op->in + t * op->in_stride, *weights = op->weights;
-        int oldest = max(taps - 1 - token.slot, 0); /* the taps before it fall before the text */
+        int oldest = max(taps - 1 - token.slot / apart, 0); /* the taps before it fall before the text */
         for (int tap = oldest; tap < taps - 1; tap++)
-            inputs[tap] = ring + cell_of(token, token.slot - (taps - 1 - tap)) % op->ring * channels;
+            inputs[tap] = ring + cell_of(token, token.slot - (taps - 1 - tap) * apart) % op->ring * channels;
         inputs[taps - 1] = in;
         for (int at = begin * CHANNEL_BLOCK; at < last; at += LANES) {
             int left = last - at;

@@ -59,6 +59,7 @@ EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double b
         case SELECT: select_groups(&call); break;
         case GATHER: each_token(gather_streams, &call); break;
         case SCATTER: each_token(scatter_streams, &call); break;
+        case AGREE: each_token(gate_streams, &call); break;
         case SCORE_TWICE: score_twice(&call); break;
         }
         if (op->kind == MATMUL && seconds() > deadline) break;

@@ -32,3 +32,18 @@ static void scatter_streams(const void *context, int begin, int end) {
         }
     }
 }
+
+/* A gate for each stream: the sigmoid of the signed square root of its channels' scaled sum. */
+static void gate_streams(const void *context, int begin, int end) {
+    const Op *op = ((const Call *)context)->op;
+    for (size_t t = begin; t < (size_t)end; t++) {
+        for (int stream = 0; stream < op->heads; stream++) {
+            const float *in = op->in + t * op->in_stride + stream * op->inputs;
+            vf sums = {0};
+            for (int at = 0; at < op->inputs; at += LANES) sums += load_some(in + at, op->inputs - at);
+            float sum = sum_lanes(sums) * op->scale, size = __builtin_fabsf(sum);
+            float root = __builtin_sqrtf(size < 1e-6f ? 1e-6f : size) * ((sum > 0) - (sum < 0));
+            store_some(op->out + t * op->out_stride + stream, activate(SIGMOID, splat(root), 0), 1);
+        }
+    }
+}
