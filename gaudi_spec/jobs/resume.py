@@ -42,9 +42,6 @@ _MODEL_FILES = (
     *("*token*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*"),
 )
 _TRAINERS_FILES = ("training_args.bin", "optimizer.bin", "scheduler.bin")
-# How the native runner rounds int4 and quantized checkpoints. Raise it when a release gives them other values.
-# The order of the kernels' sums must stay as it is: at int8, a last bit soon changes the text.
-_ROUNDING = 2
 _DAYS_SEARCHED = 3650
 
 
@@ -130,6 +127,8 @@ def date_in(outputs: Iterable[str], template: str) -> datetime | None:
 
 
 def make_recipe(job: Job, settings: Mapping[str, Any], target: Checkpoint, began: datetime | None) -> Recipe:
+    from gaudi_spec.runners.native import bits
+
     options = job.options
     own = target.weight_files if target.gguf else (target.path,)
     paths = {} if target.from_hub else {"model_name_or_path": own}  # a Hub model's commit is a setting
@@ -137,7 +136,7 @@ def make_recipe(job: Job, settings: Mapping[str, Any], target: Checkpoint, began
         settings = {**settings, "peft_model": target.adapter.name}
         paths["peft_model"] = (target.adapter.path,)
     if settings["runner"] == "native" and (options.quantize == "int4" or target.quantized):
-        settings = {**settings, "rounding": _ROUNDING}
+        settings = {**settings, "rounding": bits.ROUNDING}
     if options.chat_template:
         paths["chat_template"] = (user_path(options.chat_template),)
     if options.gaudi.quant_config:

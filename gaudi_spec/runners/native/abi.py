@@ -1,11 +1,10 @@
-"""The types and sizes of kernels/plan.h and kernels/layout.h."""
+"""The types and sizes that Python and the kernels share."""
 
 import ctypes
 from enum import IntEnum
 
 PANEL = 16
 GROUP = 32
-PLANES = 4
 SHIFT_UNIT = 4
 PAGE = 64
 MAX_TOKENS = 64
@@ -47,14 +46,6 @@ class Format(IntEnum):
     def quantized(self) -> bool:
         return self >= Format.INT8
 
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        groups = round_up(inputs, GROUP) // GROUP
-        channel = groups * GROUP * (32, 16, 16, 8, 4, 4, 4)[self] // 8
-        if self.quantized:
-            channel += groups + 4  # the factors and the scale
-        channel += {Format.INT4_SHIFTED: groups, Format.INT4_CODED: 1}.get(self, 0)  # the shifts, or a panel's table
-        return round_up(outputs, PANEL) * channel
-
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
@@ -85,3 +76,7 @@ class Packing(ctypes.Structure):
         "source_format format inputs outputs first last span",
         longs="output_stride input_stride",
     )
+
+
+class Coding(ctypes.Structure):
+    _fields_ = _fields("codes factors shifts scales table packed", "format inputs outputs")

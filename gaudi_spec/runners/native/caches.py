@@ -75,7 +75,7 @@ class KeysAndValues(Cache):
 
     @property
     def _page_bytes(self) -> int:
-        return 2 * self.format.matrix_bytes(self.head_size, PAGE)  # keys, then values
+        return 2 * PAGE * round_up(self.head_size, PANEL) * (4 if self.format == Format.F32 else 2)  # keys, then values
 
 
 @dataclass(frozen=True)

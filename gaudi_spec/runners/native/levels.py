@@ -1,15 +1,14 @@
-"""Four-bit weights whose codes are chosen already, by a checkpoint or by calibration, and how they are packed."""
+"""Four-bit weights whose codes are chosen already, by a checkpoint or by calibration."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from gaudi_spec.runners.native.abi import GROUP, PANEL, PLANES, SHIFT_UNIT, Format
+from gaudi_spec.runners.native.abi import GROUP, PANEL, SHIFT_UNIT, Format
 
 _ZERO = 8
 _MAX_FACTOR = 127
@@ -45,19 +44,19 @@ class Levels:
         weights = table[self.codes.int()] * self.steps.repeat_interleave(GROUP, 1)[:, :inputs]
         return weights if self.shifts is None else weights + self.shifts.repeat_interleave(GROUP, 1)[:, :inputs]
 
-    def write(self, packed: np.ndarray) -> None:
-        """Fill `format.matrix_bytes(outputs, inputs)` bytes, as kernels/layout.h describes."""
+    def whole(self) -> list[torch.Tensor | None]:
+        """The codes, factors, shifts, scales and table that the kernels pack, padded to whole panels and groups."""
         outputs, inputs = self.codes.shape
-        codes = pad(self.codes, (0, -inputs % GROUP, 0, -outputs % PANEL), value=_ZERO)
-        quads = codes.contiguous().view(torch.int32).view(len(codes) // PANEL, PANEL, -1, PLANES, 2)
-        planes = (quads[..., 0] | quads[..., 1] << 4).permute(3, 0, 2, 1)
-        factors, shifts, scales = _factored(self.steps, self.shifts)
-        last = [] if shifts is None else [_in_panels(shifts.to(torch.int8))]
+        codes = pad(self.codes, (0, -inputs % GROUP, 0, -outputs % PANEL), value=_ZERO).contiguous()
+        (factors, shifts, scales), table = _factored(self.steps, self.shifts), None
         if self.table is not None:
             entries, unit = _whole_entries(self.table)
-            scales, last = scales * unit, [(entries + 128).to(torch.uint8).repeat(len(quads))]
-        pieces = [planes, _in_panels(factors.to(torch.int8)), _in_panels(scales), *last]
-        np.concatenate([piece.contiguous().numpy().reshape(-1).view(np.uint8) for piece in pieces], out=packed)
+            scales, table = scales * unit, entries.to(torch.int8)
+
+        def padded(x: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+            return None if x is None else pad(x, (0, 0, 0, -outputs % PANEL)).to(dtype).contiguous()
+
+        return [codes, padded(factors, torch.int8), padded(shifts, torch.int8), padded(scales, torch.float32), table]
 
 
 def stored(steps: torch.Tensor, shifts: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -88,8 +87,3 @@ def _whole_entries(table: Sequence[float]) -> tuple[torch.Tensor, float]:
     units = trials @ exact / trials.square().sum(1)
     best = (trials * units[:, None] - exact).square().sum(1).argmin()
     return trials[best], units[best].item()
-
-
-def _in_panels(x: torch.Tensor) -> torch.Tensor:
-    """[outputs, n] as [panels, n, PANEL]"""
-    return pad(x, (0, 0, 0, -len(x) % PANEL)).reshape(-1, PANEL, x.shape[1]).transpose(1, 2)

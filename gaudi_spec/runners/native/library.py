@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gaudi_spec.runners.native.abi import PANEL, SCAN_BLOCK, Format, Op, Packing, Pass, round_up
+from gaudi_spec.runners.native.abi import GROUP, PANEL, SCAN_BLOCK, Coding, Format, Op, Packing, Pass, round_up
 from gaudi_spec.runners.native.arena import address
-from gaudi_spec.runners.native.tensors import FORMATS
+from gaudi_spec.runners.native.levels import Levels
 
+FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
 _SEGMENT_SECONDS = 0.05  # Python sees Ctrl-C between segments
 _SEGMENT_WEIGHTS = 1 << 21  # packed by each thread in one
 
@@ -49,6 +50,8 @@ class Library:
         number = ctypes.c_int
         self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
         self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
+        self._c.pack_codes.argtypes, self._c.pack_codes.restype = [ctypes.POINTER(Coding), number], None
+        self._c.matrix_bytes.restype = ctypes.c_size_t
         self._c.scan.argtypes, self._c.scan.restype = [ctypes.c_void_p, *[number] * 4], ctypes.c_uint64
         self._c.peak.restype, self._c.set_prefetch.restype = ctypes.c_double, None
         self._c.guard.argtypes, self._c.guard.restype = [ctypes.c_void_p, ctypes.c_size_t], None
@@ -59,12 +62,15 @@ class Library:
             while done < len(ops):
                 done = self._c.replay(ops, done, len(ops), tokens, _SEGMENT_SECONDS)
 
+    def matrix_bytes(self, format: Format, outputs: int, inputs: int) -> int:
+        return self._c.matrix_bytes(format, outputs, inputs)
+
     def pack(
         self, matrix: torch.Tensor, format: Format, packed: np.ndarray, threads: int, guide: Guide | None = None
     ) -> Iterator[int]:
         """Pack a matrix of [outputs, inputs], with any strides. Yields the bytes done, a moment's work at a time."""
         (outputs, inputs), own = matrix.shape, FORMATS[matrix.dtype]
-        if packed.nbytes != format.matrix_bytes(outputs, inputs) or format not in (own, Format.INT8, Format.INT4):
+        if packed.nbytes != self.matrix_bytes(format, outputs, inputs) or format not in (own, Format.INT8, Format.INT4):
             raise ValueError(f"{packed.nbytes} bytes of {format.name} cannot hold {outputs} by {inputs} of {own.name}")
         job = packing(matrix, format, packed, guide)
         panels, batch = job.last, threads * (_SEGMENT_WEIGHTS // (PANEL * inputs) + 1)
@@ -72,7 +78,16 @@ class Library:
             job.first, job.last = first, min(first + batch, panels)
             with pool_lock:
                 self._c.pack(job, threads)
-            yield format.matrix_bytes(PANEL * (job.last - first), inputs)
+            yield self.matrix_bytes(format, PANEL * (job.last - first), inputs)
+
+    def pack_levels(self, levels: Levels, packed: np.ndarray, threads: int) -> None:
+        (outputs, inputs), arrays = levels.codes.shape, levels.whole()
+        if packed.nbytes != self.matrix_bytes(levels.format, outputs, inputs):
+            raise ValueError(f"{packed.nbytes} bytes cannot hold {outputs} by {inputs} of {levels.format.name}")
+        pointers = (None if array is None else array.data_ptr() for array in arrays)
+        job = Coding(*pointers, address(packed), levels.format, round_up(inputs, GROUP), round_up(outputs, PANEL))
+        with pool_lock:
+            self._c.pack_codes(job, threads)
 
     def guard(self, start: int, nbytes: int) -> None:
         """Until `unguard`, survive reading a mapped file that has been cut short. The caller holds `pool_lock`."""

@@ -51,7 +51,7 @@ def pack(layout: Layout, tensors: Tensors, library: Library, threads: int, name:
                     place.view(np.float32)[:] = tensors.read(weight).float().numpy() + weight.plus
                 elif levels := tensors.levels(weight):
                     assert levels.format == weight.format
-                    levels.write(place)
+                    library.pack_levels(levels, place, threads)
                     bar.update(weight.nbytes)
                 else:
                     for done in library.pack(tensors.read(weight), weight.format, place, threads):

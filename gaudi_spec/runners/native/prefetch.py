@@ -48,7 +48,7 @@ class _Trial:
 
     def __init__(self, library: Library, threads: int, clock: Callable[[], float]) -> None:
         self._library, self._threads, self._clock = library, threads, clock
-        outputs = _BYTES // Format.INT8.matrix_bytes(PANEL, _INPUTS) * PANEL
+        outputs = _BYTES // library.matrix_bytes(Format.INT8, PANEL, _INPUTS) * PANEL
         pages, widest = _BYTES // (_HEADS * PAGE * _HEAD * 4), max(_WIDTHS)
         self._memory = allocate(_BYTES)
         self._memory.fill(0x3C)  # an ordinary number, as a level, an f16 and a float

@@ -55,9 +55,10 @@ def multiply(
 ) -> np.ndarray:
     """activation(x @ matrix.T) by the kernels, for contiguous float32 inputs that fill whole groups."""
     outputs, inputs = (matrix.codes if isinstance(matrix, Levels) else matrix).shape
-    packed, y = np.zeros(format.matrix_bytes(outputs, inputs), np.uint8), np.zeros((len(x), outputs), np.float32)
+    packed = np.zeros(library.matrix_bytes(format, outputs, inputs), np.uint8)
+    y = np.zeros((len(x), outputs), np.float32)
     if isinstance(matrix, Levels):
-        matrix.write(packed)
+        library.pack_levels(matrix, packed, threads=1)
     else:
         list(library.pack(matrix, format, packed, threads=1))
     shared = {"inputs": inputs, "format": format}

@@ -119,12 +119,12 @@ def _identity(checkpoint: Checkpoint) -> list[tuple[object, ...]]:
 def _specimens(library: Library) -> list[bytes]:
     """A small matrix as these kernels pack it, so that a file in another layout is never read, whatever its version."""
     matrix = (torch.arange(4 * PANEL * GROUP) ** 2 % 251 - 125.0).view(2 * PANEL, 2 * GROUP)
-    specimens = {
-        format: np.zeros(format.matrix_bytes(*matrix.shape), np.uint8) for format in (Format.INT8, Format.INT4)
-    }
-    for format, packed in specimens.items():
+    specimens = []
+    for format in (Format.INT8, Format.INT4):
+        packed = np.zeros(library.matrix_bytes(format, *matrix.shape), np.uint8)
         list(library.pack(matrix, format, packed, 1))
-    return [packed.tobytes() for packed in specimens.values()]
+        specimens.append(packed.tobytes())
+    return specimens
 
 
 def _segments(packed: np.ndarray) -> list[np.ndarray]:

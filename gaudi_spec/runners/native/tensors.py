@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from gaudi_spec.models import leftovers
 from gaudi_spec.models.quantized.matrix import Grid, Matrix, Stack, Stored, join
 from gaudi_spec.models.tensors import unexpanded
 from gaudi_spec.runners.native.abi import CACHE_LINE, Format, round_up
+from gaudi_spec.runners.native.build import load_library
 from gaudi_spec.runners.native.levels import Levels
+from gaudi_spec.runners.native.library import FORMATS
 
-FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
 _GRIDS = {Grid.SYMMETRIC: Format.INT4, Grid.SHIFTED: Format.INT4_SHIFTED, Grid.TABLE: Format.INT4_CODED}
 _FOUR_BITS = _GRIDS.values()
 _STORED_FORMATS: dict[Grid | torch.dtype, Format] = dict([*FORMATS.items(), *_GRIDS.items(), (Grid.OTHER, Format.INT8)])
@@ -80,13 +82,13 @@ class Weight:
     @property
     def stride(self) -> int:
         """The bytes from one matrix of a stack to the next."""
-        return round_up(self.format.matrix_bytes(self.outputs, self.inputs), CACHE_LINE) if self.stacked else 0
+        return round_up(_matrix_bytes(self.format, self.outputs, self.inputs), CACHE_LINE) if self.stacked else 0
 
     @property
     def nbytes(self) -> int:
         if self.stacked:
             return len(self.parts) * self.stride
-        return self.format.matrix_bytes(self.outputs, self.inputs) if self.inputs else 4 * self.outputs
+        return _matrix_bytes(self.format, self.outputs, self.inputs) if self.inputs else 4 * self.outputs
 
     def unstacked(self) -> list[Weight]:
         return [Weight((part,), self.format) for part in self.parts] if self.stacked else [self]
@@ -206,3 +208,8 @@ class Tensors:
 def _rows(part: Part) -> torch.Tensor:
     rows = part.rows or range(part.size[0])
     return torch.arange(rows.start, rows.stop, rows.step)
+
+
+@cache
+def _matrix_bytes(format: Format, outputs: int, inputs: int) -> int:
+    return load_library().matrix_bytes(format, outputs, inputs)

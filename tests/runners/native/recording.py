@@ -40,6 +40,7 @@ class Recorder:
 
     def __init__(self):
         self.library, self.calls = load_library(), []
+        self.matrix_bytes, self.pack_levels = self.library.matrix_bytes, self.library.pack_levels
         self.label, self.tolerance, self.arrays = "", 0.0, None
 
     def pack(self, matrix, format, packed, threads, guide=None):
@@ -72,7 +73,7 @@ def record_calls():
         for count in (*range(1, 10), 64):
             multiply(recorder, matrix, format, lossless_inputs(count, 96))
         for odd in (matrix[:, :45].contiguous(), matrix.T, matrix[:1, :1].clone()):
-            list(recorder.pack(odd, format, np.zeros(format.matrix_bytes(*odd.shape), np.uint8), 1))
+            list(recorder.pack(odd, format, np.zeros(recorder.matrix_bytes(format, *odd.shape), np.uint8), 1))
         recorder.tolerance = 0.01  # an activation on the edge between two levels may round either way
         multiply(recorder, torch.from_numpy(hard_cases()).to(DTYPES[format]), format, hard_cases())
     for kind in LEVELS:
@@ -84,7 +85,7 @@ def record_calls():
     order = torch.cat([torch.arange(64).flip(0), torch.arange(32)]).int()
     guide = Guide(torch.arange(1.0, 97), order, torch.full([64**2 + 32**2], 2**-6), 64)
     odd = torch.randn(37, 90, generator=torch.Generator().manual_seed(0))
-    list(recorder.pack(odd, Format.INT4, np.zeros(Format.INT4.matrix_bytes(*odd.shape), np.uint8), 1, guide))
+    list(recorder.pack(odd, Format.INT4, np.zeros(recorder.matrix_bytes(Format.INT4, *odd.shape), np.uint8), 1, guide))
 
     names = ("smollm2", "open-llama", "dynamic", "qwen3", "phi-4-mini", "gemma-2", "pythia", "gpt2", "opt-350m")
     names += ("qwen3_5_moe", "gemma4-e2b", "gemma4-moe", "lfm3", "gpt_oss", "qwen4-ngrams", "nemotron_h")
@@ -149,7 +150,7 @@ def _product_arrays(op, work):
     assert op.kind == Kind.MATMUL
     return [
         (op.source, 4 * work.count * op.inputs),
-        (op.weights, Format(op.format).matrix_bytes(op.outputs, op.inputs)),
+        (op.weights, load_library().matrix_bytes(op.format, op.outputs, op.inputs)),
         (work.groups, work.count * op.inputs // GROUP * GROUP_BYTES),
     ]
 

@@ -42,7 +42,7 @@ def random_matrix(outputs, inputs):
 
 def unpack(library, matrix, format):
     """The levels and the weights that a packed matrix stands for, read as layout.h describes."""
-    packed = np.zeros(format.matrix_bytes(*matrix.shape), np.uint8)
+    packed = np.zeros(library.matrix_bytes(format, *matrix.shape), np.uint8)
     list(library.pack(matrix, format, packed, threads=2))
     panels, groups = -(-matrix.shape[0] // 16), matrix.shape[1] // 32
     planes, factors, scales = np.split(packed, [-panels * 16 * (groups + 4), -panels * 16 * 4])
@@ -77,8 +77,8 @@ def test_sixteen_bit_sums_never_overflow(library, format, size):
 def test_levels_keep_their_weights_in_products_and_embeddings(library, kind):
     levels = random_levels(kind, 37, 150)
     steps, shifts = stored(levels.steps, levels.shifts)
-    packed = np.zeros(levels.format.matrix_bytes(37, 150), np.uint8)
-    levels.write(packed)
+    packed = np.zeros(library.matrix_bytes(levels.format, 37, 150), np.uint8)
+    library.pack_levels(levels, packed, threads=2)
     weights, tokens = np.zeros((37, 150), np.float32), np.array([[id, 0, 0, 0, 0, 0] for id in range(37)], np.int32)
     sizes = {"inputs": 150, "outputs": 37, "out_stride": 150, "format": levels.format}
     embed = Op(out=address(weights), weights=address(packed), kind=Kind.EMBED, scale=1, **sizes)

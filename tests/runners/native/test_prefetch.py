@@ -13,7 +13,7 @@ def machine(tmp_path, monkeypatch):
     library = load_library()
 
     class Machine:
-        name, now, distances = library.name, 0, None
+        name, now, distances, matrix_bytes = library.name, 0, None, library.matrix_bytes
 
         def set_prefetch(self, *distances):
             self.distances = distances

@@ -1,4 +1,4 @@
-/* How a matrix is packed.
+/* How a matrix is packed. Python knows none of it: it asks for a matrix's size, and pack.h writes its bytes.
 
    Output channels come in panels of 16, and a panel's inputs in groups of 32. A group is cut into four slices of
    8 inputs, and each slice goes to a plane of its own: a core reads four streams from memory faster than one.
@@ -24,7 +24,7 @@ typedef struct {
     size_t plane, group; /* the bytes from a slice to the next in its group, and to its like in the next group */
     int8_t *factors;
     float *scales;
-    const int8_t *extra; /* the shifts or the table */
+    int8_t *extra; /* the shifts or the table */
 } Panel;
 
 INLINE int is_quantized(Format format) { return format >= INT8; }
@@ -36,6 +36,17 @@ INLINE size_t slice_bytes(Format format) {
     return format >= INT4 ? SLICE * PANEL / 2 : SLICE * PANEL * (format == INT8 ? 1 : float_bytes(format));
 }
 
+/* For each channel, after the scales. */
+INLINE size_t extra_bytes(Format format, size_t groups) {
+    return format == INT4_SHIFTED ? groups : format == INT4_CODED;
+}
+
+EXPORT size_t matrix_bytes(Format format, int outputs, int inputs) {
+    size_t groups = divide_up(inputs, GROUP);
+    size_t after_planes = is_quantized(format) ? groups + sizeof(float) + extra_bytes(format, groups) : 0;
+    return divide_up(outputs, PANEL) * (PLANES * groups * slice_bytes(format) + PANEL * after_planes);
+}
+
 INLINE Panel find_panel(const void *matrix, Format format, int outputs, int inputs, int index) {
     size_t panels = divide_up(outputs, PANEL), groups = divide_up(inputs, GROUP), slice = slice_bytes(format);
     Panel panel = {(char *)matrix + index * groups * slice, panels * groups * slice, slice, NULL, NULL, NULL};
@@ -44,7 +55,7 @@ INLINE Panel find_panel(const void *matrix, Format format, int outputs, int inpu
         panel.factors = factors + index * groups * PANEL;
         panel.scales = (float *)(factors + panels * groups * PANEL) + index * PANEL;
         panel.extra = factors + panels * (groups + sizeof(float)) * PANEL;
-        panel.extra += index * PANEL * (format == INT4_SHIFTED ? groups : format == INT4_CODED);
+        panel.extra += index * PANEL * extra_bytes(format, groups);
     }
     return panel;
 }

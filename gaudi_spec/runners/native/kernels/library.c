@@ -76,6 +76,10 @@ EXPORT void pack(const Packing *job, int threads) {
     share(pack_panels, job, job->last - job->first, divide_up(4096, job->inputs), threads);
 }
 
+EXPORT void pack_codes(const Coding *job, int threads) {
+    share(pack_coded_panels, job, job->outputs / PANEL, divide_up(1 << 14, job->inputs), threads);
+}
+
 /* Returns how many multiplications that was. */
 EXPORT double peak(int quantized, int items, int threads) {
     _Atomic uint32_t checksum = 0;

@@ -157,3 +157,37 @@ static void pack_panels(const void *context, int begin, int end) {
         is_quantized(job->format) ? quantize_panel(job, index, &panel) : copy_panel(job, index, &panel);
     }
 }
+
+/* Four-bit weights whose codes are chosen already, padded to whole panels and groups. */
+typedef struct {
+    const uint8_t *codes;           /* [outputs][inputs] */
+    const int8_t *factors, *shifts; /* [outputs][groups] */
+    const float *scales;            /* [outputs] */
+    const int8_t *table;            /* the level of each code */
+    char *packed;
+    int32_t format, inputs, outputs;
+} Coding;
+
+static void pack_coded_panels(const void *context, int begin, int end) {
+    const Coding *job = context;
+    size_t groups = job->inputs / GROUP;
+    for (size_t index = begin; index < (size_t)end; index++) {
+        Panel panel = find_panel(job->packed, job->format, job->outputs, job->inputs, index);
+        memcpy(panel.scales, job->scales + index * PANEL, PANEL * sizeof(float));
+        for (int code = 0; job->format == INT4_CODED && code < 16; code++)
+            panel.extra[code] = (int8_t)(job->table[code] + zero_point(INT4_CODED));
+        for (size_t group = 0; group < groups; group++) {
+            for (int channel = 0; channel < PANEL; channel++) {
+                size_t from = (index * PANEL + channel) * groups + group;
+                panel.factors[group * PANEL + channel] = job->factors[from];
+                if (job->format == INT4_SHIFTED) panel.extra[group * PANEL + channel] = job->shifts[from];
+                UNROLLED (int at = 0; at < GROUP; at += SLICE) {
+                    uint32_t quads[2];
+                    memcpy(quads, job->codes + from * GROUP + at, sizeof quads);
+                    quads[0] |= quads[1] << 4;
+                    memcpy(find_slice(&panel, group * GROUP + at) + channel * sizeof *quads, quads, sizeof *quads);
+                }
+            }
+        }
+    }
+}
