@@ -72,18 +72,15 @@ def test_whole_blocks_messages_answers_and_prompts_are_reused():
         assert cached(engine, later) == expected
 
 
-def test_new_questions_on_a_document_find_a_recurrent_state_near_its_end():
-    engine, document = engine_of("recurrent"), [1 + at % 40 for at in range(500)]
+@pytest.mark.parametrize(
+    ("lengths", "blocks"),
+    [pytest.param((500, 20), [0, 7], id="near its end"), pytest.param((200, 300), [0, 0, 3], id="where two parted")],
+)
+def test_new_questions_on_a_document_find_a_recurrent_state(lengths, blocks):
+    engine, document = engine_of("recurrent"), [1 + at % 40 for at in range(lengths[0])]
     engine.reserve(2, 1024)
-    counts = [cached(engine, [*document, *[question] * 20, END, *OPENING]) for question in (41, 42)]
-    assert counts == [0, 7 * BLOCK]
-
-
-def test_a_recurrent_state_is_saved_where_two_prompts_have_parted():
-    engine, document = engine_of("recurrent"), [1 + at % 40 for at in range(200)]
-    engine.reserve(2, 1024)
-    counts = [cached(engine, [*document, *[question] * 300, END, *OPENING]) for question in (41, 42, 43)]
-    assert counts == [0, 0, 3 * BLOCK]
+    for question, count in enumerate(blocks, 41):
+        assert cached(engine, [*document, *[question] * lengths[1], END, *OPENING]) == count * BLOCK
 
 
 def test_owners_differ_by_key_and_by_salt_and_hold_neither():

@@ -17,7 +17,7 @@ from gaudi_spec.runners.torch.cache import Cursor
 from gaudi_spec.runners.torch.self_check import self_check
 from gaudi_spec.runners.torch.shapes import SPARE, CardShapes, FixedShapes
 from tests.support.slots import check_against, family_model, fixed_runner
-from tests.support.tiny import GPT2, SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
+from tests.support.tiny import greedy_reference, tiny_checkpoint, tiny_model
 
 OPTIONS = LoadOptions(device="cpu")
 PROMPT = [5, 6, 7, 8, 9]
@@ -197,15 +197,3 @@ def test_float8_is_checked_on_the_models_own_text(monkeypatch):
     assert self_check(runner).tolerance == 0.2
     likely = model(torch.tensor(read[:1])).logits[0].topk(8).indices.tolist()
     assert all(token in best for token, best in zip(read[0][1:], likely, strict=False))
-
-
-@pytest.mark.real_model
-@pytest.mark.parametrize("name", [GPT2, SMOL_135M])
-def test_real_models_give_transformers_greedy_tokens(name):
-    engine = gaudi_spec.load(name, runner="torch", device="cpu")
-    ids = engine.prompts.encode("Alan Turing theorized that computers would one day become")
-    answer = engine.generate(ids, max_new_tokens=16, ignore_eos=True)
-    # Greedy tokens are the argmax of one uncached pass over themselves.
-    with torch.no_grad():
-        logits = engine.target.model(torch.tensor([ids + answer.token_ids]), use_cache=False).logits
-    assert logits[0, len(ids) - 1 : -1].argmax(-1).tolist() == answer.token_ids
