@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi import software
+from gaudi_spec.gaudi.cheaper import cheapen, check_against
 from gaudi_spec.gaudi.classes import convert_class, is_optimized, is_unpatched, optimized_class_serves, unpatched_class
 from gaudi_spec.gaudi.compiling import CompiledLauncher
 from gaudi_spec.gaudi.detect import check_mode
@@ -46,7 +47,7 @@ class GaudiBackend(TorchBackend):
         paths = _Paths(checkpoint.name, read(optimized=optimized), options, assistant, self.group)
         if measuring(options.gaudi) and not assistant:
             # The check's tokens would be measured too, so there is none, and no graph or page either.
-            runner = paths.build(HpuLauncher)
+            runner = paths.build(HpuLauncher, paths.model)
             runner.module.reads_pages = False
             runner.on_close = partial(finish_measuring, paths.model)
             return runner
@@ -101,41 +102,55 @@ class _Paths:
             raise UnsupportedError(f"optimum-habana's class for {self._name} cannot verify a window of drafts.")
         yield from dict.fromkeys([fastest, HpuLauncher])
 
-    def build(self, launcher: type[HpuLauncher]) -> HpuRunner:
+    def build(self, launcher: type[HpuLauncher], model: Any) -> HpuRunner:
         gaudi = self._options.gaudi
-        step = OptimizedStep(self.model, gaudi) if is_optimized(self.model) else Step(self.model)
+        step = OptimizedStep(model, gaudi) if is_optimized(model) else Step(model)
         fix_expert_shapes(step)
         runner: HpuRunner
         if launcher is GraphLauncher:
-            runner = GraphRunner(self.model, step, gaudi, self._group, assistant=self._assistant)
+            runner = GraphRunner(model, step, gaudi, self._group, assistant=self._assistant)
         else:
             make = partial(launcher, gaudi=gaudi, assistant=self._assistant)
-            runner = HpuRunner(self.model, step, make, self._group, assistant=self._assistant)
+            runner = HpuRunner(model, step, make, self._group, assistant=self._assistant)
         runner.description += f", {self._class_name()}"
         return runner
 
     def _attempt(self, launcher: type[HpuLauncher]) -> TorchRunner | None:
+        """An assistant is tried in its cheaper form first. That form is blamed only if the usual one passes."""
         path = self._class_name() + {GraphLauncher: " with HPU graphs", CompiledLauncher: ", compiled"}.get(
             launcher, ""
         )
         log.info("Checking %s in %s.", self._name, path)
+        runner, complaint = self._checked(launcher, cheaper=True) if self._assistant else (None, None)
+        if runner:
+            return runner
+        runner, problem = self._checked(launcher, cheaper=False)
+        if problem:
+            report(FailedCheck(f"{self._name} in {path}", problem, "Moving to the next safer path."))
+        elif complaint:
+            report(FailedCheck(f"{self._name} with fused or FP8 products", complaint, "It drafts without them."))
+        return runner
+
+    def _checked(self, launcher: type[HpuLauncher], *, cheaper: bool) -> tuple[HpuRunner | None, str | None]:
+        """The runner or its problem. Neither, if there is no cheaper form."""
         runner: HpuRunner | None = None
 
         def check() -> str | None:
             nonlocal runner
-            runner = self.build(launcher)
-            return runner.check()
+            model = cheapen(self.model, fp8=not self._options.assistant_quantize) if cheaper else self.model
+            if model is None:
+                return None
+            runner = self.build(launcher, model)
+            return (cheaper and check_against(self.model, runner)) or runner.check()
 
-        if not (problem := find_problem(check, self._group)):
-            return runner
-        if runner:
-            with suppress(Exception):
-                runner.release()
-        # Its graphs sit in a reference cycle, and destroying one later would end whatever capture is under way.
-        runner = None
-        gc.collect()
-        report(FailedCheck(f"{self._name} in {path}", problem, "Moving to the next safer path."))
-        return None
+        if problem := find_problem(check, self._group):
+            if runner:
+                with suppress(Exception):
+                    runner.release()
+            # Its graphs sit in a reference cycle, and destroying one later would end whatever capture is under way.
+            runner = None
+            gc.collect()
+        return runner, problem
 
     def _move_to_unpatched_class(self, read_again: Callable[[], Any] | None) -> None:
         if is_unpatched(self.model):

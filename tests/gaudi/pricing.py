@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gaudi_spec.bench.ranks import CHOICES
 from gaudi_spec.card import graphs
+from gaudi_spec.gaudi import cheaper
 from tests.support.tiny import tiny_tokenizer
 
 VOCABULARY = 2003  # a prime, so that no other dimension is taken for it
@@ -144,6 +145,11 @@ def product(weights, positions, bandwidth=None):
     return max(times) + prices.unhidden * min(times)
 
 
+def fp8_product(weights, positions, bandwidth):
+    """Half the bytes at twice the arithmetic's rate, after a cast of the input."""
+    return product(weights / 2, positions, bandwidth) + prices.node
+
+
 @functools.cache
 def _real_seconds(function, shape, *arguments):
     """What it takes on a tensor of this shape, aside from the capture that is under way."""
@@ -168,6 +174,7 @@ class Pricing:
         with (
             hooks.register_module_forward_pre_hook(self._before),
             hooks.register_module_forward_hook(self._after),
+            mock.patch.object(cheaper, "LEAST_FP8", 0),  # the real assistant's products are past it
             mock.patch.object(graphs, "best", functools.partial(self._best, graphs.best)),
             mock.patch.object(graphs, "exponentials", functools.partial(self._no_noise, graphs.exponentials)),
             mock.patch("gaudi_spec.engine.engine.warm_up_sampler"),  # its check would miss the noise
@@ -199,23 +206,32 @@ class Pricing:
     def _after(self, module, arguments, output):
         if not _is_priced(module):
             return None
-        is_head = isinstance(module, torch.nn.Linear)
+        is_head = hasattr(module, "out_features")
         if is_head and self.size is SIZES[ASSISTANT] and self._script is not None:
             output = self._script.index_select(0, output.argmax(-1).flatten()).view(output.shape)
         meter.state.prepaid = False
         with clock:
-            (self._charge_head if is_head else self._charge_layers)(*arguments[:2])
+            (self._charge_head if is_head else self._charge_layers)(*arguments[:2], {*map(type, module.modules())})
         return output
 
-    def _charge_head(self, hidden):
-        meter.charge(product(self.size.hidden * self.size.vocabulary, hidden.shape[:-1].numel(), prices.head_bandwidth))
+    def _charge_head(self, hidden, kinds):
+        weights, positions = self.size.hidden * self.size.vocabulary, hidden.shape[:-1].numel()
+        if cheaper.Fp8Linear in kinds:
+            meter.charge(fp8_product(weights, positions, prices.fp8_head_bandwidth))
+        else:
+            meter.charge(product(weights, positions, prices.head_bandwidth))
 
-    def _charge_layers(self, hidden, mask):
+    def _charge_layers(self, hidden, mask, kinds=()):
         size, (batch, width, _) = self.size, hidden.shape
         span, paged = mask.shape[-1] * len(mask) / batch, len(mask) > batch  # a mask for each page, or for each row
         cache = 4 * batch * span * size.keys / size.cards / prices.bandwidth
         scores = 4 * batch * width * span * size.hidden / size.cards / prices.flops
         layer = product(size.layer_weights, batch * width) + max(cache, scores) + prices.layer
+        if cheaper.Fused in kinds:  # five products have become two
+            layer -= 3 * prices.node
+        if cheaper.Fp8Linear in kinds:
+            gate_up = 2 * size.hidden * size.feed_forward, batch * width
+            layer += fp8_product(*gate_up, prices.fp8_bandwidth) - product(*gate_up)
         layer += paged * PAGING * prices.node
         recipes = size.layers if self._marked else 1
         if size.cards > 1:  # each collective ends a recipe, with or without `mark_step`

@@ -4,6 +4,7 @@ import numpy as np
 from habana_frameworks.clock import Prices
 
 _AROUND = 40  # the operations of a step outside its layers
+_IN_PROPORTION = ("head_bandwidth", "fp8_bandwidth", "fp8_head_bandwidth")
 
 
 def refit(timings):
@@ -19,7 +20,7 @@ def refit(timings):
         "top_k_element": element,
         "ranking": max(few["flat"] - element * few["elements"], 0),
         "bandwidth": bandwidth,
-        "head_bandwidth": bandwidth * usual.head_bandwidth / usual.bandwidth,
+        **{name: bandwidth * getattr(usual, name) / usual.bandwidth for name in _IN_PROPORTION},
         "layer": layer,
         "unhidden": added / (2 * 63 * target["weights"] / usual.flops),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ def self_check(runner: TorchRunner) -> Verdict:
     recurrent = runner.traits.checkpoints
     prompts = _RECURRENT_PROMPTS if recurrent else _PROMPTS
     needed = max(prompts) + _WIDTH + 1
-    texts, uncached = [noise(needed) for _ in prompts], _uncached(runner)
+    texts, uncached = [noise(needed) for _ in prompts], uncached_pass(runner, runner.model)
     if runner.precision == "float8":
         _write_own_text(texts, uncached, draw)
     expected = uncached(texts)
@@ -158,8 +158,9 @@ def _write_own_text(texts: list[list[int]], uncached: _Pass, draw: random.Random
             (text[at],) = draw.choices(tokens, odds)
 
 
-def _uncached(runner: TorchRunner) -> _Pass:
-    model, step = twin(runner.model).eval(), runner.module
+def uncached_pass(runner: TorchRunner, model: Any) -> _Pass:
+    """Of the runner's model, or of another in the same class."""
+    model, step = twin(model).eval(), runner.module
     model.config.get_text_config()._attn_implementation = step.model.config.get_text_config()._attn_implementation
     if on_card := runner.device.type != "cpu":
         fix_expert_shapes(model)  # an HPU has no grouped product, its default for experts

@@ -16,6 +16,8 @@ class Prices:
     memory: float = 2.46e12  # bytes a second, for such operations
     bandwidth: float = 2.375e12  # for a layer's weights and cache
     head_bandwidth: float = 2.25e12  # for the output layer's weights
+    fp8_bandwidth: float = 1.71e12
+    fp8_head_bandwidth: float = 2.15e12
     layer: float = 44e-6  # besides reading memory
     flops: float = 270e12
     ranking: float = 55e-6  # for a `topk` or a sort, besides its elements
