@@ -207,9 +207,9 @@ class StreamWriter(Writer):
         """Chunks that add nothing, for a stream that has been silent. With none, a comment is sent."""
         return []
 
-    def failure(self, error: ApiError) -> Json:
-        """The last chunk of a stream that an error ends."""
-        return error.for_openai()
+    def failure(self, error: ApiError) -> list[Json]:
+        """The last chunks of a stream that an error ends."""
+        return [error.for_openai()]
 
 
 def finite(logprob: float | None) -> float:

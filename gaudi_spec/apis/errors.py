@@ -4,6 +4,7 @@ from typing import Any
 
 from gaudi_spec.errors import InputError
 
+CONTEXT_FULL = "context_length_exceeded"
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -47,7 +48,7 @@ class ContextError(ApiError):
             f"This model's maximum context length is {context} tokens. However, the prompt has {tokens} tokens, "
             f"so with an answer it exceeds the context window. {self._advice}"
         )
-        super().__init__(400, message, code="context_length_exceeded", param=param)
+        super().__init__(400, message, code=CONTEXT_FULL, param=param)
         self._tokens, self._most = tokens, min(context, tokens - 1)  # the answer needs a token too
 
     def _as_anthropic_says(self) -> str:

@@ -235,8 +235,8 @@ class MessagesWriter(StreamWriter):
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
 
-    def failure(self, error: ApiError) -> Json:
-        return error.for_anthropic()
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.for_anthropic()]
 
     def _ending(self) -> Json:
         assert self._choice.finish

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -12,8 +13,8 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 from pydantic import BeforeValidator, Field
 
 from gaudi_spec.apis.answer import Answer, AnswerPart, Event, StreamWriter, new_id
-from gaudi_spec.apis.errors import ApiError, invalid
-from gaudi_spec.apis.generation import Alternatives, GenerationBody, JsonFormat, constraint_of
+from gaudi_spec.apis.errors import CONTEXT_FULL, ApiError, invalid
+from gaudi_spec.apis.generation import UNLIMITED, Alternatives, GenerationBody, JsonFormat, constraint_of
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.schema import Content, Items, Json, Object
 from gaudi_spec.apis.tools import TEXT_ARGUMENT, Origin, Tool, built_in, chosen, origins, without_built_in
@@ -190,28 +191,9 @@ class ResponsesWriter(StreamWriter):
         self._id = new_id("")
         self._numbers = count()
         self._created = False
-        self._head = {
-            "id": f"resp_{self._id}",
-            "object": "response",
-            "created_at": answer.created,
-            "model": answer.model,
-            "error": None,
-            "incomplete_details": None,
-            "metadata": {},
-            "temperature": self._choice.request.settings.temperature,
-            "top_p": self._choice.request.settings.top_p,
-            "tools": [_echoed(tool) for tool in body.tools],
-            **body.model_dump(
-                include={
-                    "instructions",
-                    "previous_response_id",
-                    "truncation",
-                    "max_output_tokens",
-                    "tool_choice",
-                    "parallel_tool_calls",
-                }
-            ),
-        }
+        settings = self._choice.request.settings
+        self._head = _head(body, self._id, answer.model)
+        self._head |= {"temperature": settings.temperature, "top_p": settings.top_p}
 
     def whole(self, events: list[Event]) -> Json:
         usage, cut = self.answer.usage(), self._choice.finish == "length"
@@ -251,13 +233,20 @@ class ResponsesWriter(StreamWriter):
         return [self._event(name, response=self._head | {"status": "in_progress", "output": []}) for name in names]
 
     def closing(self) -> list[Json]:
+        """Told that an answer is incomplete, Codex asks for it again. Told that the context is full, it makes room."""
         response = self.whole([])
+        if self._fills_context():
+            message = "The answer has filled the context window. Shorten the input, or raise --max_context."
+            error = {"code": CONTEXT_FULL, "message": message}
+            response |= {"status": "failed", "error": error, "incomplete_details": None}
         return [self._event(response["status"], response=response)]
 
-    def failure(self, error: ApiError) -> Json:
-        # The published event is flat, but OpenAI's client raises only for a nested "error".
-        fields = {"code": error.code, "message": str(error), "param": error.param}
-        return {"type": "error", "sequence_number": next(self._numbers)} | fields | error.for_openai()
+    def failure(self, error: ApiError) -> list[Json]:
+        return _failure(self._head, error, self._numbers)
+
+    def _fills_context(self) -> bool:
+        query, finish = self.answer.query, self._choice.completion.finish_reason
+        return finish == "length" and query.settings.max_new_tokens == UNLIMITED and not query.truncates
 
     def _open(self, part: AnswerPart) -> Iterator[Json]:
         empty: Json = {_text_field(part): ""} if part.kind == "call" else {"content": []}
@@ -302,6 +291,36 @@ class ResponsesWriter(StreamWriter):
         if part.kind == "reasoning":
             return {"type": "reasoning_text", "text": part.text}
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
+
+
+def refusal(body: ResponsesBody, model: str, error: ApiError) -> list[Json]:
+    """A whole stream. Codex knows a full context only by such an event, and not by the same error in a 400."""
+    return _failure(_head(body, new_id(""), model), error, count())
+
+
+def _failure(head: Json, error: ApiError, numbers: Iterator[int]) -> list[Json]:
+    # The published event is flat, but OpenAI's client raises only for a nested "error".
+    cause = {"code": error.code or "server_error", "message": str(error)}
+    failed = head | {"status": "failed", "error": cause, "output": []}
+    return [
+        {"type": "error", "sequence_number": next(numbers), **cause, "param": error.param} | error.for_openai(),
+        {"type": "response.failed", "sequence_number": next(numbers), "response": failed},
+    ]
+
+
+def _head(body: ResponsesBody, name: str, model: str) -> Json:
+    echoed = {"instructions", "previous_response_id", "truncation", "max_output_tokens", "temperature", "top_p"}
+    return {
+        "id": f"resp_{name}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "error": None,
+        "incomplete_details": None,
+        "metadata": {},
+        "tools": [_echoed(tool) for tool in body.tools],
+        **body.model_dump(include=echoed | {"tool_choice", "parallel_tool_calls"}),
+    }
 
 
 def _text_field(part: AnswerPart) -> str:

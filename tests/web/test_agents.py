@@ -149,8 +149,27 @@ def test_a_full_context_is_refused_in_each_apis_own_words(api):
     assert all(
         part in error["message"] for part in ("maximum context length is 256 tokens", str(size), "--max_context")
     )
-    status, body = api.ask(RESPONSES, {"input": long, "stream": True})
+    status, body = api.ask(RESPONSES, {"input": long})
     assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    with pytest.raises(openai.APIError, match="maximum context length is 256"):
+        list(api.client.responses.create(input=long, stream=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"input": "a " * 300}, "failed"),
+        ({}, "failed"),
+        ({"max_output_tokens": 3}, "incomplete"),
+        ({"truncation": "auto"}, "incomplete"),
+    ],
+)
+def test_a_streamed_response_fails_where_its_prompt_or_its_answer_fills_the_context(toy, fields, status):
+    with serving(toy, max_context=64) as api:
+        _, stream = api.ask(RESPONSES, {"input": "a", "stream": True, "ignore_eos": True} | fields)
+    last = json.loads(stream.rpartition("data: ")[2])
+    assert (last["type"], last["response"]["status"]) == (f"response.{status}", status)
+    assert (last["response"]["error"] or {}).get("code") == ("context_length_exceeded" if status == "failed" else None)
 
 
 def test_truncation_drops_the_oldest_turns_only_when_it_must(speaker):

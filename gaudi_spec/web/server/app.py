@@ -19,11 +19,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from gaudi_spec.apis.answer import StreamWriter
-from gaudi_spec.apis.errors import ApiError
+from gaudi_spec.apis.errors import ApiError, ContextError
 from gaudi_spec.apis.generation import GenerationBody
 from gaudi_spec.apis.messages import CountBody
 from gaudi_spec.apis.reading import APIS, Asked
-from gaudi_spec.apis.responses import ResponsesBody, ResponsesWriter
+from gaudi_spec.apis.responses import ResponsesBody, ResponsesWriter, refusal
 from gaudi_spec.apis.schema import Body, BodyParser, Json
 from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
@@ -33,7 +33,7 @@ from gaudi_spec.host.memory import yield_to_other_threads
 from gaudi_spec.web.listener import is_loopback
 from gaudi_spec.web.server.dispatcher import Dispatcher
 from gaudi_spec.web.server.errors import error_response
-from gaudi_spec.web.server.exchange import Exchange
+from gaudi_spec.web.server.exchange import Exchange, failed_stream
 from gaudi_spec.web.server.gate import Gate, api_key_of, read_body
 from gaudi_spec.web.server.log import ID_HEADERS, RequestLog
 from gaudi_spec.web.server.options import ServerOptions
@@ -116,8 +116,13 @@ class _Endpoints:
         async def generate(request: Request) -> Response:
             asked = await self._handle(request, APIS[api].body, partial(ask, api_key=api_key_of(request)))
             threads = self._compilers if asked.query.compiles else None
-            prepared = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked, api_key_of(request))
-            return Exchange(self._dispatcher, prepared)
+            try:
+                writer = await asyncio.get_running_loop().run_in_executor(threads, prepare, asked, api_key_of(request))
+            except ContextError as error:
+                if isinstance(asked.body, ResponsesBody) and asked.body.stream:
+                    return failed_stream(request.scope, error, refusal(asked.body, self._options.model_name, error))
+                raise
+            return Exchange(self._dispatcher, writer)
 
         return generate
 

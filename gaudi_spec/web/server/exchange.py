@@ -87,7 +87,7 @@ class Exchange(Response):
             self._post(self._encode(self._writer.closing()) + ("" if self._writer.named else "data: [DONE]\n\n"))
         except ApiError as error:
             self._entry.ended_by = error.status
-            self._post(self._encode([self._writer.failure(error)]))
+            self._post(self._encode(self._writer.failure(error)))
         finally:
             beating.cancel()
             self._dispatcher.cancel(self._order)
@@ -114,9 +114,17 @@ class Exchange(Response):
         return self._encode(chunk for event in self._answer.read(tokens) for chunk in self._writer.chunks(event))
 
     def _encode(self, chunks: Iterable[Json]) -> str:
-        # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
-        return "".join(
-            (f"event: {chunk['type']}\n" if self._writer.named else "")
-            + f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
-            for chunk in chunks
-        )
+        return _as_events(chunks, named=self._writer.named)
+
+
+def failed_stream(scope: Scope, error: ApiError, chunks: list[Json]) -> Response:
+    entry_of(scope).ended_by = error.status
+    return Response(_as_events(chunks, named=True), media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+
+def _as_events(chunks: Iterable[Json], *, named: bool) -> str:
+    # In ASCII, as some clients take U+2028 and U+0085 for ends of lines.
+    return "".join(
+        (f"event: {chunk['type']}\n" if named else "") + f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+        for chunk in chunks
+    )
