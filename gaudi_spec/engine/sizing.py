@@ -16,17 +16,17 @@ _ROWS = (4, 3, 2)
 _SHARE = 0.6  # of the free memory, were every row full
 
 
-class Size(NamedTuple):
+class CacheSize(NamedTuple):
     rows: int
     context: int
     spare_bytes: int  # of the host's memory, beside a full cache
 
 
-def size_cache(engine: BaseEngine, rows: int | None, context: int | None) -> Size:
+def size_cache(engine: BaseEngine, rows: int | None, context: int | None) -> CacheSize:
     """Settle what the user has left open. Rows give way to an agent's context, as a wait is better than a refusal."""
     limit, free = engine.prompts.max_context, available_memory()
     if not isinstance(engine, Engine):  # its cache cannot be priced, and on a card it is as long as the context
-        return Size(rows or _ROWS[0], min(context or LEAST_CONTEXT, limit), free)
+        return CacheSize(rows or _ROWS[0], min(context or LEAST_CONTEXT, limit), free)
     target = engine.target
     for runner in filter(None, (target, engine.assistant)):
         runner.sparse = True
@@ -48,4 +48,4 @@ def size_cache(engine: BaseEngine, rows: int | None, context: int | None) -> Siz
         enough = min(AGENT_CONTEXT, limit)
         rows = next((count for count in _ROWS if context or fitting(count) >= enough), _ROWS[-1])
     context = limit if context else fitting(rows)
-    return Size(rows, context, max(free - (engine.cache_bytes(rows, context) if on_card is None else 0), 0))
+    return CacheSize(rows, context, max(free - (engine.cache_bytes(rows, context) if on_card is None else 0), 0))

@@ -25,20 +25,20 @@ _LONGEST_TOKEN = 64  # in characters
 _SAMPLES = {"temperature", "top_p", "top_k", "min_p"}
 
 
-class Sequence(NamedTuple):
+class RowSequence(NamedTuple):
     prompt: Prompt
     request: Request
     verbatim: bool = False  # the ids are the prompt's own text and no more
 
 
 @dataclass(frozen=True, eq=False)
-class Input:
+class RowRequests:
     """A row, with the sequences that answer it or the reason why none can."""
 
     index: int
     row: InputRow
     settings: Settings  # as asked, before the context and the chat's grammar have changed them
-    sequences: list[Sequence] = field(default_factory=list)
+    sequences: list[RowSequence] = field(default_factory=list)
     chat: bool = False
     asked: Asked | None = None
     error: InputError | None = None
@@ -65,31 +65,31 @@ class JobInputs:
     def word_ids(self, word: str) -> tuple[int, ...]:
         return tuple(self.encoder.tokenizer.encode(word.encode(errors="replace").decode(), add_special_tokens=False))
 
-    def all(self, length: int | None = None) -> Iterator[Input]:
+    def all(self, length: int | None = None) -> Iterator[RowRequests]:
         return (self.read(index, row, length) for index, row in enumerate(self.rows))
 
-    def read(self, index: int, row: InputRow, length: int | None = None) -> Input:
+    def read(self, index: int, row: InputRow, length: int | None = None) -> RowRequests:
         """`length` simulates a prompt of that many tokens."""
         start = time.perf_counter()
         try:
             require(row.error is None, str(row.error))
             item = self._line(index, row, row.line) if row.line else self._prompt(index, row, length)
         except InputError as error:
-            return Input(index, row, self.settings, error=error)
+            return RowRequests(index, row, self.settings, error=error)
         return replace(item, seconds=time.perf_counter() - start)
 
-    def count(self, item: Input) -> int:
+    def count(self, item: RowRequests) -> int:
         """The row's sequences. One that cannot be decoded has a record for each that the flags ask for."""
         return len(item.sequences) or self._job.num_return_sequences
 
-    def as_read(self, sequence: Sequence) -> str:
+    def as_read(self, sequence: RowSequence) -> str:
         """The text that the answer continues."""
         if sequence.verbatim and isinstance(sequence.prompt, str):
             return sequence.prompt
         text: str = self.encoder.tokenizer.decode(sequence.request.prompt_ids, skip_special_tokens=True)
         return text
 
-    def _prompt(self, index: int, row: InputRow, length: int | None) -> Input:
+    def _prompt(self, index: int, row: InputRow, length: int | None) -> RowRequests:
         job, prompt = self._job, row.prompt
         options = self._options if self.texts_are_chats or not isinstance(prompt, str) else None
         kept = prompt
@@ -101,10 +101,10 @@ class JobInputs:
             ids = (ids + ids[-1:] * length)[:length]  # as upstream does
         request = self.encoder.request(ids, self.settings, chat=options if job.rules == Rules.CURRENT else None)
         verbatim = not options and kept == prompt and ids == whole
-        sequences = [Sequence(prompt, replace(request, sample=n), verbatim) for n in range(job.num_return_sequences)]
-        return Input(index, row, self.settings, sequences, chat=bool(options))
+        sequences = [RowSequence(prompt, replace(request, sample=n), verbatim) for n in range(job.num_return_sequences)]
+        return RowRequests(index, row, self.settings, sequences, chat=bool(options))
 
-    def _line(self, index: int, row: InputRow, line: BatchLine) -> Input:
+    def _line(self, index: int, row: InputRow, line: BatchLine) -> RowRequests:
         job, flags = self._job, self.settings.given
         flags.pop("max_new_tokens", None)
         if not job.default_length or line.provider is None:
@@ -130,8 +130,8 @@ class JobInputs:
             prompts = [row.prompt]
         elif not query.chat:
             prompts = [one if isinstance(one, str) else self.encoder.tokenizer.decode(one) for one in prompts]
-        sequences = [Sequence(prompts[at // query.samples], request) for at, request in enumerate(requests)]
-        return Input(index, row, query.settings, sequences, bool(query.chat), asked)
+        sequences = [RowSequence(prompts[at // query.samples], request) for at, request in enumerate(requests)]
+        return RowRequests(index, row, query.settings, sequences, bool(query.chat), asked)
 
     def _encode(self, prompt: Prompt, chat: ChatOptions | None) -> list[int]:
         return self.encoder.encode(prompt, chat=chat or False, system_prompt=self._job.system_prompt)

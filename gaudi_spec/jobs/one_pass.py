@@ -12,7 +12,7 @@ from gaudi_spec.decoding.request import Completion, Request, Token
 from gaudi_spec.engine.arguments import unfinished
 from gaudi_spec.engine.statistics import Statistics
 from gaudi_spec.errors import InputError
-from gaudi_spec.jobs.inputs import Input, JobInputs
+from gaudi_spec.jobs.inputs import JobInputs, RowRequests
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
 from gaudi_spec.jobs.outcome import Ending, Generation, Outcome, written
@@ -22,7 +22,7 @@ from gaudi_spec.workloads.rules import Rules
 
 @dataclass
 class _OpenRow:
-    item: Input
+    item: RowRequests
     as_read: list[str]
     completions: dict[int, Completion] = field(default_factory=dict)  # by sample, until each is recorded
     requests: list[Request] = field(default_factory=list)
@@ -77,7 +77,7 @@ class OnePass:
             generation = self._kept[row.item.index, sample] = self._generation(row, sample)
             self._outcome.statistics += generation.statistics
 
-    def _open(self, item: Input) -> Iterator[Request]:
+    def _open(self, item: RowRequests) -> Iterator[Request]:
         count = self._inputs.count(item)
         row = _OpenRow(item, [self._inputs.as_read(one) for one in item.sequences] or [""] * count)
         for sample in range(count):
@@ -99,7 +99,7 @@ class OnePass:
                 self._active[request] = row, sample
         yield from row.requests
 
-    def _numbered(self, item: Input, request: Request) -> Request:
+    def _numbered(self, item: RowRequests, request: Request) -> Request:
         """A prompt that is given twice is sampled twice, in --prompt and in a provider's lines that have no seed."""
         line = item.row.line
         if self._job.from_file and not (line and line.provider and line.body.get("seed") is None):
@@ -159,7 +159,7 @@ class OnePass:
         text = generation.output.removeprefix(row.as_read[generation.sample])
         self._transcript.finish((generation.index, generation.sample), text, note)
 
-    def _cut(self, item: Input, generation: Generation) -> Ending | None:
+    def _cut(self, item: RowRequests, generation: Generation) -> Ending | None:
         """Under --ignore_eos an answer is meant to end at the limit."""
         if generation.finish_reason != "length":
             return None

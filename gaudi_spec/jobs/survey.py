@@ -9,7 +9,7 @@ from itertools import islice
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.errors import require
 from gaudi_spec.host.progress import progress_bar
-from gaudi_spec.jobs.inputs import Input, JobInputs
+from gaudi_spec.jobs.inputs import JobInputs, RowRequests
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import Journal
 from gaudi_spec.jobs.resume import START_OVER
@@ -78,7 +78,7 @@ def check_repeats(engine: BaseEngine, inputs: JobInputs, journal: Journal) -> No
         )
 
 
-def _stale(item: Input, inputs: JobInputs, journal: Journal) -> list[int]:
+def _stale(item: RowRequests, inputs: JobInputs, journal: Journal) -> list[int]:
     """The answers that were cut and now have more room. A provider's response is made of all its answers at once."""
     done, stale = [], []
     for sample in range(inputs.count(item)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -86,16 +86,16 @@ class StockBatch:
         self._unread: Tensor | None = None  # [rows, length]: the text so far, where steps do not read it back
         self._committed: list[Token] = []
 
-    def steps(self) -> Generator[list[Token], None, None]:
+    def tokens(self) -> Iterator[Token]:
         """All tokens at once, as an HPU's streams belong to the calling thread. Ctrl-C follows the tokens so far."""
         try:
             with _explained():
                 self._generate()
         except KeyboardInterrupt:
             self._commit_unread()
-            yield self._committed
+            yield from self._committed
             raise
-        yield self._committed
+        yield from self._committed
 
     def _generate(self) -> None:
         library, width = self._library, self._width

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import chain, groupby, islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
 
 from gaudi_spec.decoding.request import NO_TOKEN, Completion, Request, Token
 from gaudi_spec.engine.arguments import check_batch_size
@@ -20,7 +20,6 @@ from gaudi_spec.errors import GaudiSpecError, InputError
 from gaudi_spec.stock.batch import StockBatch, StockLibrary
 
 _log = logging.getLogger(__name__)
-Steps = Generator[list[Token], None, None]
 
 
 class StockEngine(BaseEngine):
@@ -50,21 +49,16 @@ class StockEngine(BaseEngine):
         with self._exclusive():
             self._whole_runs.append(False)
             for batch in _batches(requests, batch_size if self._library.takes_batches else 1):
-                with closing(self._steps(batch)) as steps:
-                    for token in chain.from_iterable(steps):
-                        if token.finish_reason:
-                            self.statistics.add(token.completion)
-                        yield token
+                for token in StockBatch(self._library, batch, self.prompts).tokens():
+                    if token.finish_reason:
+                        self.statistics.add(token.completion)
+                    yield token
             self._whole_runs[-1] = True
 
     @contextmanager
     def session(self, rows: int, capacity: int) -> Iterator[StockSession]:
-        session = StockSession(lambda request: self._steps([request]))
         with self._exclusive():
-            try:
-                yield session
-            finally:
-                session.cancel()
+            yield StockSession(self._library, self.prompts)
 
     def reserve(self, rows: int, capacity: int) -> None:
         """The library sizes its cache for each batch."""
@@ -81,9 +75,6 @@ class StockEngine(BaseEngine):
         finish = self._library.finish
         if finish and runs and all(runs):
             finish()
-
-    def _steps(self, requests: Sequence[Request]) -> Steps:
-        return StockBatch(self._library, requests, self.prompts).steps()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -103,37 +94,28 @@ def _batches(requests: Iterable[Request], size: int) -> Iterator[Sequence[Reques
 
 
 class StockSession:
-    """Requests are decoded one after another."""
+    """A step decodes the whole of the request that has waited longest."""
 
-    def __init__(self, start: Callable[[Request], Steps]) -> None:
-        self._start = start
-        self._requests: dict[Request, Steps | None] = {}  # in order of arrival; None while one waits
+    def __init__(self, library: StockLibrary, prompts: PromptEncoder) -> None:
+        self._library, self._prompts = library, prompts
+        self._waiting: list[Request] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._waiting)
 
     def submit(self, request: Request) -> None:
-        self._requests[request] = None
+        self._waiting.append(request)
 
     def cancel(self, request: Request | None = None) -> None:
-        for dropped in [other for other in self._requests if request in (None, other)]:
-            if steps := self._requests.pop(dropped):
-                steps.close()
+        self._waiting = [other for other in self._waiting if request not in (None, other)]
 
     def advance(self) -> list[Token]:
-        tokens = []
-        for request in list(self._requests)[:1]:
-            step = self._step(request)
-            tokens += step
-            if any(token.finish_reason for token in step):
-                self.cancel(request)
-        return tokens
-
-    def _step(self, request: Request) -> list[Token]:
+        if not self._waiting:
+            return []
+        request = self._waiting.pop(0)
         try:
-            steps = self._requests[request] = self._requests[request] or self._start(request)
-            return next(steps)
+            return list(StockBatch(self._library, [request], self._prompts).tokens())
         except InputError as refusal:  # of this request's settings, which must not end the others
             completion = Completion(request, finish_reason="error", error=str(refusal))
             return [Token(completion, NO_TOKEN, "", "target", "error")]

@@ -6,7 +6,7 @@ import logging
 
 from gaudi_spec.engine.base import BaseEngine
 from gaudi_spec.engine.engine import Engine
-from gaudi_spec.engine.sizing import Size
+from gaudi_spec.engine.sizing import CacheSize
 from gaudi_spec.errors import require
 from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.web.server.options import NO_STORE, ServerOptions
@@ -17,7 +17,7 @@ _SHARE = 0.5  # of the memory that full rows leave
 _MOST_GB = 32  # unless more is asked for
 
 
-def open_store(engine: BaseEngine, options: ServerOptions, size: Size) -> PrefixStore | None:
+def open_store(engine: BaseEngine, options: ServerOptions, size: CacheSize) -> PrefixStore | None:
     """The engine keeps its prefixes there from now on, if its runner can."""
     gb, folder = options.prefix_cache_gb, options.prefix_cache_dir
     if not (isinstance(engine, Engine) and engine.target.row_memory()):
