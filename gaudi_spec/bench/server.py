@@ -20,7 +20,7 @@ from gaudi_spec.workloads.prompt_set import Prompt
 _HEADER = ("clients", "requests", "tokens/s in all", "tokens/s each", "first token", "at worst", "longest pause")
 
 
-class Answer(NamedTuple):
+class TimedAnswer(NamedTuple):
     arrivals: list[float]  # of its chunks, in seconds since it was asked for
     prompt_tokens: int
     tokens: int
@@ -38,7 +38,7 @@ class Client:
         self._model = model or _first_model(api)
         self.ask("Hello", max_tokens=2)  # the first call imports and builds much
 
-    def ask(self, prompt: Prompt, on_chunk: Callable[[], object] = lambda: None, **fields: Any) -> Answer:
+    def ask(self, prompt: Prompt, on_chunk: Callable[[], object] = lambda: None, **fields: Any) -> TimedAnswer:
         began, arrivals, usage = time.perf_counter(), [], None
         endpoint, content = self._api.completions, {"prompt": prompt}
         if self._chat:
@@ -54,7 +54,7 @@ class Client:
                     on_chunk()
         if not (usage and arrivals):
             raise GaudiSpecError("The server's stream ended without an answer or its `usage`. See the server's log.")
-        return Answer(arrivals, usage.prompt_tokens, usage.completion_tokens)
+        return TimedAnswer(arrivals, usage.prompt_tokens, usage.completion_tokens)
 
 
 def load_table(client: Client, prompts: Sequence[Prompt], counts: Sequence[int]) -> str:

@@ -30,13 +30,13 @@ _REPEATS = 2
 _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "top_k": 0, "seed": 0}
 
 
-class Line(NamedTuple):
+class ReportLine(NamedTuple):
     topic: str
     text: str
     problem: bool = False
 
 
-def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: int) -> Iterator[Line]:
+def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: int) -> Iterator[ReportLine]:
     """Findings as they come, so that those before a crash are kept."""
     prepared = prepare(model, assistant, replace(options, runner="torch"))
     prompts, chat = prepared.prompts, bool(prepared.prompts.tokenizer.chat_template)
@@ -49,7 +49,7 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
         assert isinstance(engine, Engine) and isinstance(engine.target, TorchRunner)
         for role, runner in (("Target", engine.target), ("Assistant", engine.assistant)):
             if isinstance(runner, TorchRunner) and runner.verdict:
-                yield Line(role, f"{runner.description}; {runner.verdict}")
+                yield ReportLine(role, f"{runner.description}; {runner.verdict}")
         engine.reserve(len(texts), max(map(len, texts)) + new_tokens)
         # transformers' own generate compiles at every step, and would flatter us.
         library = stock.from_model(engine.target.model, options, engine.prompts) if uses_optimum() else None
@@ -59,8 +59,8 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
             f"Batch of {len(texts)}": _Race(engine, library, greedy, len(texts)),
         }
         for topic, one in races.items():
-            yield from (Line(topic, *finding) for finding in one.findings())
-        yield Line("Card", ", ".join(f"{name} {value:.4g}" for name, value in device_statistics("hpu").items()))
+            yield from (ReportLine(topic, *finding) for finding in one.findings())
+        yield ReportLine("Card", ", ".join(f"{name} {value:.4g}" for name, value in device_statistics("hpu").items()))
 
         from gaudi_spec.gaudi.timings import time_card  # it imports the bridge
 
@@ -72,7 +72,7 @@ def trial(model: str, assistant: str | None, options: LoadOptions, new_tokens: i
         measured = {"format_version": FORMAT_VERSION, "speedups": speedups, "timings": timings}
         if helper and same_tokenizer(prepared):
             measured["record"] = record_ranks(helper, map(Completion, greedy, next(iter(races.values())).answers))
-        yield Line(TOPIC, json.dumps(measured, separators=(",", ":")))
+        yield ReportLine(TOPIC, json.dumps(measured, separators=(",", ":")))
 
 
 class _Race:
@@ -143,14 +143,14 @@ class _Race:
         return bool(pair) and wins(*pair) and wins(*pair[::-1])
 
 
-def _timings(timings: dict[str, Any]) -> Iterator[Line]:
-    yield Line("A launch", f"{1e6 * timings['launch']:.0f} us")
-    yield Line("A new graph", f"{timings['graph_seconds']:.2f} s, {timings['graph_bytes'] / 2**20:.1f} MiB")
+def _timings(timings: dict[str, Any]) -> Iterator[ReportLine]:
+    yield ReportLine("A launch", f"{1e6 * timings['launch']:.0f} us")
+    yield ReportLine("A new graph", f"{timings['graph_seconds']:.2f} s, {timings['graph_bytes'] / 2**20:.1f} MiB")
     for one in timings["top_k"]:
         times = f"{1e3 * one['two_levels']:.2f} ms in two levels, {1e3 * one['flat']:.2f} ms flat"
-        yield Line("Top-k", f"of {one['elements']:,} scores: {times}")
+        yield ReportLine("Top-k", f"of {one['elements']:,} scores: {times}")
     for role in ("target", "assistant"):
         if model := timings[role]:
             steps = ", ".join(f"{width}: {1e3 * seconds:.2f}" for width, seconds in model["windows"].items())
             size = f"{model['family']}, {model['layers']} layers, {model['bytes'] / 1e9:.2f} GB"
-            yield Line(f"The {role}'s step", f"{size}; ms by width: {steps}")
+            yield ReportLine(f"The {role}'s step", f"{size}; ms by width: {steps}")

@@ -36,7 +36,7 @@ def cheapen(model: Any, *, fp8: bool) -> Any | None:
             if parts := _fusable([getattr(module, name, None) for name in names]):
                 fused, changed = Fused(parts, fp8 and names is FEED_FORWARD), True
                 for index, name in enumerate(names):
-                    setattr(module, name, Part(fused, index))
+                    setattr(module, name, FusedPart(fused, index))
     head = cheap.get_output_embeddings()
     if fp8 and type(head) is nn.Linear and head.weight.numel() >= LEAST_FP8:
         cheap.set_output_embeddings(Fp8Linear(head.weight, head.bias))
@@ -104,7 +104,7 @@ class Fused(nn.Module):
         return self.waiting.pop(index)
 
 
-class Part(nn.Module):
+class FusedPart(nn.Module):
     """Stands where one of those layers did, so that the model's own code runs unchanged."""
 
     def __init__(self, fused: Fused, index: int) -> None:

@@ -91,6 +91,6 @@ def test_a_server_is_measured_with_its_key_and_no_cached_prefix(model, capsys, m
 def test_a_servers_figures_follow_from_when_its_chunks_came():
     class Client:
         def ask(self, prompt):
-            return {"a": server.Answer([1, 1.5, 3], 9, 7), "b": server.Answer([2, 3], 9, 4)}[prompt]
+            return {"a": server.TimedAnswer([1, 1.5, 3], 9, 7), "b": server.TimedAnswer([2, 3], 9, 4)}[prompt]
 
     assert figures(server.load_table(Client(), ["a", "b"], [1]))["1"][2:] == [3, 1.5, 2, 1.5]

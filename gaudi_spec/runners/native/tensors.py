@@ -95,7 +95,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Borrowed(Weight):
+class BorrowedWeight(Weight):
     """The target's, in a drafter's plan. It is not packed again, and differs from the drafter's own of that name."""
 
 

@@ -21,15 +21,15 @@ from gaudi_spec.runners.native.recorder import Buffer, Operation, View
 from gaudi_spec.runners.native.rows import Rows
 from gaudi_spec.runners.native.runner import NativeRunner
 from gaudi_spec.runners.native.streams import residual_of
-from gaudi_spec.runners.native.tensors import Borrowed, Weight
+from gaudi_spec.runners.native.tensors import BorrowedWeight, Weight
 
 
 class Loan(NamedTuple):
     """What a drafter's plans are recorded against."""
 
     model: Architecture
-    embedding: Borrowed
-    head: Borrowed
+    embedding: BorrowedWeight
+    head: BorrowedWeight
     cache_format: Format
     library: Library
     threads: int
@@ -56,7 +56,7 @@ class TappedRunner(NativeRunner):
 
     @staticmethod
     def loan(base: NativeRunner) -> Loan:
-        embedding, head = (Borrowed(**vars(operation.weights)) for operation in (base._plan[0], base._plan[-1]))
+        embedding, head = (BorrowedWeight(**vars(operation.weights)) for operation in (base._plan[0], base._plan[-1]))
         stores = (operation.numbers["format"] for operation in base._plan if operation.kind == Kind.STORE)
         return Loan(base._model, embedding, head, next(stores, Format.F32), base._library, base._threads)
 
@@ -72,7 +72,7 @@ class TappedRunner(NativeRunner):
     def bind(self, plan: list[Operation], own: Sequence[Rows]) -> Program:
         """A plan of the drafter's, which may use this runner's weights and caches beside its `own`."""
         lent: dict[Weight, int] = {
-            Borrowed(**vars(weight)): at for weight, at in self._own_layout.addresses(self._packed).items()
+            BorrowedWeight(**vars(weight)): at for weight, at in self._own_layout.addresses(self._packed).items()
         }
         layout, packed = self._drafters
         return self._bind(plan, layout.addresses(packed) | lent, [self._rows, *own])
