@@ -39,12 +39,16 @@ def use(entry: Path, source: Path, coming: int = 0) -> None:
 
     `coming` is the size of an entry that is about to be written. A cache that is read-only stays as it is.
     """
-    limit = size_limit()
     with suppress(OSError):
         write_text(_note(entry), json.dumps({"version": _VERSION, "source": os.path.abspath(source)}))
-        others = sorted((other for other in _entries() if other != entry), key=_last_used, reverse=True)
-        total = coming or _size(entry)
-        for other in others:
+        trim(coming or _size(entry), but=entry)
+
+
+def trim(total: int = 0, but: Path | None = None) -> None:
+    """`total` bytes are taken already."""
+    limit = size_limit()
+    with suppress(OSError):
+        for other in sorted((other for other in _entries() if other != but), key=_last_used, reverse=True):
             if _is_orphan(other):
                 _drop(other, "its checkpoint is gone")
             elif (total := total + _size(other)) > limit:

@@ -47,7 +47,7 @@ def test_the_least_recently_used_go_first(pack, tmp_path, monkeypatch):
     assert [pack(name) for name in "abac"] == [["a"], ["a", "b"], ["a", "b"], ["a", "c"]]
     assert not [*export.parent.iterdir()]
     monkeypatch.setenv("GAUDI_SPEC_CACHE_GB", "0")
-    assert "d" not in pack("d")
+    assert pack("d") == []
 
 
 @pytest.mark.parametrize("text", ["lots", "-1", "nan"])

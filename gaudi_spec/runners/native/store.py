@@ -67,6 +67,7 @@ class Store:
         packed = weights.data
         if packed.nbytes > self._limit:
             logger.info("The packed weights are not kept, as they are larger than GAUDI_SPEC_CACHE_GB allows.")
+            cache.trim()
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
