@@ -17,9 +17,8 @@ from gaudi_spec.errors import InputError, first_line, refusing, require
 from gaudi_spec.host.files import user_path
 from gaudi_spec.models import hub
 from gaudi_spec.models.adapter import ADAPTER_CONFIG, Adapter, open_adapter
-from gaudi_spec.models.config import quantization_method, quantization_settings
+from gaudi_spec.models.config import FP8_METHODS, quantization_method, quantization_settings
 from gaudi_spec.models.gguf import naming
-from gaudi_spec.models.quantized.schemes import FP8_METHODS
 from gaudi_spec.models.quantized.tensors import QuantizedTensors
 from gaudi_spec.models.tensors import ExpandedTensors, ModelTensors, RenamedTensors, StoredTensors
 from gaudi_spec.models.trained.dialects import is_trained_drafter
@@ -231,14 +230,21 @@ def open_weights(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> 
     return ModelTensors(checkpoint.weight_files, checkpoint.config, wrapped=checkpoint.wrapper is not None)
 
 
-def open_floats(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> RenamedTensors:
-    """As `open_weights`, for transformers' classes. FP8 is expanded here, as they drop most kinds of scale."""
+def open_floats(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, checked: bool = False) -> RenamedTensors:
+    """As `open_weights`, for transformers' classes. FP8 is expanded here, as they drop most kinds of scale.
+
+    It looks at every tensor, unless an earlier call has `checked` them.
+    """
     tensors = open_weights(checkpoint, dtype)
     settings = quantization_settings(checkpoint.config)
     if checkpoint.gguf or quantization_method(checkpoint.config) not in (None, *FP8_METHODS):
         return tensors
     joined = QuantizedTensors(tensors, settings)
-    return ExpandedTensors(joined, True, dtype) if joined.quantized and joined.readable else tensors
+    if not (joined.quantized or settings) or not (checked or joined.readable):
+        return tensors
+    if not checked and (bare := joined.without_scales()):
+        raise InputError(f"{checkpoint.name} has {bare} in FP8, but not its scales. Copy the model again.")
+    return ExpandedTensors(joined, True, dtype) if joined.quantized else tensors
 
 
 def open_drafter_weights(checkpoint: Checkpoint) -> Mapping[str, torch.Tensor]:

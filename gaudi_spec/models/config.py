@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+FP8_METHODS = ("fp8", "fbgemm_fp8", "modelopt")
+
 FULL, SLIDING = "full_attention", "sliding_attention"
 _UNSTATED_CONTEXT = 1 << 17  # recurrent and ALiBi models have no limit of their own
 

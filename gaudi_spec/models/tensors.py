@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,18 @@ class ExpandedTensors(RenamedTensors):
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = self.stored[name]
         return tensor if isinstance(tensor, torch.Tensor) else tensor.floats(dtype=self._dtype)
+
+
+def separate_experts(name: str, stored: Container[str]) -> list[list[str]]:
+    """If the name is that of a stack of experts which were saved one by one, the names of each one's matrices."""
+    if name in stored or not (stack := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+        return []
+    experts = ([f"{stack[1]}.{expert}.{part}_proj.weight" for part in stack[2].split("_")] for expert in count())
+    return list(takewhile(lambda own: all(one in stored for one in own), experts))
+
+
+def stack_experts(experts: list[list[str]], read: Callable[[str], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return torch.cat([read(name).to(dtype) for own in experts for name in own]).unflatten(0, (len(experts), -1))
 
 
 def unexpanded(tensors: Mapping[str, torch.Tensor]) -> tuple[Mapping[str, Stored], bool]:

@@ -12,7 +12,7 @@ import torch
 from gaudi_spec.errors import UnsupportedError, require
 from gaudi_spec.host import launch
 from gaudi_spec.host.memory import physical_cores
-from gaudi_spec.models.checkpoint import Checkpoint, open_weights
+from gaudi_spec.models.checkpoint import Checkpoint, open_floats
 from gaudi_spec.models.tensors import HEAD
 from gaudi_spec.models.trained.spec import DrafterSpec
 from gaudi_spec.models.trained.tensors import DrafterTensors
@@ -77,7 +77,7 @@ def _whole_head(model: Any, checkpoint: Checkpoint | None) -> torch.nn.Linear:
     """The shard's own needs all the ranks. The embedding is whole on each, and has the same shape."""
     weight = model.get_input_embeddings().weight
     if not model.config.tie_word_embeddings:
-        stored = open_weights(checkpoint) if checkpoint and not checkpoint.adapter else {}
+        stored = open_floats(checkpoint) if checkpoint and not checkpoint.adapter else {}
         if not (name := next(filter(HEAD.search, stored), None)) or stored[name].shape != weight.shape:
             raise UnsupportedError("It needs the target's whole output layer, which rank 0 cannot read from a file.")
         weight = stored[name].to(weight.dtype).to(weight.device)

@@ -9,6 +9,7 @@ from typing import Any
 
 from gaudi_spec.errors import refusing, require
 from gaudi_spec.host.files import read_small
+from gaudi_spec.models.config import FP8_METHODS, quantization_method
 from gaudi_spec.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -95,9 +96,9 @@ def check_shardable(config: Any, options: LoadOptions, ranks: int) -> None:
         options.runner in ("auto", "torch"),
         f"The {options.runner} runner cannot be sharded over {ranks} ranks. Use --runner torch, {alone}.",
     )
-    quantized = options.quantize != "none" or options.gaudi.loader or getattr(config, "quantization_config", None)
+    expanded = quantization_method(config) in (None, *FP8_METHODS)  # as each layer is read
     require(
-        not quantized,
+        expanded and options.quantize == "none" and not options.gaudi.loader,
         f"DeepSpeed shards only unquantized weights. Use those, with QUANT_CONFIG for FP8 on a Gaudi, {alone}.",
     )
     text = config.get_text_config()

@@ -23,6 +23,7 @@ from gaudi_spec.host.memory import give_back_memory, require_memory
 from gaudi_spec.host.progress import progress_bar
 from gaudi_spec.models import leftovers
 from gaudi_spec.models.checkpoint import Checkpoint, open_floats
+from gaudi_spec.models.tensors import separate_experts, stack_experts
 from gaudi_spec.parallel import slicing
 from gaudi_spec.parallel.config import SLICED_FAMILIES, Sharding
 from gaudi_spec.parallel.group import GET_DEEPSPEED, RankGroup
@@ -117,10 +118,11 @@ class Sharder:
 
     def _fill(self, model: nn.Module, names: Mapping[str, str]) -> None:
         # Opened anew each time, so that the pages read do not stay mapped.
-        weights = open_floats(self.checkpoint) if names else {}
+        weights = open_floats(self.checkpoint, checked=True) if names else {}
         for name, stored in names.items():
             owner, _, leaf = name.rpartition(".")
-            empty, value = getattr(model.get_submodule(owner), leaf), weights[stored]
+            empty, experts = getattr(model.get_submodule(owner), leaf), separate_experts(stored, weights)
+            value = stack_experts(experts, weights.__getitem__, self._dtype) if experts else weights[stored]
             require(
                 value.shape == empty.shape,
                 f"In {self.checkpoint.name}, {stored} is {list(value.shape)}, but config.json makes it "
@@ -206,12 +208,14 @@ def _stored_names(model: Any, checkpoint: Checkpoint) -> dict[str, str] | None:
     available, prefix = open_floats(checkpoint), f"{model.base_model_prefix}."
     tensors = model.state_dict(keep_vars=True)
     found: dict[int, tuple[str, str]] = {}  # tied weights are stored under any one of their names
+    left = set(available)
     for name, tensor in tensors.items():
-        if key := next((key for key in (name, name.removeprefix(prefix)) if key in available), None):
-            found.setdefault(id(tensor), (name, key))
+        for key in (name, name.removeprefix(prefix)):
+            if (experts := separate_experts(key, available)) or key in available:
+                found.setdefault(id(tensor), (name, key))
+                left.difference_update([key], *experts)
     if any(tensor.is_meta and id(tensor) not in found for tensor in (*model.parameters(), *model.buffers())):
         return None
-    left = available.keys() - {key for name in tensors for key in (name, name.removeprefix(prefix))}
     if unread := leftovers.unexplained(left, checkpoint.config, available):
         raise InputError(leftovers.complaint(checkpoint.name, unread))
     return dict(found.values())

@@ -57,6 +57,20 @@ def test_fp8_gets_its_weight_scale_on_every_runner(tmp_path, layout):
     assert tokens(tmp_path, "torch") == tokens(tmp_path, "stock") == greedy_reference(model, IDS, 6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2])
+def test_fp8_that_has_lost_its_scales_is_refused(tmp_path, dtype):
+    model, name = tiny_model(), f"{QUERIES}.weight"
+    levels = (model.state_dict()[name] * 64).to(dtype)
+    model.state_dict()[name].copy_(levels.float() / 64)
+    tiny_checkpoint(tmp_path)
+    rewrite(tmp_path, {name: levels}, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(GaudiSpecError, match=f"{name} in FP8, but not its scales"):
+        tokens(tmp_path, "auto")
+    rewrite(tmp_path, {f"{name}_scale": torch.tensor(1 / 64)})
+    assert relative_error(read(load_expanded(tmp_path), IDS), reference(model, IDS)) < 1e-5
+    assert tokens(tmp_path, "torch") == greedy_reference(model, IDS, 6)
+
+
 @pytest.mark.parametrize("runner", ["auto", "native", "torch", "stock"])
 @pytest.mark.parametrize(
     "name",

@@ -14,6 +14,7 @@ import gaudi_spec
 from gaudi_spec.parallel.config import SLICED_FAMILIES, TESTED_FAMILIES
 from gaudi_spec.runners.base import Window
 from tests.parallel.ranks import on_two_ranks, results_of
+from tests.support.drafters import rewrite
 from tests.support.tiny import SMOL_135M, greedy_reference, tiny_checkpoint, tiny_model
 
 pytestmark = pytest.mark.gaudi_env
@@ -146,6 +147,10 @@ def test_each_family_and_layout_gives_the_whole_models_logits(tmp_path):
         folders[name] = tiny_checkpoint(tmp_path / name, tie_word_embeddings=True)
         (tmp_path / name / "model.safetensors").unlink()
         tiny_model(tie_word_embeddings=True).save_pretrained(folders[name], **saving)
+    folders["FP8"], name = tiny_checkpoint(tmp_path / "FP8"), "model.layers.0.self_attn.v_proj.weight"
+    fp8 = {name: (tiny_model().state_dict()[name] * 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 64)}
+    settings = {"quantization_config": {"quant_method": "fp8"}}
+    rewrite(folders["FP8"], config=lambda stored: stored | settings, tensors=lambda stored: stored | fp8)
     outcomes = on_two_ranks(tmp_path, each_model, folders, tmp_path / "on_host.json")
     for name, (got, weight_bytes, buffers) in results_of(outcomes)[1].items():
         whole = gaudi_spec.load(folders[name], device="cpu", runner="torch", bf16=name == "bf16")

@@ -10,6 +10,7 @@ import gaudi_spec
 from gaudi_spec.errors import InputError
 from gaudi_spec.options import LoadOptions
 from gaudi_spec.parallel.config import check_shardable
+from gaudi_spec.parallel.sharding import Sharder
 from tests.parallel.ranks import insert_card, on_two_ranks, results_of
 from tests.support.drafters import mtp
 from tests.support.families import new_checkpoint, new_model
@@ -27,7 +28,14 @@ def decode(rank, pairs, device):
         from gaudi_spec.runners.torch.shapes import CardShapes
 
         CardShapes.to_warm_up = lambda _: []
-    found = []
+    found, build = [], Sharder._build
+
+    def never_whole(sharder, make):  # transformers has saved the experts one by one
+        model, names = build(sharder, make)
+        assert names
+        return model, names
+
+    Sharder._build = never_whole
     for target, assistant in pairs:
         gaudi = gaudi_spec.GaudiOptions(use_hpu_graphs=device == "hpu")
         with gaudi_spec.load(target, assistant, device=device, gaudi=gaudi) as engine:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gaudi_spec.models.config import FP8_METHODS
 from gaudi_spec.models.quantized.matrix import FP4, Matrix, Scaled, Stack, powers_of_two, spread, unpack
 
-FP8_METHODS = ("fp8", "fbgemm_fp8", "modelopt")
 METHODS = ("gptq", "awq", "compressed-tensors", *FP8_METHODS)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_FP8 = (torch.float8_e4m3fn,)
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _WORDS, _BYTES, _INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int64)
 _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # in a word, of each of its eight outputs
 _MX_GROUP = 32
@@ -128,7 +128,7 @@ def compressed(module: Module, settings: Settings) -> Matrix:
     widths = [one.get("group_size") or (one.get("block_structure") or [0])[-1] for one in stated]
     heights = [(one.get("block_structure") or [0])[0] for one in stated]
     packed = module.has("weight_packed")
-    suffix, dtypes = ("weight_packed", _WORDS + _BYTES) if packed else ("weight", (torch.int8, *_FP8))
+    suffix, dtypes = ("weight_packed", _WORDS + _BYTES) if packed else ("weight", (torch.int8, *FP8))
     stored = module.get(suffix, dtypes, None, None)
     (outputs, inputs), bits, zero, table = stored.shape, 8, 0, None
     if stored.dtype == torch.uint8:
@@ -140,12 +140,12 @@ def compressed(module: Module, settings: Settings) -> Matrix:
             raise ValueError(f"{module.prefix}weight_shape does not fit its weights")
         zero = 1 << bits - 1
 
-    grid = _as_grid(module.get("weight_scale", _FLOATS + _FP8 + _BYTES))
+    grid = _as_grid(module.get("weight_scale", _FLOATS + FP8 + _BYTES))
     blocks = spread(len(grid), outputs, heights)
     shuffled = all(one.get("actorder") in ("group", "dynamic", True) for one in stated)
     groups = _groups(module, "weight_g_idx", grid.shape[1], inputs, widths, shuffled)
     divisor = 1.0
-    if module.has("weight_global_scale") or grid.dtype in _FP8:
+    if module.has("weight_global_scale") or grid.dtype in FP8:
         divisor = float(_as_grid(module.get("weight_global_scale", _FLOATS)).reshape(()))
 
     def levels(rows: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def compressed(module: Module, settings: Settings) -> Matrix:
 
     zeros: Tensor | int = zero
     if module.has("weight_zero_point") or not any(one.get("symmetric", True) for one in stated):
-        points = _as_grid(module.get("weight_zero_point", (*_WORDS, torch.int8, *_FP8)))
+        points = _as_grid(module.get("weight_zero_point", (*_WORDS, torch.int8, *FP8)))
         points = unpack(points.T, bits).T[:outputs] if points.dtype in _WORDS else points.float() + zero
         if points.shape != grid.shape or (table and points.any()):
             raise ValueError(f"{module.prefix}weight_zero_point does not fit its scales")
@@ -172,7 +172,7 @@ def fp8(module: Module, settings: Settings) -> Matrix | Stack:
     """
     if module.has("_scale_inv") and module.has("_scale"):
         raise ValueError("it has two kinds of scales")
-    levels, scales = module.get("", _FP8), module.get("_scale" if module.has("_scale") else "_scale_inv", _FLOATS)
+    levels, scales = module.get("", FP8), module.get("_scale" if module.has("_scale") else "_scale_inv", _FLOATS)
     if scales.numel() == 1:
         scales = scales.reshape(1, 1).expand(*levels.shape[:-2], 1, 1)
     elif module.has("_scale") and scales.shape == levels.shape[:-1]:

@@ -66,6 +66,13 @@ class QuantizedTensors(Mapping[str, Stored]):
         except UnsupportedError:
             return False
 
+    def without_scales(self) -> str | None:
+        """The name of a matrix in FP8 that has none, even under a name that only transformers knows."""
+        plain = {name: name.rpartition(".") for name in self._names if name not in self._matrices}
+        scaled = {module for module, _, leaf in plain.values() if "scale" in leaf and not leaf.startswith("input_")}
+        bare = (name for name, (module, _, _) in plain.items() if module not in scaled)
+        return next((name for name in bare if self._tensors[name].dtype in schemes.FP8), None)
+
     def __getitem__(self, name: str) -> Stored:
         return self._read(name) if name in self._matrices else self._tensors[name]
 

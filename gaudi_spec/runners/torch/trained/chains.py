@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from gaudi_spec.models.tensors import separate_experts, stack_experts
 from gaudi_spec.models.trained.spec import DrafterSpec, Eagle3, Gemma4Assistant, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.base import Pass, Window
@@ -99,16 +99,10 @@ class MtpStep(ChainStep):
         return outputs, outputs
 
     def _stored(self, name: str) -> Tensor | None:
-        """Experts may be stored one by one."""
-        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
-        if name in self.tensors or not stacked:
+        if not (experts := separate_experts(name, self.tensors)):
             return super()._stored(name)
-        parts, experts = stacked[2].split("_"), range(self.spec.config.num_experts)
-        names = [f"{stacked[1]}.{expert}.{part}_proj.weight" for expert in experts for part in parts]
-        if not all(one in self.tensors for one in names):
-            return None
-        self._used += names
-        return torch.cat([self.tensors.expanded(one).to(self.dtype) for one in names]).unflatten(0, (len(experts), -1))
+        self._used += [one for own in experts for one in own]
+        return stack_experts(experts, self.tensors.expanded, self.dtype)
 
 
 class EagleLayer(Layer):
