@@ -229,7 +229,7 @@ CASES = {
     "mtp": mtp,
     "mtp-moe": lambda folder: mtp(folder, "qwen3_5_moe"),
     "mtp-qwen4": lambda folder: qwen4_mtp(folder, "qwen4"),
-    "mtp-qwen4-moe": qwen4_mtp,
+    "mtp-qwen4-moe": lambda folder: qwen4_mtp(folder, "qwen4-ngrams"),
     "dflash-muse": muse,
     "dflash-muse-long-block": lambda folder: muse(folder, block_size=16, tie_word_embeddings=True),
     "gemma4": gemma4,
