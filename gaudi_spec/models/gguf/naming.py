@@ -13,7 +13,7 @@ from gaudi_spec.host.files import user_path
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|(^|[-.])imatrix\.gguf$|^\.", re.IGNORECASE)  # published beside a model
 _DRAFTERS = ("mtp-", "dspark-", "dflash-", "eagle3-")  # as llama.cpp names them, in our order of choice
-_QUANT = re.compile(r"([-._](ud|i?q\d\w*|b?f16|f32|(mx|nv)fp4\w*))*\.gguf$")
+_QUANT = re.compile(r"([-._](ud|i1|i?q\d\w*|b?f16|f32|(mx|nv)fp4\w*))*\.gguf$")
 _USUAL = "Q4_K_M"  # llama.cpp's choice too
 
 

@@ -75,5 +75,6 @@ def test_a_drafter_is_no_model_and_belongs_only_to_the_one_that_it_is_named_afte
     assert naming.choose("repo", files, None) == files[0]
     assert naming.choose("repo", files, files[1]) == files[1]
     assert naming.drafters_beside(files[0], files) == [files[2], files[1]]
+    assert naming.drafters_beside("gpt-oss-20b.i1-Q4_K_M.gguf", files) == [files[2], files[1]]
     with pytest.raises(InputError, match="no Q8_0 files"):
         naming.choose("repo", files, "Q8_0")
