@@ -72,4 +72,4 @@ lint_and_wheel() {
 
 two_at_a_time install_main install_gaudi
 # The longest come first, so that both cores end together.
-two_at_a_time runners gaudi_env the_rest gaudi_env_card front_ends card openvino lint_and_wheel oracles speculators
+two_at_a_time runners gaudi_env the_rest gaudi_env_card front_ends card lint_and_wheel openvino oracles speculators
