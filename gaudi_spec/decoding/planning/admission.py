@@ -51,7 +51,7 @@ class Admission:
         self._probe_time *= launched or not due
         return due
 
-    def advice(self, acceptance: float, rows: int) -> str | None:
+    def advice(self, acceptance: float, doubt: float, rows: int) -> str | None:
         """Why it does not pay in a batch of this size, if it does not."""
         costs, plain = self._costs, self._costs.target.plain(rows)
         step, further = (cost / plain for cost in costs.of_steps(rows, rows))
@@ -73,6 +73,8 @@ class Admission:
         elif acceptance < 0.45 and pays(0.7):
             why = (
                 f"it guesses only {acceptance:.0%} of the target's tokens. Try a small model of the target's own family"
+                if acceptance + doubt < 0.6
+                else "its few guesses so far were mostly wrong, which may be bad luck. A longer run will tell"
             )
         elif step > verify[1] - 1:
             why = f"each of its steps costs about {step:.0%} of the target's. Try a smaller assistant"

@@ -45,6 +45,10 @@ class Chances:
         """How often its first choice has been right lately."""
         return self._first_choices[drafter].share(_USUAL_ACCEPTANCE, 1.5)
 
+    def doubt(self, drafter: ModelDrafter) -> float:
+        """How far off its `acceptance` may be by luck: two standard errors."""
+        return float(max(self._first_choices[drafter].tries, 1) ** -0.5)
+
     def ease(self, row: Row) -> float:
         """From 0 for a text that cannot be guessed, to 1."""
         return min(count.share(1, 1.5) / _BAD_LUCK, 1) if (count := self._by_row.get(row)) else 1

@@ -146,9 +146,12 @@ class Planner:
 
     def advice(self) -> str | None:
         """Why no model pays for the latest rows, if none does."""
+        if not self._rows:
+            return None
+        chances = self._chances[self._rows[0]]
         reasons = [
-            admission.advice(self._chances[self._rows[0]].acceptance(model), len(self._rows))
-            for model, admission in (self._admissions.items() if self._rows else ())
+            admission.advice(chances.acceptance(model), chances.doubt(model), len(self._rows))
+            for model, admission in self._admissions.items()
         ]
         return reasons[0] if reasons and all(reasons) else None
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from gaudi_spec import Statistics
+from gaudi_spec.decoding.planning.chances import Chances
 from tests.support.toy import Clock, ToyRunner, table, toy_engine
 
 PROMPTS = [[seed + 1, *range(30)] for seed in range(6)]
@@ -58,6 +59,19 @@ def test_a_useless_assistant_costs_almost_nothing(noise, step, reason, asynchron
     engine = pair(noise, step, steep, asynchronous)
     assert speed(engine) > 0.97
     assert reason in engine.advice()
+
+
+def test_a_few_unlucky_guesses_are_not_blamed_on_the_assistants_family():
+    engine = pair(100, 0.15, steep)
+    speed(engine)
+    ((model, admission),) = engine._planner._admissions.items()
+    chances = Chances()
+
+    def advice_after(misses):
+        chances._first_choices[model].add(0, misses, 1)
+        return admission.advice(chances.acceptance(model), chances.doubt(model), 1)
+
+    assert "bad luck" in advice_after(3) and "own family" in advice_after(10)
 
 
 def test_an_assistant_that_is_slower_than_its_size_suggests_is_dropped():
@@ -150,7 +164,7 @@ def test_a_slow_assistant_is_dropped_though_one_row_of_the_batch_cannot_draft():
 
 
 def test_time_spent_without_the_assistant_buys_no_probes():
-    engine = pair(100, 0.08, steep)
+    engine = pair(100, 0.15, steep)
     engine.generate(PROMPTS * 4, num_assistant_tokens=0)
     engine.statistics = Statistics()
     assert speed(engine) > 0.97
