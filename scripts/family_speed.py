@@ -3,8 +3,8 @@
 python scripts/family_speed.py [--llama_bench PATH] [--threads N] [--layers N] [--cpu_time] [FAMILY ...]
 
 A read loop, a plain step and a window of six take turns, and so do the same steps of a Llama that reads as many bytes.
-With llama.cpp's llama-bench, its plain steps on the same shapes in Q8_0 take turns with ours. That needs the `gguf`
-package, and room in the temporary folder for the largest model, 6 GB.
+With llama.cpp's llama-bench, its plain steps on the first four's shapes in Q8_0 take turns with ours. That needs the
+`gguf` package, and room in the temporary folder for the largest model, 6 GB.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from gaudi_spec.runners.native.bandwidth import fastest_reader
 
 CONTEXT, WINDOW, CAPACITY, PEER_TOKENS, PEER_TURNS = 128, 6, 1024, 32, 3
 _INT8_BYTES = 1.035  # for each weight
+_NGRAM_ROWS = 50_000  # for each head
 
 
 def sizes_of(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
@@ -61,12 +62,43 @@ def qwen3_moe(layers: int = 8) -> Any:
     return transformers.AutoConfig.for_model("qwen3_moe", **sizes_of(layers, 2048, 6144, 32, 4, head_dim=128))
 
 
+def qwen4(layers: int = 8) -> Any:
+    """transformers' default sizes. The vocabulary is cut as the 40 layers are, to keep their proportion."""
+    return transformers.AutoConfig.for_model("qwen4_text", num_hidden_layers=layers, vocab_size=248320 * layers // 40)
+
+
+def qwen4_moe(layers: int = 4) -> Any:
+    """Cut likewise, with a quarter of the 512 experts to choose ten from, and a short table of n-grams."""
+    sizes = {"num_hidden_layers": layers, "vocab_size": 248320 * layers // 40, "num_experts": 128}
+    ngrams = {"ple_layer_ids": [2], "ngram_vocab_size_base": _NGRAM_ROWS, "eos_token_id": 0}
+    return transformers.AutoConfig.for_model("qwen4_moe_text", **sizes, **ngrams)
+
+
+def nemotron_h(layers: int = 10) -> Any:
+    """The first of its 52 layers, and as much of the vocabulary."""
+    pattern = ("M-M-M-M*-M-" * 4 + "M-M-M-M-")[:layers]
+    kinds = [{"M": "linear_attention", "-": "mlp", "*": "full_attention"}[letter] for letter in pattern]
+    return transformers.AutoConfig.for_model("nemotron_h", layer_types=kinds, vocab_size=131072 * layers // 52)
+
+
+def granite4(layers: int = 32) -> Any:
+    kinds = ["full_attention" if index in (10, 13, 17, 27) else "linear_attention" for index in range(layers)]
+    sizes = sizes_of(layers, 768, 2048, 12, 4, shared_intermediate_size=2048, num_local_experts=0, vocab_size=100352)
+    mamba = {"mamba_n_heads": 48, "mamba_d_state": 128, "layer_types": kinds}
+    return transformers.AutoConfig.for_model("granitemoehybrid", tie_word_embeddings=True, **sizes, **mamba)
+
+
 FAMILIES: dict[str, Callable[..., Any]] = {
     "qwen3.5-0.8b": qwen3_5,
     "gemma4-e2b": gemma4,
     "lfm2-1.2b": lfm2,
     "qwen3-30b-a3b": qwen3_moe,
+    "qwen4": qwen4,
+    "qwen4-moe": qwen4_moe,
+    "nemotron-h-8b": nemotron_h,
+    "granite-4.0-h-350m": granite4,
 }
+_IN_GGUF = [*FAMILIES][:4]  # those that peers/random_gguf.py can write
 
 
 def llama_like(config: Any, step_bytes: int) -> Any:
@@ -98,6 +130,8 @@ def random_weights(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor
     for index, (name, shape) in enumerate(shapes.items()):
         strides = (101, 3, 1)[-len(shape) :]
         weights[name] = pool.as_strided(shape, strides, 997 * index) if len(shape) > 1 else torch.ones(shape)
+        if "ple_embedding" in name and len(shape) == 1:  # how n-grams are hashed
+            weights[name] = torch.randint(1, _NGRAM_ROWS, shape)
     return weights
 
 
@@ -164,7 +198,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
         )
     print(f"  its window's cost over the Llama's: {(wide / plain / (llama_wide / llama_plain)).median():.2f}")
     llama.close()
-    if options.llama_bench:
+    if options.llama_bench and name in _IN_GGUF:
         race_llama_cpp(config, text, options)
 
 
