@@ -94,7 +94,7 @@ class Choosing:
         choices: dict[Row, Iterator[Choice]] = {}
         for row, draft, run in self._verified:
             draft.settle()
-            places = _walk(draft, tokens, run.start)
+            places = _walk(draft, tokens, run.start) if draft.tokens else [run.start]
             if row.settings.logprobs is None:
                 choices[row] = iter([_unscored(tokens[at]) for at in places])
             else:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,13 +16,14 @@ from torch import Tensor
 from gaudi_spec.card import graphs, tree_graphs
 from gaudi_spec.card.graphs import Mode
 from gaudi_spec.card.positions import Position, mode_for, set_keys, settings_fields, upload_penalties
-from gaudi_spec.card.tree_graphs import Form
+from gaudi_spec.card.read_ahead import ReadAhead
+from gaudi_spec.card.tree_graphs import POSITIONS, Form
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.request import Origin
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.tree import Tree
-from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, beam_for, lanes_for, power_of_two
+from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window, ahead_for, beam_for, lanes_for, power_of_two
 from gaudi_spec.runners.queue import Queue
 from gaudi_spec.runners.tape import parent_placeholder, placeholder
 
@@ -41,6 +43,13 @@ class Line:
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         return self.table.cpu().numpy()[self.index]
+
+
+class _Done(NamedTuple):
+    """A first step that has run ahead."""
+
+    logits: Tensor
+    lines: list[int]  # of each row's root
 
 
 def form_for(runner: Runner, rows: int) -> Form:
@@ -69,8 +78,19 @@ class CardTrees:
     The record comes to the host with the target's tokens, unless it is needed sooner.
     """
 
-    def __init__(self, runner: Runner, queue: Queue, depths: Mapping[Tree, int], vocab_size: int | None) -> None:
-        """Each tree may grow to its depth. Without the target's `vocab_size`, its noise and penalties do not apply."""
+    def __init__(
+        self,
+        runner: Runner,
+        queue: Queue,
+        depths: Mapping[Tree, int],
+        vocab_size: int | None,
+        reads_ahead: bool = False,
+        last: CardTrees | None = None,
+    ) -> None:
+        """Each tree may grow to its depth. Without the target's `vocab_size`, its noise and penalties do not apply.
+
+        A model that needs none of the target's states `reads_ahead`, and the `last` trees may hold its first step.
+        """
         self._runner, self._queue, self._depths = runner, queue, depths
         self._rows = rows = [tree.row for tree in depths]
         self._size = min(vocab_size or runner.vocab_size, runner.vocab_size)
@@ -79,15 +99,21 @@ class CardTrees:
         self._penalized = same_ids and any(row.penalties.active for row in rows)
         self._constrained = self._penalized and any(row.penalties.constraint for row in rows)
         self._penalties: dict[int, tuple[Tensor, Tensor]] = {}  # by the lines that each row has
-        self._noted: list[Pass] = []
+        self._noted: list[Pass | _Done] = []
         self._lines: list[Sequence[int]] = []  # for each level, each row's line of the `table`
         self.table = self._table() if same_ids and any(row.uses_rejection for row in rows) else None
         self.form, self.beam = form_for(runner, len(rows)), 1
-        self.block = self.form.lanes * self.form.kept  # the cells of one field of a level
+        self.kept, self.ranked = self.form.kept, self.form.ranked
+        self.block = self.form.lanes * self.kept  # the cells of one field of a level
         self.levels = 0  # that have been launched
+        self.clock: Callable[[], float] = time.perf_counter
+        self.began, self.levels_a_step = 0.0, 1.0  # when the card got its first step; over 1 if one had run ahead
         self.tape: Tensor | None = None
         self.cells: np.ndarray | None = None  # the record, once it has arrived
         self._first_level = 0  # the cell where the newest begins
+        self._roots: Sequence[Window] = ()
+        self._reads_ahead, self._earlier = reads_ahead and not self._penalized, last.ahead if last else None
+        self.ahead: ReadAhead | None = None
 
     def grow(self, roots: Sequence[Window], depth: int) -> list[Draft] | None:
         """All steps, from the windows that end in the roots. None if the trees are chains, which grow by `extend`."""
@@ -115,8 +141,30 @@ class CardTrees:
         """Step, and draft a level for each row."""
         if self._constrained and self._noted:  # the next mask cannot do without the drafts so far
             self._launch(last=False)
-        (step,) = self._runner.plan(windows)
-        self._noted.append(step)
+        self._roots, earlier, self._earlier = self._roots or windows, self._earlier, None
+        if (
+            earlier
+            and self._reads_ahead
+            and earlier.form == self.form
+            and (lines := earlier.lines(self._rows, windows))
+        ):
+            self._noted.append(_Done(earlier.logits, lines))
+        else:
+            (step,) = self._runner.plan(windows)
+            self._noted.append(step)
+
+    def read_ahead(self, drafts: Mapping[Row, tuple[Draft, range]], count: int) -> ReadAhead | None:
+        """For a pass of `count` positions with these rows, if another tree is likely to follow.
+
+        After a single level it is not, as that may be a probe. And a round that was waited for is being timed.
+        """
+        rows, width = self._rows, ahead_for(self.form.lanes) if self._runner.traits.tree_size else 0
+        fits = count <= POSITIONS and all(root.end + width < self._runner.capacity for root in self._roots)
+        going_on = all(row in drafts and row.remaining > 2 for row in rows) and self.cells is None
+        if self._reads_ahead and 1 < self.levels < width and fits and going_on:
+            starts = {row: root.end for row, root in zip(rows, self._roots, strict=True)}
+            self.ahead = ReadAhead(self._runner, self.form, starts, drafts, count)
+        return self.ahead
 
     def latest(self) -> list[int]:
         """Each row's last first choice, for the next windows."""
@@ -142,7 +190,8 @@ class CardTrees:
                 fields[:, graphs.FIELDS] = range(count)
         self.levels, self._lines = stride, [range(level, count, stride) for level in range(stride)]
         ranking = self._ranking(stride)
-        scores, tape = self._runner.launch(step, queue.upload([*parts, *ranking]), None)
+        tape, self.began = queue.upload([*parts, *ranking]), self.clock()
+        scores, tape = self._runner.launch(step, tape, None)
         if self._penalized:  # a grammar's mask is known only for the first draft
             pairs = zip(rows, runs, strict=True)
             positions = [
@@ -165,7 +214,7 @@ class CardTrees:
 
     def cell(self, lane: int, level: int) -> int:
         """Of the level's first token. Its cost is a `block` further on, and its parent two."""
-        return self._first_level + 3 * self.block * (self.levels - 1 - level) + lane * self.form.kept
+        return self._first_level + 3 * self.block * (self.levels - 1 - level) + lane * self.kept
 
     def drawn_from(self, lane: int, count: int) -> list[Line]:
         sampled = self.table is not None and self._rows[lane].uses_rejection
@@ -185,9 +234,13 @@ class CardTrees:
             before = [[int(cells[self.cell(at, level)]) for level in range(self.levels)] for at in range(len(before))]
         ranking = self._ranking(self.levels + len(noted)) if last else []
         tape = queue.upload([*self._inputs(noted), *ranking])
+        if not self.levels:
+            self.began, self.levels_a_step = self.clock(), len(noted) / max(len(noted) - isinstance(noted[0], _Done), 1)
         for step in noted:
-            scores, tape = self._runner.launch(step, tape, drafted)
-            if self._penalized:  # for all but a grammar, the committed text is enough to guess by
+            scores, tape = (step.logits, tape) if isinstance(step, _Done) else self._runner.launch(step, tape, drafted)
+            if self._penalized and isinstance(
+                step, Pass
+            ):  # for all but a grammar, the committed text is enough to guess by
                 if (each := step.windows[0].wanted) not in self._penalties:
                     lines = [(at // each, at) for at in range(each * len(before))]
                     positions = [Position(at, self._rows[lane], before[lane]) for lane, at in lines]
@@ -204,7 +257,7 @@ class CardTrees:
             self._first_level = 3 * self.form.lanes * self.form.ranked
         self._result, self.tape, self.cells = result, tape, None
 
-    def _inputs(self, steps: Sequence[Pass]) -> Iterator[np.ndarray]:
+    def _inputs(self, steps: Sequence[Pass | _Done]) -> Iterator[np.ndarray]:
         """Those of each step, and of the level after it."""
         rows, lanes, first, end = self._rows, self.form.lanes, self.levels, self.levels + len(steps)
         if sampled := self._mode is not Mode.GREEDY:
@@ -216,10 +269,15 @@ class CardTrees:
                 fields[:, graphs.FIELDS] = range(first * lanes, end * lanes)
                 self._lines += [range(level * lanes, (level + 1) * lanes) for level in range(first, end)]
         for at, step in enumerate(steps):
-            yield step.inputs
+            if isinstance(step, Pass):
+                yield step.inputs
             if sampled:
                 yield fields[at * lanes : (at + 1) * lanes]
-            yield _beam_inputs(self.form, self.beam, first + at, step.positions)
+            if isinstance(step, Pass):
+                yield _beam_inputs(self.form, self.beam, first + at, step.positions)
+            else:
+                yield np.repeat(step.lines + [0] * (lanes - len(rows)), self.form.beam)
+                yield _beam_inputs(self.form, self.beam, 0, 1)[lanes * self.form.beam :]
 
     def _ranking(self, levels: int) -> list[np.ndarray]:
         """The inputs of `rank`, unless all rows take chains."""
@@ -270,7 +328,7 @@ class Lane:
         trees, costs = self.trees, {0: 0.0}
         for level in range(self._depth):
             first = trees.cell(self._at, level)
-            fields = trees.wait()[first + trees.block * np.arange(3)[:, None] + np.arange(trees.form.kept)]
+            fields = trees.wait()[first + trees.block * np.arange(3)[:, None] + np.arange(trees.kept)]
             for place, (token, cost, parent) in enumerate(fields.T.tolist()):
                 if parent in costs and (math.exp(-cost) > _HOPELESS or not place):
                     name = level * trees.beam + place + 1 if place < trees.beam else -1
@@ -280,7 +338,7 @@ class Lane:
     def chances(self) -> list[float]:
         trees = self.trees
         firsts = [trees.cell(self._at, level) + trees.block for level in range(self._depth)]
-        return np.exp(-trees.wait()[np.add.outer(firsts, range(trees.form.kept))]).ravel().tolist()
+        return np.exp(-trees.wait()[np.add.outer(firsts, range(trees.kept))]).ravel().tolist()
 
     def chain(self) -> Draft:
         """The first choices, if the beam is 1."""
@@ -288,51 +346,55 @@ class Lane:
         tokens, confidences = map(list, zip(*firsts, strict=True))
         return Draft(tokens, confidences, self.trees.drawn_from(self._at, len(tokens)))
 
-    def in_cache(self) -> list[int]:
-        """The drafts that the model's own row holds after the text, as a chain."""
-        trees = self.trees
+    def in_cache(self, committed: Sequence[int]) -> Sequence[int]:
+        """The tokens that the model's own row holds after the root, as a chain."""
+        if (trees := self.trees).ahead:
+            return trees.ahead.commit(self._tree.row, committed)
         levels = range(min(self._depth, trees.levels - 1) if trees.beam == 1 else 0)
         return [trees.numbers[trees.cell(self._at, level)] for level in levels]
 
     def forecast(self, acceptance: float) -> Sequence[float]:
-        if not (size := self._tree.size):
+        trees, size = self.trees, self._tree.size
+        if not size:
             return forecast(acceptance, self._depth, 1, 1)
-        form = self.trees.form
-        return forecast(acceptance, self._depth, self.trees.beam, form.kept)[: min(size, form.ranked)]
+        return forecast(acceptance, self._depth, trees.beam, trees.kept)[: min(size, trees.ranked)]
 
     def draft(self, count: int) -> Draft:
         trees, origins = self.trees, [self.origin] * count
         if not self._tree.size:
-            tokens = [placeholder(trees.cell(self._at, level)) for level in range(count)]
+            first, level = placeholder(trees.cell(self._at, 0)), 3 * trees.block
+            tokens = list(range(first, first + count * level, level))
             parents, depths = list(range(ROOT, count - 1)), list(range(1, count + 1))
             return Draft(tokens, [], trees.drawn_from(self._at, count), self, parents, depths, origins)
-        token, field = placeholder(self._at * trees.form.ranked), trees.form.lanes * trees.form.ranked
+        token, field = placeholder(self._at * trees.ranked), trees.form.lanes * trees.ranked
         parent, depth = parent_placeholder(field) + token + 1, token - 2 * field
-        tokens, parents, depths = (list(range(first, first - count, -1)) for first in (token, parent, depth))
+        tokens, parents, depths = [list(range(first, first - count, -1)) for first in (token, parent, depth)]
         parents[:1] = [ROOT][:count]  # so that a single draft is a chain
         return Draft(tokens, [], [], self, parents, depths, origins)
 
-    def wait(self) -> None:
+    def seconds(self) -> float:
         self.trees.wait()
+        return (self.trees.clock() - self.trees.began) * self.trees.levels_a_step
 
     def resolve(self, draft: Draft) -> None:
         numbers = self.trees.numbers
         draft.tokens = [numbers[-1 - token] if token < 0 else token for token in draft.tokens]
-        draft.parents = [numbers[-2 - parent] - 1 if parent < ROOT else parent for parent in draft.parents]
-        draft.depths = [numbers[-1 - depth] if depth < 0 else depth for depth in draft.depths]
+        if self._tree.size:
+            draft.parents = [numbers[-2 - parent] - 1 if parent < ROOT else parent for parent in draft.parents]
+            draft.depths = [numbers[-1 - depth] if depth < 0 else depth for depth in draft.depths]
 
     def first_choices(self, committed: Sequence[int]) -> list[bool]:
         if self._hits is None:
             self._hits, trees, name = [], self.trees, 0
-            numbers, kept, beam = trees.numbers, trees.form.kept, trees.beam
+            numbers, beam, block, first = trees.numbers, trees.beam, trees.block, trees.cell(self._at, 0)
             for level, token in enumerate(committed[: self._depth]):
-                first = trees.cell(self._at, level)
-                parents = numbers[first + 2 * trees.block : first + 2 * trees.block + kept]
+                parents = numbers[first + 2 * block : first + 2 * block + trees.kept]
                 if name not in parents:
                     break
-                self._hits.append(numbers[first + parents.index(name)] == token)
-                opened = list(zip(numbers[first : first + beam], parents, strict=False))
-                name = level * beam + opened.index((token, name)) + 1 if (token, name) in opened else -1
+                self._hits.append(numbers[first + (place := parents.index(name))] == token)
+                while place < beam and not (numbers[first + place] == token and parents[place] == name):
+                    place += 1
+                name, first = level * beam + place + 1 if place < beam else -1, first - 3 * block
         return self._hits
 
 

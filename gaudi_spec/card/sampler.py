@@ -5,6 +5,7 @@ masks the tree, the choices take each node's noise from its depth (`choosing`), 
 
 In a plain round it can launch the next step from the device's own token, before the host has seen that token. The
 choice after that step waits for the next round, so penalties and masks always follow the committed text.
+In a drafted round the assistant goes on instead (`read_ahead`).
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,14 +65,16 @@ class DeviceSampler:
             asked = {row.index: (row, draft) for row, draft in zip(rows, drafts, strict=True)}
             passes = self._runner.plan(windows)
             run_ahead, try_best = run_ahead and len(passes) == 1, try_best and len(passes) == 1
-            drafted = unread.tape if unread else None
             choosings = [
-                self._queue_round(queue, step, _verified(step, asked), run_ahead, try_best, drafted) for step in passes
+                self._queue_round(queue, step, _verified(step, asked), run_ahead, try_best, unread, len(passes) == 1)
+                for step in passes
             ]
         choices = {row: own for one in choosings if one for row, own in one.read(unread).items()}
         for row in choosings[0].overflowed if choosings[0] else ():
             self._flat[row] = 2 * len(row.completion.token_ids) + _FLAT_FOR
             self._ahead = None  # it may have read another token
+            if unread and unread.ahead:
+                unread.ahead.sound = False
         return [choices[row] for row in rows]
 
     def _queue_round(
@@ -81,21 +84,27 @@ class DeviceSampler:
         verified: list[Verified],
         run_ahead: bool,
         try_best: bool,
-        drafted: Tensor | None = None,
+        trees: CardTrees | None = None,
+        alone: bool = False,
         logits: Tensor | None = None,
     ) -> Choosing | None:
-        """Queue a step, unless its logits are given; then its choices; then perhaps the next step."""
+        """Queue a step, unless its logits are given; then its choices; then perhaps a step of the next round."""
         runner = self._runner
         choosing = Choosing(queue, step.positions, verified, try_best) if verified else None
         going_on = [one for one in verified if one.row.remaining > 1] if run_ahead else []
         following = runner.plan([_next_window(row, run) for row, _, run in going_on]) if going_on else []
+        reading = None
+        if trees and alone and not following:
+            reading = trees.read_ahead({row: (draft, run) for row, draft, run in verified}, step.positions)
 
-        parts = [step.inputs] if logits is None else []
-        tape = queue.upload([*parts, *(choosing.inputs if choosing else ()), *(one.inputs for one in following)])
+        parts = ([step.inputs] if logits is None else []) + (choosing.inputs if choosing else [])
+        tape = queue.upload([*parts, *(reading.inputs if reading else (one.inputs for one in following))])
         if logits is None:
-            logits, tape = runner.launch(step, tape, drafted)
+            logits, tape = runner.launch(step, tape, trees.tape if trees else None)
         if choosing:
             tape = choosing.launch(logits, tape)
+        if reading:
+            reading.launch(tape)
         for one in following:
             places = {(row, len(row.ids)): at for at, (row, _, _) in enumerate(going_on)}
             self._ahead = _Ahead(one, runner.launch(one, tape, None)[0], places)

@@ -18,6 +18,7 @@ from gaudi_spec.card.graphs import Mode
 from gaudi_spec.runners import tape as tapes
 from gaudi_spec.runners.base import MAX_DRAFTS
 
+POSITIONS = 128  # the most that `follow` takes, and the cells that it gives
 _LEAST_ODDS, _MOST_ODDS = 1e-12, 0.995
 
 
@@ -93,6 +94,23 @@ def rank(tape: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     numbers = torch.arange(1, form.ranked + 1, device=tape.device).float()
     parents = ((above[..., None] == places[:, None]) * numbers).sum(-1)
     return graphs.push(tape, count, tokens.reshape(-1), parents.reshape(-1), depths.reshape(-1))
+
+
+def follow(tape: Tensor, size: int) -> Tensor:
+    """After the target's choices: put those along each lane's accepted path at the front of the record, below `size`.
+
+    For each position the tape has its token, its parent's position and its cell, each as the sum of a number that may
+    be a placeholder and one that is not. A root is its own parent.
+    """
+    record = tapes.record(tape)
+    named, offsets = tapes.read(tape, count := 6 * POSITIONS).chunk(2)
+    tokens, parents, cells = (tapes.resolve(named, record) + offsets).chunk(3)
+    above, choices, numbers = parents.long(), record[:POSITIONS], torch.arange(POSITIONS, device=tape.device)
+    accepted = ((choices.index_select(0, above) == tokens) | (above == numbers)).float()
+    for _ in range(MAX_DRAFTS.bit_length()):  # each turn doubles the generations
+        accepted, above = accepted * accepted.index_select(0, above), above.index_select(0, above)
+    path = ((cells == numbers[:, None]) * (accepted * choices)).amax(-1)
+    return tapes.advance(tape, count, torch.cat([path.clamp(0, size - 1), record]))
 
 
 def _fields(tape: Tensor, count: int, mode: Mode, drawn_from: Tensor | None) -> tuple[Tensor, int]:

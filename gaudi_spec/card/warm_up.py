@@ -20,6 +20,7 @@ from gaudi_spec.card.positions import (
     leaves_few_tokens,
     settings_fields,
 )
+from gaudi_spec.card.read_ahead import path_inputs
 from gaudi_spec.card.tree_graphs import Form
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.request import Choice, Request
@@ -28,6 +29,7 @@ from gaudi_spec.decoding.sampling import host_sampler
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.decoding.tree import Tree
 from gaudi_spec.host.progress import progress_bar
+from gaudi_spec.runners import tape as tapes
 from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Runner, Window
 from gaudi_spec.runners.checks import FailedCheck, find_problem, report
 from gaudi_spec.runners.queue import Queue
@@ -95,6 +97,17 @@ def _check_trees(runner: Runner, queue: Queue, size: int, blocks: bool, cases: t
             grown = [_grown(_GivenLogits(runner, way, logits), rows, size, count // lanes * blocks) for way in ways]
             if grown[0] != grown[-1]:
                 return f"for {lanes} rows it drafted other trees than the host."
+    return _check_path(queue, runner.vocab_size) if forms and not blocks and cases is _GREEDY else None
+
+
+def _check_path(queue: Queue, size: int) -> str | None:
+    """The target's choices are the first cells of the record."""
+    draft = Draft([1, 2, 1], parents=[ROOT, ROOT, 1], depths=[1, 1, 2])
+    for choices, expected in (([2, 0, 1, 3], [2, 1, 3]), ([1, 3, 1, 2], [1, 3, 0])):
+        tape = tapes.write(queue.rows, [path_inputs([(draft, range(4))], 4, 4)])
+        tape[:4] = choices
+        if queue.fetch(queue.run(tree_graphs.follow, queue.send(tape), size))()[:3].tolist() != expected:
+            return "it followed another path through a tree than the host."
     return None
 
 

@@ -20,8 +20,8 @@ class Unread(Protocol):
     def draft(self, count: int) -> "Draft":
         """The best of them."""
 
-    def wait(self) -> None:
-        """Bring them to the host. After the target has verified some on the same card, this costs nothing."""
+    def seconds(self) -> float:
+        """Wait for them. Returns the card's time for all their steps, without the host's before it."""
 
     def resolve(self, draft: "Draft") -> None:
         """Put numbers in the place of its placeholders."""

@@ -100,7 +100,7 @@ class Loop:
             row.completion.rounds += 1
             row.completion.drafted += max(draft.depths, default=0)
         committed = [[token.id for token in tokens] for tokens, _ in outcomes]
-        self._planner.observe(windows, drafts, committed, overlapped=under_way or self._sampler.under_way)
+        self._planner.observe(windows, drafts, committed, uneven=under_way != self._sampler.under_way)
 
         for row in rows:
             if row.completion.finish_reason:

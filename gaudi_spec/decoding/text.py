@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -141,7 +142,17 @@ def added_tokens(tokenizer: Any) -> dict[int, Any]:
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     if tokenizer is None or not ids:
         return ""
+    kind: type = type(tokenizer)
+    if _only_wraps(kind):  # the wrapper takes several times as long, for each token of each row
+        return tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
     return tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+@cache
+def _only_wraps(kind: type) -> bool:
+    """Whether it decodes by transformers' common code around the tokenizers library, with nothing of its family's."""
+    modules = [getattr(getattr(kind, name, None), "__module__", "") for name in ("decode", "_decode")]
+    return hasattr(kind, "backend_tokenizer") and all(one.startswith("transformers.tokenization_") for one in modules)
 
 
 def context_before(tokenizer: Any, ids: Sequence[int], end: int) -> list[int]:

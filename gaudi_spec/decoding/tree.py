@@ -88,11 +88,9 @@ class Tree:
     @property
     def required(self) -> int:
         """How many of the `best` must be verified. To drop a sampled draft for looking unlikely biases the text."""
-        if self.row.fixed_length:
+        if self.row.fixed_length or (self.unread and not (self.size and self.best)):  # a card's were weighed before
             return len(self.offers())
-        if not self.row.uses_rejection:
-            return 0
-        return len(self.awaited) if self.unread else sum(node.drawn_from is not None for node in self.best)
+        return sum(node.drawn_from is not None for node in self.best) if self.row.uses_rejection else 0
 
     def offers(self) -> Sequence[float]:
         """The chances of all that could be verified, the best first. A chain on a card has no rival."""
@@ -141,7 +139,8 @@ class Tree:
             least = self.offers()[count - 1] if count and self.size and self.best else 2
             own = min(sum([node.chance >= least for node in self.best]), count)
             draft = self.unread.draft(taken := min(count - own, len(self.awaited)))
-            count -= taken
+            if not (count := count - taken):
+                return draft
         below: dict[Node | None, list[Node]] = {}
         for node in self.best[:count]:
             below.setdefault(node.parent, []).append(node)

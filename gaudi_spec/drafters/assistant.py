@@ -1,6 +1,7 @@
 """Drafts with a small model that has its own runner and cache."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ class _State:
 class AssistantModel(ModelDrafter):
     reads_paths = True
     store: PrefixStore | None = None  # from the next `forget` on
+    clock: Callable[[], float] = time.perf_counter  # the planner's
 
     def __init__(
         self, runner: Runner, target_vocab_size: int, bridge: Callable[[list[int]], SameIds], limit: int | None = None
@@ -81,6 +83,7 @@ class AssistantModel(ModelDrafter):
 
     def forget(self) -> None:
         self._prefixes = PrefixCache(self.runner, self.store)
+        self._last: CardTrees | None = None  # until another step overwrites the logits that it has read ahead
         self._last_excerpts: dict[int, tuple[Row, Excerpt]] = {}  # by row, of the request that had it last
 
     def room(self, row: Row) -> int:
@@ -158,7 +161,8 @@ class AssistantModel(ModelDrafter):
         state = self._states[tree.row]
         nodes, chain, state.nodes, state.chain = state.nodes, state.chain, {}, None
         if chain:
-            self._keep(tree.row, [], chain.unread.in_cache() if isinstance(chain.unread, Lane) else chain.tokens[:-1])
+            lane = chain.unread
+            self._keep(tree.row, [], lane.in_cache(committed) if isinstance(lane, Lane) else chain.tokens[:-1])
             return
         path, node = [], tree.root
         for token in committed[:-1]:
@@ -207,16 +211,19 @@ class AssistantModel(ModelDrafter):
         )
 
     def _chain(self, trees: Sequence[Tree]) -> CardTrees | host_sampler.HostChain:
-        rows = [tree.row for tree in trees]
+        rows, last, self._last = [tree.row for tree in trees], self._last, None
         if not (queue := sound_queue(self.runner, rows)):
             return host_sampler.HostChain(self.runner, rows, self._target_vocab_size)
         depths = {tree: MAX_DRAFTS if self._translates else min(self.room(tree.row), tree.depth) for tree in trees}
-        return CardTrees(self.runner, queue, depths, self._target_vocab_size)
+        self._last = CardTrees(self.runner, queue, depths, self._target_vocab_size, self.reads_paths, last)
+        self._last.clock = self.clock
+        return self._last
 
     def _chains(self, trees: Sequence[Tree], depth: int) -> list[Draft]:
-        rows, chain, on_card = [tree.row for tree in trees], self._chain(trees), self.runner.traits.accelerator
+        rows, on_card = [tree.row for tree in trees], self.runner.traits.accelerator
         reads = self._catch_up(rows, self.runner.traits.chunk if len(rows) == 1 and not on_card else MAX_DRAFTS + 1)
         windows = [self._window(row, start, ids, 1) for row, (start, ids) in zip(rows, reads, strict=True)]
+        chain = self._chain(trees)
         if not (drafts := chain.grow(windows, depth) if isinstance(chain, CardTrees) else None):
             ends, last = [window.end for window in windows], self.runner.capacity - 1
             may_stop = not (on_card or any(row.fixed_length for row in rows))
@@ -299,7 +306,7 @@ class AssistantModel(ModelDrafter):
 
     def _prefill(self, rows: Sequence[Row], widest: int, steps: float = math.inf) -> None:
         while steps > 0 and (chunks := [chunk for row in rows if (chunk := self._next_chunk(row, widest))]):
-            steps -= 1
+            steps, self._last = steps - 1, None
             self.runner.step(chunks)
             for chunk in chunks:
                 self._prefixes.tokens(chunk.row).extend(chunk.tokens)

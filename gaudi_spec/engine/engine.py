@@ -69,6 +69,8 @@ class Engine(BaseEngine):
             bridge = choose_bridge(prompts.tokenizer, assistant_tokenizer, target.vocab_size, assistant.vocab_size)
             limit = excerpt_limit(assistant, target)
             self._drafter = AssistantModel(assistant, target.vocab_size, bridge, limit)
+        if self._drafter:
+            self._drafter.clock = clock
         self._drafters = [*free, *filter(None, [self._drafter]), *drafters]
         self._clock = clock
         self._planner = Planner(target, self._drafters, clock)

@@ -34,9 +34,14 @@ def beam_for(lanes: int) -> int:
     return 8 if lanes == 1 else 4 if lanes <= 8 else 1
 
 
+def ahead_for(lanes: int) -> int:
+    """The tokens of each row that it reads ahead there, each with logits; 0 where the positions are too dear."""
+    return max(beam_for(lanes), 4) if lanes <= 32 else 0
+
+
 def unless_chain(parents: Sequence[int]) -> Sequence[int]:
     """For `Window.parents`, which every runner takes if they are empty."""
-    return () if all(parent == at - 1 for at, parent in enumerate(parents)) else parents
+    return () if list(parents) == list(range(-1, len(parents) - 1)) else parents
 
 
 class Window(NamedTuple):

@@ -6,6 +6,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from gaudi_spec import Settings
+from gaudi_spec.card.drafting import CardTrees
 from gaudi_spec.decoding.request import Request
 from tests.support.sessions import arrivals, come_and_go
 from tests.support.toy import ToyRunner, table, toy_engine
@@ -80,3 +81,22 @@ def test_rows_that_come_and_go_get_the_hosts_plain_text(jobs, rows, memory):
     for request, tokens in come_and_go(pair(memory), jobs, rows, 64).items():
         expected = plain.generate(list(request.prompt_ids), request.settings, num_assistant_tokens=0).token_ids
         assert [token.id for token in tokens] == expected[: len(tokens)]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "top_p": 0.9, "seed": 0}], ids=["greedy", "top-p"])
+@pytest.mark.parametrize(
+    ("rows", "tree_size", "lookup"), [(1, 31, False), (1, None, False), (1, 9, True), (3, 7, False), (12, 3, False)]
+)
+def test_reading_ahead_gives_the_same_drafts_in_no_more_steps(sampling, rows, tree_size, lookup, monkeypatch):
+    def decode():
+        engine, prompts = pair(memory=3), [PROMPT[at:] for at in range(rows)]
+        job = {"num_assistant_tokens": 3, "tree_size": tree_size, "prompt_lookup": lookup, "max_new_tokens": 40}
+        answers = engine.generate(prompts, batch_size=rows, **job, **sampling)
+        ahead = sum(step[0].wanted > 1 and not step[0].parents for step in engine.assistant.steps)
+        return [(one.token_ids, one.rounds, one.accepted) for one in answers], len(engine.assistant.steps), ahead
+
+    answers, steps, ahead = decode()
+    monkeypatch.setattr(CardTrees, "read_ahead", lambda *_: None)
+    expected, usual, _ = decode()
+    assert answers == expected
+    assert ahead > 2 and steps <= usual + rows

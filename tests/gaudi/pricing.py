@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gaudi_spec.bench.ranks import CHOICES
 from gaudi_spec.card import graphs
 from gaudi_spec.gaudi import cheaper
+from gaudi_spec.runners.torch.cache import SlotCache
 from tests.support.tiny import tiny_tokenizer
 
 VOCABULARY = 2003  # a prime, so that no other dimension is taken for it
@@ -59,11 +60,11 @@ SIZES = {
 CYCLE = random.Random(0).sample(range(1, VOCABULARY), VOCABULARY - 1)  # every text is a stretch of this
 
 
-def save_model(folder, name):
+def save_model(folder, name, vocabulary=VOCABULARY):
     """It continues `CYCLE`."""
     shape = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         num_hidden_layers=1,
         max_position_embeddings=8192,
         eos_token_id=0,
@@ -71,7 +72,7 @@ def save_model(folder, name):
         **shape,
     )
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    table = torch.nn.functional.normalize(torch.randn(VOCABULARY, 64, generator=torch.Generator().manual_seed(0)))
+    table = torch.nn.functional.normalize(torch.randn(vocabulary, 64, generator=torch.Generator().manual_seed(0)))
     following = CYCLE[1:] + CYCLE[:1]
     model.model.embed_tokens.weight.copy_(table)
     model.lm_head.weight.zero_().index_add_(0, torch.tensor(following), 6 * table[CYCLE])
@@ -162,8 +163,9 @@ def _real_seconds(function, shape, *arguments):
 class Pricing:
     """Hooks on every module. They run when a graph is captured, and its recipes keep the price."""
 
-    def __init__(self):
-        self.size = self._script = None
+    def __init__(self, vocabulary=VOCABULARY):
+        self.size = self._target = self._script = None
+        self._vocabulary = vocabulary
 
     def follow(self, record):
         """From the next capture on, the assistant's logits are this record's."""
@@ -175,19 +177,21 @@ class Pricing:
             hooks.register_module_forward_pre_hook(self._before),
             hooks.register_module_forward_hook(self._after),
             mock.patch.object(cheaper, "LEAST_FP8", 0),  # the real assistant's products are past it
-            mock.patch.object(graphs, "best", functools.partial(self._best, graphs.best)),
+            mock.patch.object(graphs, "best", functools.partial(self._at_real_size, graphs.best)),
+            mock.patch.object(graphs, "maxima", functools.partial(self._at_real_size, graphs.maxima)),
+            mock.patch.object(SlotCache, "move", lambda *given, move=SlotCache.move: self._move(move, *given)),
             mock.patch.object(graphs, "exponentials", functools.partial(self._no_noise, graphs.exponentials)),
             mock.patch("gaudi_spec.engine.engine.warm_up_sampler"),  # its check would miss the noise
         ):
             yield self
         meter.stretch.clear()
 
-    def _best(self, best, scores, count):
+    def _at_real_size(self, function, scores, *arguments):
         """Its shapes are not in proportion to the vocabulary, so it is priced at the real one."""
         with clock:
-            meter.charge(_real_seconds(best, (len(scores), self.size.vocabulary), count))
+            meter.charge(_real_seconds(function, (len(scores), meter.stretch[self._vocabulary]), *arguments))
         with prepaid():
-            return best(scores, count)
+            return function(scores, *arguments)
 
     def _no_noise(self, exponentials, *arguments):
         """It is paid for and left out, since a sampled record has the noise in its shares."""
@@ -198,13 +202,14 @@ class Pricing:
     def _before(self, module, arguments):
         if type(module).__name__.endswith("DecoderLayer"):
             self.size = SIZES[module.self_attn.config.stands_for]
-            meter.stretch[VOCABULARY] = self.size.vocabulary
+            meter.stretch[self._vocabulary] = self.size.vocabulary
+            self._target = self._target if self.size is SIZES[ASSISTANT] else self.size
             self._marked = not meter.state.recipe.seconds  # a `mark_step` came just before the layer
-        if _is_priced(module):
+        if self._is_priced(module):
             meter.state.prepaid = True
 
     def _after(self, module, arguments, output):
-        if not _is_priced(module):
+        if not self._is_priced(module):
             return None
         is_head = hasattr(module, "out_features")
         if is_head and self.size is SIZES[ASSISTANT] and self._script is not None:
@@ -241,6 +246,11 @@ class Pricing:
                 meter.flush()
             meter.charge(layer * size.layers / recipes)
 
+    def _is_priced(self, module):
+        return type(module).__name__.endswith("DecoderLayer") or getattr(module, "out_features", 0) == self._vocabulary
 
-def _is_priced(module):
-    return type(module).__name__.endswith("DecoderLayer") or getattr(module, "out_features", 0) == VOCABULARY
+    def _move(self, move, cache, rows, *slots):
+        """Each further layer reads and writes its keys, and its values."""
+        size = self._target
+        meter.charge(4 * (size.layers - 1) * (prices.node + 4 * len(rows) * size.keys / size.cards / prices.memory))
+        move(cache, rows, *slots)

@@ -43,7 +43,8 @@ def sample(engine, rows, drafts):
     from habana_frameworks import card
 
     before = card.counts.copy()
-    answers = engine.generate(PROMPTS, batch_size=rows, num_assistant_tokens=drafts, **SAMPLING)
+    shape = {"num_assistant_tokens": drafts, "tree_size": 9 if drafts else None}
+    answers = engine.generate(PROMPTS, batch_size=rows, **shape, **SAMPLING)
     spent = card.counts - before
     return [one.token_ids for one in answers], spent["blocking_uploads"] + spent["operations"], spent["read_backs"]
 

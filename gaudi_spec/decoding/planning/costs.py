@@ -13,7 +13,6 @@ _PREFILL_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess sho
 _DOUBTED_AFTER = 8  # rounds
 _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another try
 _FREE_ON_A_CARD = 64  # positions whose arithmetic hides behind reading the weights, until they have been timed
-_LAUNCHED_AHEAD = 0.95  # the cost of a plain step that a device need not wait for, beside one that it must
 _WIDE = 16  # tokens; a prefill of this many shows what each one costs
 _SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model prefills this much slower than a large one
 _FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
@@ -50,8 +49,7 @@ class Costs:
         return self.plain(rows) - (rows - 1) / rows * (self.of_windows([2] * rows) - self.plain(rows))
 
     def of_windows(self, widths: Sequence[int]) -> float:
-        cost = self.step(self._target.size(widths))
-        return _LAUNCHED_AHEAD * cost if self._target.traits.accelerator and max(widths) == 1 else cost
+        return self.step(self._target.size(widths))
 
     def step(self, size: int) -> float:
         """A step of the target over this many positions."""
@@ -111,8 +109,9 @@ class Costs:
         if at == 0:
             return self._curve[sizes[0]] if sizes else 1.0
         low = sizes[at - 1]
-        if size <= _FREE_ON_A_CARD and self._target.traits.accelerator:
-            return self._curve[low]
+        arithmetic = size * _PREFILL_DISCOUNT * self.prefill_position(size)
+        if self._target.traits.accelerator and (size <= _FREE_ON_A_CARD or (arithmetic and at == len(sizes))):
+            return max(self._curve[low], arithmetic)  # the slope so far is the host's
         if at < len(sizes):
             high = sizes[at]
             hopeful = self._curve[low] + (self._curve[high] - self._curve[low]) * ((size - low) / (high - low)) ** 2
@@ -122,7 +121,6 @@ class Costs:
             return proportional
         # It goes on as it began, until it meets the arithmetic that a prompt has shown.
         slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
-        arithmetic = size * _PREFILL_DISCOUNT * self.prefill_position(size)
         return min(max(self._curve[low] + slope * (size - low), arithmetic), proportional)
 
 
@@ -172,15 +170,19 @@ class DrafterCosts:
     def is_due(self, rows: int, backlog: int) -> bool:
         """Whether to time the run that has just been asked for. On a device that means waiting for it."""
         self._runs += 1
-        seldom = self._runs <= _FIRST_TIMED or not self._runs % _TIMED_EVERY or backlog >= _WIDE * rows
+        seldom = self._runs <= _FIRST_TIMED or not self._runs % _TIMED_EVERY or self.prefills(rows, backlog)
         return seldom or not self._on_device
+
+    def prefills(self, rows: int, backlog: int) -> bool:
+        """Whether a run's time is mostly that of its backlog."""
+        return backlog >= _WIDE * rows
 
     def record(self, rows: int, nodes: int, steps: int, backlog: int, seconds: float) -> None:
         # The first step pages the weights in and can take ten times as long, which would leave it idle for good.
         if not self.target.unit or self._runs == 1:
             return
         measured = seconds / self.target.unit
-        if backlog >= _WIDE * rows:
+        if self.prefills(rows, backlog):
             self._prefills.append(max(measured - steps * self.of_steps(rows, nodes)[0], 0) / backlog)
         else:
             tokens = min(backlog * self.prefill() + (nodes - rows) * self.token(), measured / 2)

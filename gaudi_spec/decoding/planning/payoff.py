@@ -6,6 +6,7 @@ the going rate. Maximizing that in every round maximizes tokens a second over th
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from gaudi_spec.decoding.tree import Node, Tree
@@ -80,13 +81,11 @@ class Payoff:
         """`of_branches` on a card, and the number of nodes, which all rows share. Each forecast is a step deeper."""
         drafted, rows = {root.tree for root in gains}, len(self._trees)
         others = [tree.offers() for tree in self._trees if tree not in drafted]
+        rest = cache(lambda count: sum([sum(own[:count]) for own in others]) - self._price([count] * rows))
         best, weight = (-math.inf, 0, 0), sum(gains.values())
         for depth, chances in enumerate(forecasts):
-            worth, count = max(
-                (sum([weight / chances[0] * sum(chances[:count]), *(sum(own[:count]) for own in others)])
-                 - self._price([count] * rows), -count)
-                for count in {min(count, len(chances)) for count in (depth + 1, *_FULL_WINDOWS)}
-            )  # fmt: skip
+            counts = {min(count, len(chances)) for count in (depth + 1, *_FULL_WINDOWS)}
+            worth, count = max([(weight / chances[0] * sum(chances[:n]) + rest(n), -n) for n in counts])
             if (worth := worth - now.worth - self.rate * (first + depth * further)) <= best[0]:
                 break
             best = worth, depth + 1, -count

@@ -95,7 +95,7 @@ class Planner:
         # chunk the arithmetic units are busy already, and drafts would only delay that prompt.
         fixed = any(row.settings.num_assistant_tokens for row in rows)
         paced = not beside and (fixed or self._costs.knows(len(rows)))
-        self.wants_drafts = fixed or not (paced or all(row.fixed_length for row in rows))
+        self.wants_drafts = fixed
         self._rest -= 1
         self._trees = trees = self._plant(rows, paced and self._rest < 0, closed)
         self._rooms = {drafter: _rooms(drafter, trees) for drafter in self._drafters}
@@ -124,24 +124,24 @@ class Planner:
         return [tree.draft(0 if launched else count) for tree, count in zip(trees, cut.counts, strict=True)]
 
     def observe(
-        self, windows: Sequence[Window], drafts: Sequence[Draft], committed: Sequence[Sequence[int]], overlapped: bool
+        self, windows: Sequence[Window], drafts: Sequence[Draft], committed: Sequence[Sequence[int]], uneven: bool
     ) -> None:
-        """Learn from each row's new tokens, and from the time. A step that `overlapped` another has none of its own."""
-        trees, gained = self._trees, 0.0
+        """Learn from the new tokens and the time. An `uneven` round began or ended a run of steps launched ahead."""
+        trees, gained, asked = self._trees, 0.0, [pair for pair in self._rooms.items() if pair[1]]
         for tree, draft, tokens in zip(trees, drafts, committed, strict=False):
             self._chances[tree.row].learn(tree, tokens)
-            for drafter, rooms in self._rooms.items():
+            for drafter, rooms in asked:
                 if tree in rooms:
                     drafter.observe(tree, tokens, draft.logits)
             gained += tree.root.chance * (len(tokens) - 1)
 
         seconds, costs = self._clock() - self._began, self._costs
-        if self._target.compilations == self._compilations and not overlapped:
+        if self._target.compilations == self._compilations and not uneven:
             size = self._target.size([len(window.tokens) for window in windows])
             (costs.record_prefill if self._beside else costs.record_step)(size, seconds - self._model_seconds)
         if trees and costs.unit and not self._beside:
             # A round counts for four steps at most, so that an outlier does not distort the average.
-            steps = 1 if overlapped else min(seconds / costs.unit / costs.plain(len(trees)), 4)
+            steps = 1 if uneven else min(seconds / costs.unit / costs.plain(len(trees)), 4)
             self._speedup.add(1 + gained / len(trees), steps, memory=0.97)
 
     def advice(self) -> str | None:
@@ -176,9 +176,9 @@ class Planner:
 
     def _ask_free_drafters(self, payoff: Payoff, roots_only: bool = False) -> Cut:
         """Let them go on, a level at a time, and find the best use of the trees as they then stand."""
-        for tree in self._trees:
-            chances = self._chances[tree.row]
-            free = [drafter for drafter, rooms in self._rooms.items() if tree in rooms and drafter not in self._models]
+        able = [drafter for drafter, rooms in self._rooms.items() if rooms and drafter not in self._models]
+        for tree in [tree for tree in self._trees if able or tree.changed]:
+            chances, free = self._chances[tree.row], [drafter for drafter in able if tree in self._rooms[drafter]]
             chances.weigh(tree)
             while free and (nodes := opening.for_free_drafter(tree, free[0])):
                 for drafter in free:
@@ -201,7 +201,7 @@ class Planner:
         admission.outcomes[outcome] += 1  # type: ignore[index]
         idle = None if step.nodes else next((tree for tree in rooms if not tree.row.fixed_length), None)
         if idle and admission.probes(idle.row, plain, launched):
-            step = _Step([idle.root])
+            step = _Step([idle.root], size=0)
         self.wants_drafts |= bool(step.nodes)
         if launched:
             return _Step()
@@ -216,11 +216,11 @@ class Planner:
     def _next_step(self, model: ModelDrafter, payoff: Payoff, cut: Cut, taken: int) -> _Step:
         """The rows of a fixed length get their nodes in any case, and the others if that pays."""
         costs, gains, fixed_depth, acceptance = self._models[model], dict[Node, float](), 0, 0.0
-        most = MAX_DRAFTS if costs.measured or model.drafts_blocks else _TRIAL_STEPS
+        most, price = MAX_DRAFTS if costs.measured or model.drafts_blocks else _TRIAL_STEPS, payoff.rate * costs.token()
         for tree, room in self._rooms[model].items():
             chances, fixed = self._chances[tree.row], tree.row.fixed_length
             if taken < (tree.depth if fixed else most) and (not taken or model in tree.root.opened):
-                acceptance, price = chances.acceptance(model), payoff.rate * costs.token()
+                acceptance = chances.acceptance(model)
                 own = opening.for_model(tree, model, room, acceptance * chances.ease(tree.row), cut.floor, price)
                 gains |= own
                 fixed_depth = max(fixed_depth, room) if fixed and own else fixed_depth
@@ -244,17 +244,18 @@ class Planner:
         steps = 1 if model.drafts_blocks else step.depth
         compilations, began = model.runner.compilations, self._clock()
         _grow(model, step.nodes, step.depth, MAX_DRAFTS)
-        timed = costs.is_due(len(trees), backlog)
+        timed, unread = costs.is_due(len(trees), backlog), None
         for tree in trees:
             if tree.unread:
                 chances, size = self._chances[tree.row], None if tree.row.fixed_length else step.size
                 worth = tree.root.chance * chances.ease(tree.row)
-                tree.awaited = [worth * chance for chance in tree.unread.forecast(chances.acceptance(model))[:size]]
-                if timed:
-                    tree.unread.wait()
-        seconds = self._clock() - began
+                unread = tree.unread
+                tree.awaited = [worth * chance for chance in unread.forecast(chances.acceptance(model))[:size]]
+        # The host's own time does not grow with the depth, so it counts with the target's step.
+        on_card = unread.seconds() if unread and timed else 0
+        seconds = on_card if on_card and not costs.prefills(len(trees), backlog) else self._clock() - began
         if not timed:  # the device is still at it
-            seconds = max(seconds, steps * costs.of_steps(len(trees), len(step.nodes))[0] * self._costs.unit)
+            seconds = max(seconds * (not unread), steps * costs.of_steps(len(trees), len(trees))[0] * self._costs.unit)
         elif model.runner.compilations == compilations:
             costs.record(len(trees), len(step.nodes), steps, backlog, seconds)
         self._model_seconds += seconds

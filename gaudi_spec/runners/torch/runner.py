@@ -57,6 +57,7 @@ class TorchRunner(Runner):
         self.on_close: Callable[[], None] | None = None
         self.module, self._assistant = step, assistant
         self._shapes = Shapes(1, 1)
+        self._sizes: dict[tuple[int, int, int], int] = {}
         self._history = History()
         self._warm = False
         self._blank = torch.empty(0)  # a tape for steps that take no drafts from another runner
@@ -107,8 +108,11 @@ class TorchRunner(Runner):
         count, width = len(widths), max(widths)
         if width > NARROW and count > 1:
             return sum(round_up(width, SPARE) for width in widths)
-        shape = self._shapes.fit(count, width, count if self._assistant or width > NARROW else sum(widths), 0)
-        return shape.batch * shape.width
+        key = count, width, count if self._assistant or width > NARROW else sum(widths)
+        if key not in self._sizes:  # the planner asks for dozens in each round
+            shape = self._shapes.fit(*key, 0)
+            self._sizes[key] = shape.batch * shape.width
+        return self._sizes[key]
 
     def _passes(self, windows: Sequence[Window]) -> list[Pass]:
         return [self._pass(part, self._fit(part)) for part in self._shapes.passes(windows)]
@@ -160,7 +164,7 @@ class TorchRunner(Runner):
     def _allocate(self, rows: int, capacity: int) -> None:
         self.release()
         launcher, self._warm = self._launcher, False
-        self._shapes = self._new_shapes(rows, capacity)
+        self._shapes, self._sizes = self._new_shapes(rows, capacity), {}
         shapes = self._shapes.to_warm_up()
         launcher.rows, launcher.sizes = rows, sorted({shape.picks for shape in shapes})
         launcher.forms = sorted({(shape.batch, shape.picks) for shape in shapes if shape.width <= NARROW})
@@ -210,14 +214,14 @@ class TorchRunner(Runner):
             self._launcher.run(self._launcher.step.copy_slots, slots, rows)
 
     def _fit(self, windows: Sequence[Window]) -> Shape:
-        widest, wanted, ends = 0, 0, []
+        widest, wanted, drafts, ends = 0, 0, 0, []
         for window in windows:
             width = len(window.tokens)
             widest, wanted = width if width > widest else widest, wanted + window.wanted
+            drafts = max(drafts, len(window.parents)) if window.parents else drafts
             ends.append(window.start + width)
         shape = self._shapes.tighten(self._shapes.fit(len(windows), widest, wanted, max(ends)), ends)
-        holds = all(len(window.parents) <= shape.tree for window in windows)
-        return shape if holds else shape._replace(tree=self.traits.tree_size)
+        return shape if drafts <= shape.tree else shape._replace(tree=self.traits.tree_size)
 
     def _pass(self, windows: Sequence[Window], shape: Shape) -> Pass:
         return Pass(windows, shape.picks, pack(windows, shape), shape)

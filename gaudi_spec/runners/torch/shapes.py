@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gaudi_spec.runners.base import MAX_DRAFTS, Window, beam_for, power_of_two
+from gaudi_spec.runners.base import MAX_DRAFTS, Window, ahead_for, beam_for, power_of_two
 
 SPARE = 64  # slots after each row's capacity that take the padding; also the gap between prompt widths
 CHUNK = 256
@@ -151,7 +151,7 @@ class CardShapes(FixedShapes):
         """A shape that could hold a tree always takes one, since a graph for each case would double the warm-up."""
         batch, width, picks = form
         if self.drafting:
-            return Shape(*form, span, tree=self.tree_size * (width <= NARROW and picks >= 2 * batch))
+            return Shape(*form, span, tree=self.tree_size * (width <= NARROW and beam_for(batch) > 1))
         return Shape(*form, span, tree=min(width - 1, self.tree_size) * (2 < width <= picks // batch))
 
     def _may_page(self, shape: Shape) -> bool:
@@ -188,9 +188,10 @@ class CardShapes(FixedShapes):
                 widths += TREE_WIDTHS if self.tree_size and batch == 1 else ()
                 forms += [(batch, width, power_of_two(batch * width)) for width in widths]
             else:
-                beam = beam_for(batch) if self.tree_size else 1
-                widths = [BEAM_WIDTH, NARROW] if beam > 1 else widths
-                forms += [(batch, width, power_of_two(batch) * beam) for width in widths]
+                beam, ahead = (beam_for(batch), ahead_for(batch)) if self.tree_size else (1, 0)
+                lines = dict.fromkeys([BEAM_WIDTH, NARROW] if beam > 1 else widths, beam)
+                lines |= {ahead: ahead} if ahead > beam else {}
+                forms += [(batch, width, power_of_two(batch) * each) for width, each in lines.items()]
         least = min(_LEAST_BATCH, self.rows)
         return forms + [(lanes, SPARE, power_of_two(max(lanes, least))) for lanes in self._prefill_lanes]
 

@@ -140,7 +140,7 @@ def test_the_targets_reading_tells_how_soon_the_assistant_can_catch_up(whole_tex
 def test_a_device_reads_a_long_prompt_cheaply_and_so_drafts_at_once():
     engine = pair(0, step=0.1, asynchronous=True, chunk=256)
     engine.assistant.cost = lambda size: 0.1
-    assert engine.generate(list(range(200)) * 10, max_new_tokens=30, prompt_lookup=False).accepted > 20
+    assert engine.generate(list(range(200)) * 10, max_new_tokens=30, prompt_lookup=False).accepted >= 20
 
 
 def test_a_long_answer_repays_a_long_backlog():

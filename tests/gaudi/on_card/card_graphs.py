@@ -23,7 +23,7 @@ def pair(checkpoint):
     engine = load(checkpoint("llama")[0], checkpoint("llama", 0.05)[0])
     before = card.counts["graphs"]
     engine.reserve(3, 256)
-    assert card.counts["graphs"] - before == 87
+    assert card.counts["graphs"] - before == 88  # each takes a second or so of the start
     return engine
 
 
@@ -125,7 +125,7 @@ def test_an_assistant_of_another_family_drafts_and_prompts_can_stay_out_of_graph
     engine = load(folder, checkpoint("gpt2")[0], limit_hpu_graphs=True)
     before = card.counts["graphs"]
     answer = engine.generate(PROMPTS[0], max_new_tokens=10, ignore_eos=True, num_assistant_tokens=2)
-    assert card.counts["graphs"] - before == 55
+    assert card.counts["graphs"] - before == 56
     assert answer.drafted
     assert answer.token_ids == greedy_reference(reference, PROMPTS[0], 10)
 

@@ -1,14 +1,19 @@
 """What a steady round asks of the card, in HPU graphs and with torch.compile."""
 
+import random
+
 import habana_frameworks
 import pytest
+import torch
 from habana_frameworks import card, meter
 from habana_frameworks.clock import clock
 
 import gaudi_spec
 from gaudi_spec.card import graphs
+from gaudi_spec.decoding.draft import Draft
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.gaudi.classes import adapt_transformers
+from gaudi_spec.runners.base import Path, Window
 from tests.gaudi import pricing
 from tests.gaudi.on_card.models import PROMPTS, load, save_family, skip_warm_up
 from tests.support.tiny import greedy_reference
@@ -32,17 +37,16 @@ def test_mixed_rows_that_come_and_go_and_outgrow_a_span_give_the_cpus_text(check
         (130, {"logprobs": 2, "prompt_logprobs": True}),
     ]
 
-    def decode(engine, drafts):
+    def decode(engine, **shape):
         requests = [
-            engine.prompts.request(
-                list(range(at + 1, at + length)), Settings(**common | changes, num_assistant_tokens=drafts)
-            )
+            engine.prompts.request(list(range(at + 1, at + length)), Settings(**common | changes, **shape))
             for at, (length, changes) in enumerate(cases)
         ]
         done = {token.request: token.completion for token in engine.run(requests, batch_size=3)}
         return [done[request].token_ids for request in requests]
 
-    assert decode(load(folder, assistant), drafts) == decode(gaudi_spec.load(folder, device="cpu", runner="torch"), 0)
+    expected = decode(gaudi_spec.load(folder, device="cpu", runner="torch"))
+    assert decode(load(folder, assistant), num_assistant_tokens=drafts, tree_size=9 if drafts else None) == expected
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
@@ -91,22 +95,47 @@ def steady_rounds(engine, settings):
 
 
 @pytest.mark.parametrize("decoding", DECODING)
-@pytest.mark.parametrize("drafts", [0, 2, 15])
-def test_a_round_has_two_uploads_one_read_back_and_two_launches_for_each_draft(models, decoding, drafts):
+@pytest.mark.parametrize(("drafts", "tree_size"), [(0, None), (15, None), (3, 15)])
+def test_a_round_has_one_read_back_and_two_launches_for_each_level(models, decoding, drafts, tree_size):
     engine, on_host, reference = models
-    settings = Settings(200, ignore_eos=True, num_assistant_tokens=drafts, prompt_lookup=False, **DECODING[decoding])
+    shape = {"num_assistant_tokens": drafts, "tree_size": tree_size, "prompt_lookup": False}
+    settings = Settings(200, ignore_eos=True, **shape, **DECODING[decoding])
     answers, spent = steady_rounds(engine, settings)
     # The target's step and its choice. optimum-habana's qwen marks the start, and each layer twice.
     targets = 2 + (7 if "optimum" in engine.target.description else 0)
     outside = 80 if "compile" in engine.target.description else 0  # the target's operations around its layers
     for counts in spent:
-        assert (counts["uploads"], counts["blocking_uploads"], counts["read_backs"]) == (1 + bool(drafts), 0, 1)
-        assert (counts["sorted"], counts["graphs"]) == (0, 0)
+        assert 1 + bool(drafts) <= counts["uploads"] <= 1 + bool(drafts) + bool(tree_size)  # a path may have to move
+        assert (counts["blocking_uploads"], counts["read_backs"], counts["sorted"], counts["graphs"]) == (0, 1, 0, 0)
         assert counts["operations"] <= outside
-        assert 2 + 2 * drafts <= counts["launches"] <= targets + outside + 2 * drafts
+        assert 2 + 2 * drafts <= counts["launches"] <= targets + outside + 2 * drafts + 3 * bool(tree_size)
     for prompt, answer in zip(PROMPTS, answers, strict=False):
         assert answer == on_host.generate(prompt, settings, max_new_tokens=len(answer)).token_ids
         assert not settings.greedy or answer == greedy_reference(reference, prompt, len(answer))
+
+
+@pytest.mark.parametrize("decoding", DECODING)
+def test_a_tree_of_one_row_with_lookups_nodes_gives_the_cpus_text(models, decoding):
+    engine, on_host, _ = models
+    settings = Settings(24, ignore_eos=True, num_assistant_tokens=3, **DECODING[decoding])
+    tree, chain = (
+        one.generate(PROMPTS[0] * 2, settings, tree_size=size) for one, size in ((engine, 31), (on_host, None))
+    )
+    assert tree.token_ids == chain.token_ids and tree.rounds < 16
+
+
+def test_the_widest_tree_and_a_path_through_it_give_transformers_logits(models):
+    runner, reference, draw = models[0].target, models[2], random.Random(0)
+    text, tokens = PROMPTS[0], draw.choices(range(1, 200), k=63)
+    parents = [draw.randrange(-1, at // 3) for at in range(63)]
+    runner.step([Window(1, 0, text[:-1], 0)])
+    logits = runner.step([Window(1, len(text) - 1, text[-1:] + tokens, 64, parents=parents, drafts=63)])
+    path = Draft(list(range(63)), parents=parents).path(62)
+    runner.keep([Path(1, len(text), path)])
+    after = runner.step([Window(1, len(text) + len(path), [5], 1)])
+    runner.last_user = None
+    expected = reference(torch.tensor([[*text, *(tokens[at] for at in path), 5]]), use_cache=False).logits[0, -2:]
+    torch.testing.assert_close(torch.cat([logits[-1:], after]), expected.detach(), atol=2e-4, rtol=2e-4)
 
 
 def test_in_plain_rounds_the_card_has_the_next_step_while_the_host_commits(models, monkeypatch):

@@ -52,6 +52,17 @@ def test_drafts_are_a_cpus_and_stay_on_the_card(pair, kind, no_warm_up):
             assert counts["launches"] <= targets + (2 if kind.startswith(("d", "p")) else 8)
 
 
+@pytest.mark.parametrize("kind", ["eagle3", "pard"])
+def test_a_tree_gives_the_cpus_text_in_fewer_rounds(pair, kind, no_warm_up):
+    """The target's tokens are biased towards a few, so that a random drafter's runners-up are accepted."""
+    names, job = pair(kind), {"max_new_tokens": 24, "ignore_eos": True, "prompt_lookup": False} | SAMPLING
+    job |= {"num_assistant_tokens": 3, "logit_bias": dict.fromkeys((3, 4, 6, 7), 30), "temperature": 3.0}
+    with load(*names) as engine:
+        tree, chain = (engine.generate(PROMPTS[0], tree_size=size, **job) for size in (31, None))
+    assert tree.token_ids == chain.token_ids == on_host(*names).generate(PROMPTS[0], **job).token_ids
+    assert tree.rounds < chain.rounds
+
+
 def test_no_graph_is_made_after_warm_up(pair):
     names = pair("dspark")
     with load(*names) as engine:

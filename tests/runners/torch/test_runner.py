@@ -59,7 +59,7 @@ def test_warm_up_meets_every_shape_that_decoding_needs(kind, rows, assistant):
         assert list(read.values()) == [window.tokens for window in windows]
 
 
-@pytest.mark.parametrize(("rows", "capacity", "counts"), [(1, 256, [8, 6]), (8, 4096, [91, 34]), (32, 8192, [201, 74])])
+@pytest.mark.parametrize(("rows", "capacity", "counts"), [(1, 256, [8, 6]), (8, 4096, [91, 34]), (32, 8192, [201, 78])])
 def test_a_card_warms_up_few_steps_of_its_target_and_its_assistant(rows, capacity, counts):
     assert [len(CardShapes(rows, capacity, assistant, True, 63).to_warm_up()) for assistant in (False, True)] == counts
 

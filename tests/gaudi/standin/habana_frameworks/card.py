@@ -102,6 +102,12 @@ def _is_card(device):
     return isinstance(device, str | torch.device) and torch.device(device).type == "hpu"
 
 
+def is_checked(name, outputs):
+    """Whether `run` looks at the values of such an operation. Its other rules hold for any values, or for none."""
+    narrows = any(part in name for part in _GROWING) and any(one.dtype in _NARROWED for one in outputs)
+    return narrows or name in ("sin", "cos", "log1p", "index_copy", "index_copy_", "scatter", "scatter_")
+
+
 def run(name, function, args, kwargs):
     """One operation on the card's tensors. The CPU's kernels refuse indices out of range by themselves."""
     float8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_in(args))

@@ -28,7 +28,7 @@ class Prices:
     capture: float = 0.3
     tracing: float = 0.62  # with torch.compile, for each layer in a graph
 
-    # Nobody has published these. `ASSUMED` names them.
+    # Nobody has published these. `bench gaudi --assumed` scales them.
     operation: float = 10e-6  # of the host, to hand the bridge an operation outside a graph
     transfer: float = 25e-6  # until a small transfer has arrived
     unhidden: float = 0.2  # of a product's arithmetic or its reading, the share that the longer one does not hide
@@ -36,7 +36,6 @@ class Prices:
     small_graph: float = 1.0  # the warm-up of a graph without a layer, as a share of one with a layer
 
 
-ASSUMED = ("operation", "transfer", "unhidden", "message", "small_graph")
 prices = Prices()
 
 

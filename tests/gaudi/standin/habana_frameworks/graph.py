@@ -1,11 +1,13 @@
 """HPU graphs, which replay their recorded operations without Python, and what `hpu_backend` makes of a traced one."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from habana_frameworks import meter
-from habana_frameworks.card import DeviceError, on_card, place, run, tensors_in
+from habana_frameworks.card import DeviceError, is_checked, on_card, place, run, tensors_in
 from habana_frameworks.clock import clock
 
 _DYNAMIC = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}
@@ -68,7 +70,9 @@ class Recording(TorchDispatchMode):
             if fresh or function._schema.is_mutable:
                 meter.note(name, inputs, tensors_in(result))
         if fresh or function._schema.is_mutable:
-            self.steps.append((name, function, args, kwargs, fresh))
+            with torch._C.DisableTorchFunction():
+                checked = is_checked(name, tensors_in(result))
+            self.steps.append((name, partial(_run, name, function) if checked else function._op, args, kwargs, fresh))
         return result
 
 
@@ -104,8 +108,8 @@ class Graph(Recording):
                 first.copy_(new)
                 if not self.bind and first is not new:
                     meter.note("copy_", [new], [first])
-            for name, function, args, kwargs, fresh in self.steps:
-                for first, new in zip(fresh, tensors_in(run(name, function, args, kwargs)), strict=False):
+            for _, function, args, kwargs, fresh in self.steps:
+                for first, new in zip(fresh, tensors_in(function(*args, **kwargs)), strict=False):
                     first.copy_(new)
             self._write_back(given)
         meter.counts["replays"] += 1
@@ -142,6 +146,10 @@ def graph_key(value):
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return tuple(map(graph_key, value))
     return hash(value)
+
+
+def _run(name, function, *args, **kwargs):
+    return run(name, function, args, kwargs)
 
 
 def _address(tensor):

@@ -17,23 +17,26 @@ from tests.gaudi.pricing import CYCLE, VOCABULARY, Pricing, Size, product
 from tests.support.random_drafters import random_drafter
 
 # As those published for models of 8B: the size, whose vocabulary is that of the output layer, and the number of taps.
-DRAFTERS = {"dflash": (Size(5, 4096, 12288, 1024, 128256), 5), "eagle3": (Size(1, 4096, 14336, 1024, 32000), 3)}
+DRAFTERS = {
+    "dflash": (Size(5, 4096, 12288, 1024, 128256), 5),
+    "eagle3": (Size(1, 4096, 14336, 1024, 32000), 3),
+    "pard": (Size(16, 2048, 8192, 512, 128256), 0),
+}
 
 
 class DrafterPricing(Pricing):
     @contextlib.contextmanager
     def drafting(self, kind, assistant):
         """The folder of a drafter of this kind, in the shape of the tiny `assistant`, that follows the record."""
-        self._drafter, self._taps = DRAFTERS[kind]
+        self._kind, (self._drafter, self._taps) = kind, DRAFTERS[kind]
         config = transformers.AutoConfig.from_pretrained(assistant)
         following = torch.zeros(VOCABULARY, dtype=torch.long)
         following[CYCLE] = torch.tensor(CYCLE[1:] + CYCLE[:1])
         self._logits = self._script.index_select(0, following.to("hpu"))  # by the last token
         self._following = self._logits.argmax(-1)
         with mock.patch.object(TorchDrafter, "step_bytes", self._drafter.bytes_a_card):
-            yield random_drafter(
-                Path(assistant) / kind, kind, config, taps=[0, 1, 1, 1, 1][: self._taps], block_size=16
-            )
+            taps = [0, 1, 1, 1, 1][: max(self._taps, 1)]
+            yield random_drafter(Path(assistant) / kind, kind, config, taps=taps, block_size=16)
 
     def _before(self, module, arguments):
         super()._before(module, arguments)
@@ -54,10 +57,10 @@ class DrafterPricing(Pricing):
 
     def _draft(self, blocks, tokens, slots, _, picks):
         size = self._drafter
-        if blocks:  # the context's keys and values, at half a layer's fixed cost
+        if self._kind == "dflash":  # the context's keys and values, at half a layer's fixed cost
             context = product(2 * size.hidden * size.keys, slots.numel()) + prices.layer / 2
             meter.charge(size.layers * context)
-        else:  # its queries, keys and values have twice the inputs
+        elif self._kind == "eagle3":  # its queries, keys and values have twice the inputs
             meter.charge(product(size.hidden * (size.hidden + 2 * size.keys), slots.numel()))
         if blocks and len(picks) == 1:
             return None
