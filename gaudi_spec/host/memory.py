@@ -63,13 +63,17 @@ def avoid_huge_pages(memory: mmap.mmap) -> None:
         memory.madvise(mmap.MADV_NOHUGEPAGE)
 
 
+def allowed_cores() -> list[list[int]]:
+    """The logical CPUs that the process may run on, by core. Empty on a system that does not tell."""
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        cores.setdefault(_read(_TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list") or cpu, []).append(cpu)
+    return list(cores.values())
+
+
 def physical_cores() -> int:
     """The cores that the process may run on, counting hyper-threads once."""
-    if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
-        cores = len({_read(_TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(allowed_cores()) or psutil.cpu_count(logical=False) or 1
     quotas = [_numbers(group / "cpu.max") for group in _groups("")]
     quotas += [_numbers(g / "cpu.cfs_quota_us") + _numbers(g / "cpu.cfs_period_us") for g in _groups("cpu")]
     return max(1, min([cores, *(math.floor(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)]))

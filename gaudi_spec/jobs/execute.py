@@ -21,7 +21,7 @@ from gaudi_spec.jobs.inputs import JobInputs
 from gaudi_spec.jobs.job import Job
 from gaudi_spec.jobs.journal import RESUME, open_journal
 from gaudi_spec.jobs.outcome import Outcome
-from gaudi_spec.jobs.resume import Recipe, date_in, instruction_set_of, make_recipe
+from gaudi_spec.jobs.resume import Recipe, date_in, kernels_of, make_recipe
 from gaudi_spec.jobs.run import JobRun
 from gaudi_spec.loading.prepare import Prepared, prepare
 from gaudi_spec.mixin.attach import adapt
@@ -38,7 +38,7 @@ def execute(job: Job, rows: PromptSet, device: str, earlier: Recipe | None) -> N
     _check_search(job)
     _check_lines(job, rows)
     with ExitStack() as stack:
-        stack.enter_context(instruction_set_of(earlier))
+        stack.enter_context(kernels_of(earlier))
         prepared = _prepare(job, rows.has_lines)
         encoder = prepared.prompts if job.rules == Rules.CURRENT else replace(prepared.prompts, sampling={})
         began, journal = earlier.began if earlier else datetime.now(), None

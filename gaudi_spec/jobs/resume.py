@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import islice
@@ -101,8 +101,9 @@ class Recipe:
 
 
 @contextmanager
-def instruction_set_of(earlier: Recipe | None) -> Iterator[None]:
-    """Have the native runner take the run's kernels, where this CPU has them and the user has named no others."""
+def kernels_of(earlier: Recipe | None) -> Iterator[None]:
+    """Have the native runner sum as the run did, with its kernels if this CPU has them and the user names no others."""
+    from gaudi_spec.runners.native.bits import unsplit_attention
     from gaudi_spec.runners.native.build import find_compiler
 
     name = earlier and earlier.settings.get("instruction_set")
@@ -110,7 +111,8 @@ def instruction_set_of(earlier: Recipe | None) -> Iterator[None]:
     if chosen:
         os.environ["GAUDI_SPEC_ISA"] = str(name)
     try:
-        yield
+        with unsplit_attention() if earlier and "attention_split" not in earlier.settings else nullcontext():
+            yield
     finally:
         if chosen:
             del os.environ["GAUDI_SPEC_ISA"]
@@ -137,6 +139,8 @@ def make_recipe(job: Job, settings: Mapping[str, Any], target: Checkpoint, began
         paths["peft_model"] = (target.adapter.path,)
     if settings["runner"] == "native" and (options.quantize == "int4" or target.quantized):
         settings = {**settings, "rounding": bits.ROUNDING}
+    if settings["runner"] == "native" and bits.attention_split:
+        settings = {**settings, "attention_split": bits.attention_split}
     if options.chat_template:
         paths["chat_template"] = (user_path(options.chat_template),)
     if options.gaudi.quant_config:
@@ -188,6 +192,9 @@ def _changes(earlier: Recipe, current: Recipe) -> Iterator[str]:
         elif name == "rounding":
             if all(before.get(other) == now[other] for other in ("quantize", "runner")):
                 yield "the release was another, which rounded the weights differently"
+        elif name == "attention_split":
+            if before.get("runner") == now["runner"]:
+                yield "the release was another, which summed attention in another order"
         elif name == "runner":  # which may have been chosen without a flag
             yield f"it ran as with --runner {before[name]}, and would now run on {now[name]}"
         else:

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from gaudi_spec.jobs.job import Job
+from gaudi_spec.runners.native.abi import Kind
 from gaudi_spec.runners.native.build import load_library
+from gaudi_spec.runners.native.runner import NativeRunner
 from tests.support.tiny import CHAT_TEMPLATE
 
 # The first release wrote this folder with these flags, and was killed by SIGKILL with four of eight prompts done.
@@ -109,6 +111,25 @@ def test_a_run_keeps_its_instruction_set(resume, monkeypatch):
     kept = resume(between=lambda: monkeypatch.delenv("GAUDI_SPEC_ISA"))
     assert kept.results["settings"]["instruction_set"] == "portable" and ", portable," in kept.err
     assert "would now run on portable" in resume(between=lambda: monkeypatch.setenv("GAUDI_SPEC_ISA", "portable")).error
+
+
+def test_a_run_keeps_its_order_of_attention(resume, tmp_path, monkeypatch):
+    splits, bind = [], NativeRunner._bind
+
+    def watched(self, plan, *rest):
+        splits.append({op.numbers["split"] for op in plan if op.kind == Kind.ATTEND})
+        return bind(self, plan, *rest)
+
+    def began_with(split):
+        file = max(tmp_path.glob("out*/generations.settings.json"))
+        recipe = json.loads(file.read_text())
+        assert recipe["settings"].pop("attention_split") == 256 and splits[-1] == {256}
+        recipe["settings"] |= split
+        file.write_text(json.dumps(recipe))
+
+    monkeypatch.setattr(NativeRunner, "_bind", watched)
+    assert resume(between=lambda: began_with({})).code == 0 and splits[-1] == {0}
+    assert "summed attention in another order" in resume(between=lambda: began_with({"attention_split": 64})).error
 
 
 def test_a_run_keeps_its_templates_date(resume, monkeypatch):

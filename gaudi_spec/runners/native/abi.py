@@ -12,6 +12,7 @@ MAX_HEAD = 512
 GROUP_BYTES = GROUP + 12
 MAX_TAPS = 64
 MAX_EXPERTS = 4096
+MAX_BLOCKS = 4096
 MAX_CHOSEN = 32
 RECORDS = 32
 ROUTING_BYTES = MAX_TOKENS * MAX_CHOSEN * (8 + 12) + 4
@@ -60,7 +61,7 @@ class Op(ctypes.Structure):
     _fields_ = _fields(
         "source out other weights bias cache",
         "kind wanted_only in_stride out_stride other_stride inputs outputs format activation combine heads kv_heads "
-        "window ring centered span experts chosen renormalize anchored both_ways",
+        "window ring centered span experts chosen renormalize anchored both_ways split followers groups_at",
         longs="expert_bytes",
         floats="scale epsilon cap",
     )

@@ -21,6 +21,7 @@ from gaudi_spec.runners.native.calibration.rounding import calibrate
 from gaudi_spec.runners.native.calibration.widening import Widened
 from gaudi_spec.runners.native.families import describe
 from gaudi_spec.runners.native.packing import Layout, pack
+from gaudi_spec.runners.native.placement import pin_threads, spread_weights
 from gaudi_spec.runners.native.plan import record
 from gaudi_spec.runners.native.prefetch import tune
 from gaudi_spec.runners.native.rescoring import with_rescored_head
@@ -91,6 +92,7 @@ def _build(
     smaller = {"none": "--quantize int8 or ", "int8": "--quantize int4 or ", "int4": ""}[quantize]
     require_memory(layout.nbytes, f"the weights of {name}", f"use {smaller}a smaller model")
 
+    pin_threads(library, threads)
     tune(library, threads, layout.nbytes)
 
     # Unquantized weights are only reordered, which is too quick to be worth a second copy on disk.
@@ -104,4 +106,5 @@ def _build(
             calibrate(model, plan, packed, tensors, library, threads, name, getattr(config, "bos_token_id", None))
         if store:
             store.write(packed)
+    spread_weights(library, packed.data)
     return NativeRunner(model, served, packed, library, quantize, threads)

@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels") / "library.c"
 # No fast-math and no contraction: the source alone decides the order of every sum.
-FLAGS = "-O2 -std=gnu11 -pthread -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-strict-aliasing"
+FLAGS = (
+    "-O2 -std=gnu11 -D_GNU_SOURCE -pthread -fPIC -fvisibility=hidden "
+    "-ffp-contract=off -fno-math-errno -fno-strict-aliasing"
+)
 
 
 class InstructionSet(NamedTuple):

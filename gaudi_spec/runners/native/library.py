@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,13 @@ class Guide(NamedTuple):
     order: torch.Tensor | None = None  # int32 [inputs]: for each span of inputs, its own from 0 on
     shares: torch.Tensor | None = None  # float32: for each span, [its inputs, its inputs]
     span: int = 0
+
+
+class Tally(NamedTuple):
+    """Of the jobs that threads have shared since the last one was taken."""
+
+    joins: int
+    fewest_pieces: int
 
 
 def packing(matrix: torch.Tensor, format: Format, packed: np.ndarray, guide: Guide | None = None) -> Packing:
@@ -96,6 +103,25 @@ class Library:
     def unguard(self) -> bool:
         """Whether that happened. The whole mapping then holds zeros, for good."""
         return bool(self._c.unguard())
+
+    def pin(self, cores: Sequence[Sequence[int]]) -> None:
+        """Keep a worker on each of these cores but the caller's. A core is its logical CPUs. Linux only."""
+        core_of = np.full(max(map(max, cores)) + 1, -1, np.int32)
+        for core, cpus in enumerate(cores):
+            core_of[list(cpus)] = core
+        with pool_lock:
+            self._c.pin(core_of.ctypes, len(core_of), len(cores))
+
+    def move_to_nodes(self, pages: np.ndarray, nodes: np.ndarray) -> bool:
+        """Move each page, by its int64 address, to its int32 NUMA node. Returns whether that is allowed. Linux only."""
+        status = np.empty_like(nodes)
+        return bool(self._c.move_to_nodes(pages.ctypes, nodes.ctypes, status.ctypes, len(pages)))
+
+    def take_tally(self) -> Tally:
+        counts = (ctypes.c_int64 * 2)()
+        with pool_lock:
+            self._c.take_tally(counts)
+        return Tally(*counts)
 
     def set_prefetch(self, weights: int, past: int) -> None:
         with pool_lock:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from gaudi_spec.runners.native import bits
 from gaudi_spec.runners.native.abi import Activation, Combine, Kind
 from gaudi_spec.runners.native.architecture import Attention, Convolution, DeltaNet, Indexer, Mamba2, Mixer
 from gaudi_spec.runners.native.caches import ConvolutionInputs, DeltaState, Features, KeysAndValues
@@ -47,6 +48,7 @@ def _attend(plan: Recorder, mixer: Attention, layer: int, x: Buffer) -> Buffer:
         plan.cache_written(layer)
     mixed = Buffer("mixed", width)
     shape |= {"heads": mixer.heads, "window": window, "scale": mixer.scale, "cap": mixer.cap}
+    shape["split"] = bits.attention_split
     sinks = plan.vector(at + mixer.sinks, mixer.heads) if mixer.sinks else None
     plan.emit(Kind.ATTEND, queries, mixed, bias=sinks, **shape, **select())
 

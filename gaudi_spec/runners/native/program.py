@@ -8,13 +8,15 @@ import numpy as np
 
 from gaudi_spec.runners.base import Path, Window
 from gaudi_spec.runners.checkpoints import LIVE
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Op, Pass
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Kind, Op, Pass
 from gaudi_spec.runners.native.arena import address, allocate
+from gaudi_spec.runners.native.followers import count_followers
 from gaudi_spec.runners.native.library import Library
 from gaudi_spec.runners.native.ngram_table import NgramTable
 from gaudi_spec.runners.native.recorder import Buffer, Operation
 from gaudi_spec.runners.native.rope import Rope
 from gaudi_spec.runners.native.rows import Rows
+from gaudi_spec.runners.native.team import Team
 from gaudi_spec.runners.native.tensors import Weight
 
 _UNWANTED = -1
@@ -41,13 +43,16 @@ class Program:
         }
         ropes = {operation.weights for operation in plan if isinstance(operation.weights, Rope)}
         tables = {rope: rope.table(capacity).numpy() for rope in ropes}
-        groups = allocate(MAX_TOKENS * max(buffer.lines * buffer.stride for buffer in buffers) // GROUP * GROUP_BYTES)
+        most_groups = MAX_TOKENS * max(buffer.lines * buffer.stride for buffer in buffers) // GROUP
+        groups = allocate(2 * most_groups * GROUP_BYTES)  # a product reads one half while its follower writes the other
         routing = allocate(ROUTING_BYTES)
         # The ops point to all this.
         self._memory = [groups, routing, *vectors.values(), *tables.values(), *(data for data, _ in caches.values())]
         self._long_angles = capacity if any(rope.switch for rope in ropes) else 0
         self._tokens = np.zeros((MAX_TOKENS, TOKEN_FIELDS), np.int32)
         self._pass = Pass(address(self._tokens), address(groups), address(routing), threads=threads, grain=grain)
+        matrices = (operation.weights for operation in plan if operation.kind == Kind.MATMUL)
+        self._team = Team(threads, sum(matrix.nbytes for matrix in matrices if isinstance(matrix, Weight)))
         self._ngrams = [
             (one.weights, caches[one.cache][0][LIVE].view(np.float32), one.source.buffer, one.out.buffer)
             for one in plan
@@ -57,8 +62,11 @@ class Program:
         places: dict[Weight | Rope | NgramTable | None, int] = {rope: address(table) for rope, table in tables.items()}
         places.update(weights.items())
         self._ops = (Op * len(plan))()
-        for index, (operation, three) in enumerate(zip(plan, views, strict=True)):
+        half = 0
+        for index, (operation, three, followers) in enumerate(zip(plan, views, count_followers(plan), strict=True)):
+            half ^= operation.kind == Kind.QUANTIZE
             fields = {"weights": places.get(operation.weights), "bias": places.get(operation.bias)}
+            fields |= {"followers": followers, "groups_at": half * most_groups}
             for view, pointer, side in zip(three, ("source", "out", "other"), ("in", "out", "other"), strict=True):
                 if view:
                     fields[pointer] = address(vectors[view.buffer]) + 4 * view.offset
@@ -86,7 +94,12 @@ class Program:
         """One pass. The wanted tokens come first."""
         self._load(tokens)
         self._pass.count, self._pass.wanted, self._pass.block = len(tokens), wanted, block
-        library.replay(self._ops, self._pass)
+
+        def step(threads: int) -> None:
+            self._pass.threads = threads
+            library.replay(self._ops, self._pass)
+
+        self._team.run(len(tokens), wanted, step)
 
     def keep(self, library: Library, paths: Sequence[Path]) -> None:
         for row, start, drafts in paths:

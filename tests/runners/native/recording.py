@@ -22,7 +22,17 @@ from gaudi_spec.runners.native.library import Guide, packing
 from gaudi_spec.runners.native.packing import Layout
 from gaudi_spec.runners.native.program import Program
 from gaudi_spec.runners.native.self_test import multiply
-from tests.runners.native.rig import DTYPES, LEVELS, build, hard_cases, lossless_inputs, random_levels, start, text
+from tests.runners.native.rig import (
+    DTYPES,
+    LEVELS,
+    build,
+    hard_cases,
+    lossless_inputs,
+    random_levels,
+    read,
+    start,
+    text,
+)
 from tests.support.drafters import gemma4, muse, rewrite
 
 _DFLASH2 = {"architectures": ["DFlash2DraftModel"], "conv_group_size": 4, "selector_rank": 4}
@@ -107,8 +117,19 @@ def record_calls():
             runner.step([Window(1, 125, [5, 6, last_id], 1, long)])
             if sliding:  # around the ring
                 runner.step([Window(1, 128, text(9), 2, parents=[-1, -1], drafts=2)])
+    _record_many_threads(recorder)
     _record_drafters(recorder)
     return recorder.calls
+
+
+def _record_many_threads(recorder):
+    """Operations with followers, and attention whose parts are shared."""
+    recorder.label, recorder.tolerance = "64 threads", 0.05
+    runner = start(build("qwen3", head_dim=64, max_position_embeddings=1024), "int8", threads=64, capacity=600)
+    read(runner, text(510))
+    runner._library, recorder.arrays = recorder, [*map(_span, [runner._packed.data, *runner._program._memory])]
+    runner.step([Window(0, 510, text(5), 5, parents=[-1, -1, 1], drafts=3)])
+    runner.step([Window(0, 512, text(20), 1)])
 
 
 def _record_drafters(recorder):

@@ -1,10 +1,11 @@
 """Each precision's logits, to the last bit.
 
 `--resume` finishes another release's run, and at int8 a last bit soon changes the text. So never edit a digest.
-To change the bits, give them a new key, which `--resume` records: a higher `ROUNDING`, or another order of sums.
+To change the bits, give them a new key, which `--resume` records: a higher `ROUNDING`, or another `attention_split`.
 """
 
 import hashlib
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,10 +26,17 @@ FIRST_256 = {
     "avx2": "beaf4b71 509ea5d6 45e0f0d1 0077fb49 e91410a1",
     "portable": "2702f326 a63a4cca 6e06001d 463bf52e b7ae9f48",
 }
-LATER = {
-    "avx512": "6f00d024 81f0fb85 e23ecbfd d9062d3e 7f281e47",
-    "avx2": "55f117a2 a768ac4d c083a538 3556bc87 ee479618",
-    "portable": "ba4e5d28 ef7fec5c f8a7bcca 9dfc0d73 919a0aa3",
+LATER = {  # by `attention_split`
+    0: {
+        "avx512": "6f00d024 81f0fb85 e23ecbfd d9062d3e 7f281e47",
+        "avx2": "55f117a2 a768ac4d c083a538 3556bc87 ee479618",
+        "portable": "ba4e5d28 ef7fec5c f8a7bcca 9dfc0d73 919a0aa3",
+    },
+    256: {
+        "avx512": "8b6ffe45 f99d3290 fbdc1579 c632ce20 b055225a",
+        "avx2": "3f043085 98811ce6 b35be5b0 14fb8b69 251a3a25",
+        "portable": "f410fae9 b3ca8f52 aa6ca1d2 acf204ee 24540e67",
+    },
 }
 FOUR_BIT_CHECKPOINTS = {
     "avx512": "40874c34 0194bc22 6d7efccb 376dd5d0",
@@ -77,10 +85,12 @@ def pinned(digests, library):
     return digests[library.instructions.removesuffix("-vnni")].split()
 
 
-def test_logits_keep_their_bits(library):
-    logits = [logits_at(precision, 600) for precision in PRECISIONS]
+@pytest.mark.parametrize("order", [nullcontext, bits.unsplit_attention])
+def test_logits_keep_their_bits(library, order):
+    with order():
+        logits, later = [logits_at(precision, 600) for precision in PRECISIONS], LATER[bits.attention_split]
     assert [digest(lines[:256]) for lines in logits] == pinned(FIRST_256, library)
-    assert [digest(lines[256:]) for lines in logits] == pinned(LATER, library)
+    assert [digest(lines[256:]) for lines in logits] == pinned(later, library)
 
 
 def test_products_of_four_bit_checkpoints_keep_their_bits(library):

@@ -28,6 +28,8 @@ def rounded(matrix, guide=None):
     library = load_library()
 
     class Guided:
+        matrix_bytes = library.matrix_bytes
+
         def pack(self, *arguments, threads):
             return library.pack(*arguments, threads, guide)
 

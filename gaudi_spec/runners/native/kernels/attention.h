@@ -1,102 +1,59 @@
-/* Attention over the KV cache. The input is a token's query heads. What is stored is the other input: its key heads,
-   then its value heads. A bias is a sink for each head: a score that takes its share of the softmax, and has no value.
+/* Attention over the KV cache. The input is a token's query heads. A bias is a sink for each head: a score that takes
+   its share of the softmax, and has no value.
 
-   With a `span`, the other input of ATTEND says which groups of so many slots a token sees (select.h).
+   With a `span`, the other input says which groups of so many slots a token sees (select.h).
 
-   A layer's cache is [rows][kv_heads][pages]. A page holds keys as panels of slots, [PAGE / PANEL][channels][PANEL],
-   then values as panels of channels, [channels / PANEL][PAGE][PANEL]. So both products are the matrix kernel's, and
-   a head's past is one stream. Softmax is updated page by page, and a slot that a query cannot see adds an exact
-   zero: the result does not depend on which queries share a tile. So a sliding layer's pages can be a ring.
+   Softmax is updated page by page, and a slot that a query cannot see adds an exact zero: the result does not depend
+   on which queries share a tile. So a sliding layer's pages can be a ring.
+
+   The slots are cut into parts at multiples of `split`. Each part is summed from nothing, and the parts are merged in
+   order. One thread may do them all, or each may be an item of work, and the bits are the same.
 
    A tree's drafts share tiles too. A query's scores are brought from its ancestors' cells to their slots for the
    softmax, and the weights go back to the cells. Those are in the slots' order, so every sum is that of a chain. */
 #pragma once
 
-#include <float.h>
-
+#include "followers.h"
+#include "kv_cache.h"
 #include "panel.h"
 #include "pool.h"
 
-INLINE size_t panel_bytes(Format format, int inputs) { return inputs * PANEL * float_bytes(format); }
-INLINE int padded_head(const Op *op) { return round_up(op->inputs, PANEL); }
-INLINE size_t key_bytes(const Op *op) { return PAGE * padded_head(op) * float_bytes(op->format); }
+enum { STEP = SPAN * PANEL, TILES_FOR_A_THREAD = 4 /* with fewer, their parts are shared */ };
 
-INLINE char *find_page(const Op *op, int row, int kv_head, int cell) {
-    size_t head = (size_t)row * op->kv_heads + kv_head;
-    return (char *)op->cache + (head * op->ring + cell / PAGE % op->ring) * 2 * key_bytes(op);
-}
-
-/* Where in its page a cell has this channel. */
-INLINE size_t key_offset(const Op *op, Format format, int cell, int channel) {
-    return ((cell % PAGE / PANEL * padded_head(op) + channel) * PANEL + cell % PANEL) * float_bytes(format);
-}
-
-INLINE size_t value_offset(const Op *op, Format format, int cell, int channel) {
-    return key_bytes(op) + ((channel / PANEL * PAGE + cell % PAGE) * PANEL + channel % PANEL) * float_bytes(format);
-}
-
-/* The cache holds only finite numbers, so that a zero weight always cancels one. */
-INLINE void store_finite(Format format, void *to, vf x) {
-    format == F32 ? store(to, clamp(x, -FLT_MAX, FLT_MAX)) : store_f16(to, clamp(x, -F16_MAX, F16_MAX));
-}
-
-INLINE void store_head(Format format, const Call *call, int t, int head) {
-    const Op *op = call->op;
-    Token token = call->pass->tokens[t];
-    int cell = own_cell(token);
-    size_t size = float_bytes(format);
-    const float *key = op->other + (size_t)t * op->other_stride + head * op->inputs;
-    const float *value = key + op->kv_heads * op->inputs;
-    char *page = find_page(op, token.row, head, cell), *keys = page + key_offset(op, format, cell, 0);
-    for (int at = 0; at < op->inputs; at += LANES) {
-        char lanes[sizeof(vf)];
-        int left = op->inputs - at;
-        store_finite(format, lanes, load_some(key + at, left));
-        for (int i = 0; i < min(LANES, left); i++) memcpy(keys + (at + i) * PANEL * size, lanes + i * size, size);
-        store_finite(format, page + value_offset(op, format, cell, at), load_some(value + at, left));
-    }
-}
-
-static void store_heads(const void *context, int begin, int end) {
-    const Call *call = context;
-    for (int head = begin; head < end; head++)
-        for (int t = 0; t < call->count; t++)
-            call->op->format == F32 ? store_head(F32, call, t, head) : store_head(F16, call, t, head);
-}
-
-INLINE void move_heads(Format format, const Op *op, int row, int from, int to) {
-    size_t size = float_bytes(format);
-    for (int head = 0; head < op->kv_heads; head++) {
-        const char *source = find_page(op, row, head, from), *key = source + key_offset(op, format, from, 0);
-        char *page = find_page(op, row, head, to), *place = page + key_offset(op, format, to, 0);
-        for (int at = 0; at < op->inputs; at++) memcpy(place + at * PANEL * size, key + at * PANEL * size, size);
-        for (int at = 0; at < op->inputs; at += PANEL)
-            memcpy(page + value_offset(op, format, to, at), source + value_offset(op, format, from, at), PANEL * size);
-    }
-}
-
-static void move_keys_and_values(const Op *op, int row, int from, int to) {
-    op->format == F32 ? move_heads(F32, op, row, from, to) : move_heads(F16, op, row, from, to);
-}
-
-static void store_in_cache(const Call *call) {
-    share_call(store_heads, call, call->pass, call->op->kv_heads, (int64_t)256 * call->op->inputs * call->count);
-}
+/* For tiles whose parts are shared: each part's result, and how many of a tile's parts are there. */
+static struct {
+    _Alignas(LINE) float results[8 << 20];
+    atomic_int finished[TILES_FOR_A_THREAD * MAX_THREADS];
+} parts;
 
 /* A tile of queries is some tokens of a row with consecutive cells, times some of the heads that share a key head. */
 typedef struct {
     Call call;
     int starts[MAX_TOKENS + 1]; /* of the runs of tokens */
-    int runs, head_tiles;
+    int items[MAX_TOKENS + 1];  /* of one key head, before each run: an item is a tile, or one part of it */
+    int runs, head_tiles, in_parts;
+    int most_queries; /* in a tile */
 } Tiling;
 
 typedef struct {
-    int first, last;  /* the slots that it sees */
-    float top, total; /* its highest score so far, and the sum of the weights relative to that */
-    float *out;
+    int first, last; /* the slots that it sees */
+    int t, channel;  /* where its output goes */
+    float sink;
     Token token;
     const float *selection; /* or NULL */
 } Query;
+
+/* Of a query, over some slots. A tile's result is TILE of these in a line of their own, then each query's values. */
+typedef struct {
+    float top, total; /* the highest score, and the sum of the weights relative to that */
+} Softmax;
+
+enum { VALUES_AT = LINE / sizeof(float) };
+_Static_assert(TILE * sizeof(Softmax) <= LINE, "a result's values follow its softmaxes");
+
+INLINE int value_width(const Op *op) { return round_up(op->inputs, STEP); }
+INLINE size_t result_size(const Op *op, int queries) { return VALUES_AT + queries * value_width(op); }
+INLINE int part_of(const Op *op, int slot) { return op->split ? slot / op->split : 0; }
 
 INLINE int first_visible(const Op *op, Token token) {
     return op->window ? max((op->anchored ? token.kept : token.slot) - op->window + 1, 0) : 0;
@@ -107,25 +64,32 @@ INLINE int last_visible(const Call *call, Token token) {
 }
 
 /* Turns a page's scores into weights, and returns the factor by which the earlier pages' weights shrink. */
-INLINE float weigh(Query *query, float cap, float *scores, int start, int begin, int end) {
-    vf tops = splat(query->top), totals = {0};
-    int sees_all = query->first <= start && start + PAGE - 1 <= query->last;
+INLINE float weigh_as(int sees_all, const Query *query, Softmax *softmax, float cap, float *scores, int start,
+                      int begin, int end) {
+    vf tops = splat(softmax->top), totals = {0};
     for (int at = begin; at < end; at += LANES) {
         vi slots = lane_numbers() + (start + at);
         vf x = cap ? softcap(load(scores + at), cap) : load(scores + at);
         if (!sees_all) x = choose((slots >= query->first) & (slots <= query->last), x, splat(-__builtin_inff()));
-        store(scores + at, x);
+        if (cap || !sees_all) store(scores + at, x);
         tops = at_least(x, tops);
     }
-    float top = max_lanes(tops), shrink = top == query->top ? 1 : exponential(splat(query->top - top))[0];
-    for (int at = begin; at < end; at += LANES) {
+    float top = max_lanes(tops), shrink = top == softmax->top ? 1 : exponential(splat(softmax->top - top))[0];
+    _Pragma("GCC unroll 4") for (int at = begin; at < end; at += LANES) {
         vf weights = exponential(load(scores + at) - top);
         store(scores + at, weights);
         totals += weights;
     }
-    query->top = top;
-    query->total = query->total * shrink + sum_lanes(totals);
+    softmax->top = top;
+    softmax->total = softmax->total * shrink + sum_lanes(totals);
     return shrink;
+}
+
+/* Nearly every page of a long text is seen whole, and gets loops without branches. */
+INLINE float weigh(const Query *query, Softmax *softmax, float cap, float *scores, int start, int begin, int end) {
+    int sees_all = query->first <= start && start + PAGE - 1 <= query->last;
+    if (sees_all && !cap) return weigh_as(1, query, softmax, 0, scores, start, 0, PAGE);
+    return weigh_as(sees_all, query, softmax, cap, scores, start, begin, end);
 }
 
 /* Up to SPAN of a page's `panels` that lie `apart`. A missing one is made up by a copy of the last. */
@@ -151,15 +115,22 @@ INLINE void hide_unselected(const Op *op, const Query *query, float *scores, int
         for (; slot < min((group + 1) * op->span, stop); slot++) scores[slot - start] += query->selection[group];
 }
 
-static void attend_tile(const Op *op, int row, int kv_head, Query *queries, int count, const float *x) {
-    enum { STEP = SPAN * PANEL };
-    int first = INT32_MAX, last = 0, size = padded_head(op), width = round_up(size, STEP);
-    for (int q = 0; q < count; q++) first = min(first, queries[q].first), last = max(last, queries[q].last);
+/* The tile's queries `x`, over those of the slots from `first` to `last` that are in the part. */
+static void attend_part(const Op *op, int kv_head, const Query *queries, int count, const float *x, int first, int last,
+                        int part, float *result) {
+    int row = queries->token.row, size = padded_head(op), width = value_width(op);
+    if (op->split) first = max(first, part * op->split), last = min(last, (part + 1) * op->split - 1);
     size_t key_panel = panel_bytes(op->format, size), value_panel = panel_bytes(op->format, PAGE);
-    _Alignas(LINE) float mixed[TILE * MAX_HEAD], scores[TILE][2 * PAGE]; /* a page's cells may reach into the next */
+    _Alignas(LINE) float scores[TILE][2 * PAGE]; /* a page's cells may reach into the next */
     Product by_keys = {.inputs = size, .x = x, .stride = size, .sums_stride = 2 * PAGE, .ahead = ahead.past};
     Product by_values = {.stride = 2 * PAGE, .sums_stride = width, .ahead = ahead.past};
+    Softmax *softmaxes = (Softmax *)result;
+    float *mixed = result + VALUES_AT;
     memset(mixed, 0, count * width * sizeof(float));
+    for (int q = 0; q < count; q++) {
+        int has_sink = op->bias && part == part_of(op, queries[q].first);
+        softmaxes[q] = has_sink ? (Softmax){queries[q].sink, 1} : (Softmax){-FLT_MAX, 0};
+    }
 
     for (int start = first / PAGE * PAGE; start <= last; start += PAGE) {
         int begin = max(first - start, 0) / STEP * STEP, end = min(round_up(last - start + 1, SLICE), PAGE);
@@ -171,7 +142,7 @@ static void attend_tile(const Op *op, int row, int kv_head, Query *queries, int 
         const char *pages[2] = {find_page(op, row, kv_head, start)};
         if (reach > PAGE) pages[1] = find_page(op, row, kv_head, start + PAGE);
         for (int q = 0; q < count; q++) {
-            memset(scores[q], 0, PAGE * sizeof(float));
+            UNROLLED (int at = 0; at < PAGE; at += LANES) store(scores[q] + at, splat(0));
             if (reach > PAGE) memset(scores[q] + PAGE, 0, PAGE * sizeof(float));
         }
         for (int at = begin; at < reach; at += STEP) {
@@ -182,7 +153,7 @@ static void attend_tile(const Op *op, int row, int kv_head, Query *queries, int 
             float *own = scores[q], *sums = mixed + q * width;
             for (int i = 0; i < depths[q]; i++) own[slots[q][i]] = own[cells[q][i]];
             if (queries[q].selection) hide_unselected(op, &queries[q], own, start, begin, end);
-            float shrink = weigh(&queries[q], op->cap, own, start, begin, end);
+            float shrink = weigh(&queries[q], &softmaxes[q], op->cap, own, start, begin, end);
             for (int at = end; at < reach; at++) own[at] = 0;
             for (int i = depths[q] - 1; i >= 0; i--) {
                 float weight = own[slots[q][i]];
@@ -200,45 +171,121 @@ static void attend_tile(const Op *op, int row, int kv_head, Query *queries, int 
             }
         }
     }
+}
+
+/* Adds a part's result to that of the parts before it, for the queries that see any of it. */
+static void merge_part(const Op *op, const Query *queries, int count, int part, const float *result, float *merged) {
+    int width = value_width(op);
     for (int q = 0; q < count; q++) {
-        float share = 1 / queries[q].total;
-        for (int at = 0; at < op->inputs; at += LANES)
-            store_some(queries[q].out + at, load(mixed + q * width + at) * share, op->inputs - at);
+        Softmax next = ((const Softmax *)result)[q], *softmax = (Softmax *)merged + q;
+        const float *from = result + VALUES_AT + q * width;
+        float *to = merged + VALUES_AT + q * width;
+        if (part == part_of(op, queries[q].first)) {
+            *softmax = next;
+            memcpy(to, from, width * sizeof(float));
+        } else if (part > part_of(op, queries[q].first) && part <= part_of(op, queries[q].last)) {
+            float top = larger(softmax->top, next.top);
+            vf earlier = exponential(splat(softmax->top - top)), later = exponential(splat(next.top - top));
+            *softmax = (Softmax){top, softmax->total * earlier[0] + next.total * later[0]};
+            for (int at = 0; at < width; at += LANES)
+                store(to + at, fused(load(from + at), later, load(to + at) * earlier));
+        }
     }
 }
 
-static void attend_tiles(const void *context, int begin, int end) {
-    const Tiling *tiling = context;
-    const Op *op = tiling->call.op;
-    const Token *tokens = tiling->call.pass->tokens;
-    int sharing = op->heads / op->kv_heads, size = padded_head(op);
-    for (int item = begin; item < end; item++) {
-        int tile = item % tiling->head_tiles, run = item / tiling->head_tiles % tiling->runs;
-        int kv_head = item / tiling->head_tiles / tiling->runs, count = 0;
-        Query queries[TILE];
-        float x[TILE * MAX_HEAD];
-        for (int t = tiling->starts[run]; t < tiling->starts[run + 1]; t++) {
-            for (int head = tile_start(tile, sharing); head < tile_start(tile + 1, sharing); head++, count++) {
-                int offset = (kv_head * sharing + head) * op->inputs, last = last_visible(&tiling->call, tokens[t]);
-                const float *in = op->in + (size_t)t * op->in_stride + offset;
-                for (int at = 0; at < size; at += LANES)
-                    store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
-                float *out = op->out + (size_t)t * op->out_stride + offset;
-                float sink = op->bias ? op->bias[kv_head * sharing + head] : -FLT_MAX;
-                const float *selection = op->span ? op->other + (size_t)t * op->other_stride : NULL;
-                int first = first_visible(op, tokens[t]);
-                queries[count] = (Query){first, last, sink, op->bias != NULL, out, tokens[t], selection};
-            }
-        }
-        attend_tile(op, tokens[tiling->starts[run]].row, kv_head, queries, count, x);
+static void write_attended(const Call *call, const Query *queries, int count, const float *merged) {
+    const Op *op = call->op;
+    for (int q = 0; q < count; q++) {
+        float share = 1 / ((const Softmax *)merged)[q].total;
+        const float *values = merged + VALUES_AT + q * value_width(op);
+        float *out = op->out + (size_t)queries[q].t * op->out_stride + queries[q].channel;
+        for (int at = 0; at < op->inputs; at += LANES) store_some(out + at, load(values + at) * share, op->inputs - at);
+        if (call->followers) follow_token(call, queries[q].t, queries[q].channel, op->inputs);
     }
+}
+
+/* Fills in a tile's queries, and their scaled channels `x`. Returns how many they are. */
+static int gather_queries(const Tiling *tiling, int kv_head, int run, int head_tile, Query *queries, float *x) {
+    const Op *op = tiling->call.op;
+    int sharing = op->heads / op->kv_heads, size = padded_head(op), count = 0;
+    for (int t = tiling->starts[run]; t < tiling->starts[run + 1]; t++) {
+        Token token = tiling->call.pass->tokens[t];
+        const float *selection = op->span ? op->other + (size_t)t * op->other_stride : NULL;
+        int first = first_visible(op, token), last = last_visible(&tiling->call, token);
+        for (int own = tile_start(head_tile, sharing); own < tile_start(head_tile + 1, sharing); own++, count++) {
+            int head = kv_head * sharing + own;
+            const float *in = op->in + (size_t)t * op->in_stride + head * op->inputs;
+            for (int at = 0; at < size; at += LANES)
+                store(x + count * size + at, load_some(in + at, max(op->inputs - at, 0)) * op->scale);
+            float sink = op->bias ? op->bias[head] : 0;
+            queries[count] = (Query){first, last, t, head * op->inputs, sink, token, selection};
+        }
+    }
+    return count;
+}
+
+/* The slots that any token of a run sees. Returns the number of parts that they are in. */
+static int find_sight(const Tiling *tiling, int run, int *first, int *last) {
+    const Call *call = &tiling->call;
+    *first = INT32_MAX, *last = 0;
+    for (int t = tiling->starts[run]; t < tiling->starts[run + 1]; t++) {
+        *first = min(*first, first_visible(call->op, call->pass->tokens[t]));
+        *last = max(*last, last_visible(call, call->pass->tokens[t]));
+    }
+    return max(part_of(call->op, *last) - part_of(call->op, *first) + 1, 1);
+}
+
+static void attend_item(const Tiling *tiling, int item) {
+    const Op *op = tiling->call.op;
+    int kv_head = item / tiling->items[tiling->runs], within = item % tiling->items[tiling->runs], run = 0, first, last;
+    while (within >= tiling->items[run + 1]) run++;
+    within -= tiling->items[run];
+    int seen = find_sight(tiling, run, &first, &last), items = tiling->in_parts ? seen : 1, head_tile = within / items;
+
+    Query queries[TILE];
+    _Alignas(LINE) float x[TILE * MAX_HEAD], own[VALUES_AT + TILE * MAX_HEAD], merged[VALUES_AT + TILE * MAX_HEAD];
+    int count = gather_queries(tiling, kv_head, run, head_tile, queries, x), first_part = part_of(op, first);
+    if (seen == 1) {
+        attend_part(op, kv_head, queries, count, x, first, last, first_part, merged);
+    } else if (!tiling->in_parts) {
+        for (int part = first_part; part < first_part + seen; part++) {
+            attend_part(op, kv_head, queries, count, x, first, last, part, own);
+            merge_part(op, queries, count, part, own, merged);
+        }
+    } else { /* whoever finishes the last part merges them all */
+        size_t size = result_size(op, tiling->most_queries);
+        float *results = parts.results + (item - within % items) * size;
+        attend_part(op, kv_head, queries, count, x, first, last, first_part + within % items,
+                    parts.results + item * size);
+        atomic_int *finished = &parts.finished[(kv_head * tiling->runs + run) * tiling->head_tiles + head_tile];
+        if (++*finished < seen) return;
+        RELEASE(*finished, 0);
+        for (int i = 0; i < seen; i++) merge_part(op, queries, count, first_part + i, results + i * size, merged);
+    }
+    write_attended(&tiling->call, queries, count, merged);
+}
+
+static void attend_items(const void *context, int begin, int end) {
+    for (int item = begin; item < end; item++) attend_item(context, item);
+}
+
+/* Returns how many there are, over all the key heads. */
+static int number_items(Tiling *tiling, int in_parts) {
+    tiling->in_parts = in_parts;
+    for (int run = 0, first, last; run < tiling->runs; run++) {
+        int each = in_parts ? find_sight(tiling, run, &first, &last) : 1;
+        tiling->items[run + 1] = tiling->items[run] + tiling->head_tiles * each;
+    }
+    return tiling->call.op->kv_heads * tiling->items[tiling->runs];
 }
 
 static void attend(const Call *call) {
     const Op *op = call->op;
     const Token *tokens = call->pass->tokens;
     int sharing = op->heads / op->kv_heads, longest = max(TILE / sharing, 1);
+    int threads = min(call->pass->threads, MAX_THREADS);
     Tiling tiling = {.call = *call, .head_tiles = divide_up(sharing, TILE)};
+    tiling.most_queries = min(TILE, sharing * call->count);
     int64_t cost = 0;
     for (int t = 0; t < call->count; t++) {
         int follows = t && tokens[t].row == tokens[t - 1].row && own_cell(tokens[t]) == own_cell(tokens[t - 1]) + 1;
@@ -246,6 +293,11 @@ static void attend(const Call *call) {
         cost += (int64_t)8 * op->heads * op->inputs * (tokens[t].slot - first_visible(op, tokens[t]) + PANEL);
     }
     tiling.starts[tiling.runs] = call->count;
-    int items = op->kv_heads * tiling.runs * tiling.head_tiles;
-    share_call(attend_tiles, &tiling, call->pass, items, cost / items);
+    int items = number_items(&tiling, 0);
+    if (threads > 1 && items < TILES_FOR_A_THREAD * threads) {
+        items = number_items(&tiling, 1);
+        if (items * result_size(op, tiling.most_queries) * sizeof(float) > sizeof parts.results)
+            items = number_items(&tiling, 0);
+    }
+    share_call(attend_items, &tiling, call->pass, items, cost / items);
 }

@@ -105,7 +105,8 @@ static void work_on_batches(const void *context, int begin, int end) {
         if (op.weights) op.weights = (const char *)op.weights + batch.expert * op.expert_bytes;
         if (op.bias) op.bias += (size_t)batch.expert * op.outputs;
         int before = index * batched->items;
-        batched->work(&(Call){&op, &pass, batch.count}, max(begin - before, 0), min(end - before, batched->items));
+        Call own = call_of(&op, &pass, batch.count);
+        batched->work(&own, max(begin - before, 0), min(end - before, batched->items));
     }
 }
 

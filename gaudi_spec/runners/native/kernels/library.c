@@ -8,6 +8,7 @@
 #include "matmul.h"
 #include "pack.h"
 #include "peak.h"
+#include "placement.h"
 #include "quantize.h"
 #include "rescore.h"
 #include "scan.h"
@@ -30,18 +31,20 @@ static void keep_branch(const Op *op, Token token) {
 /* Runs ops[next:count] for about `budget` seconds at most, so that Python can see to signals. Returns the next op. */
 EXPORT int replay(const Op *ops, int next, int count, const Pass *pass, double budget) {
     double deadline = seconds() + budget;
+    make_way();
     while (next < count) {
         const Op *op = &ops[next++];
         if (pass->keeping) {
             for (int t = 0; op->cache && t < pass->count; t++) keep_branch(op, pass->tokens[t]);
             continue;
         }
-        Call call = {op, pass, op->wanted_only ? pass->wanted : pass->count};
+        Call call = {op, pass, op->wanted_only ? pass->wanted : pass->count, 0};
+        if (op->followers <= count - next) next += call.followers = op->followers;
         if (!call.count) continue;
         switch ((Kind)op->kind) {
         case EMBED:
         case POSITION: each_token(embed_tokens, &call); break;
-        case NORM: each_token(normalize_tokens, &call); break;
+        case NORM: normalize_all(&call); break;
         case ROPE: each_token(rotate_tokens, &call); break;
         case QUANTIZE: quantize(&call); break;
         case MATMUL: matmul(&call); break;

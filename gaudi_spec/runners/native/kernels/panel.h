@@ -75,11 +75,13 @@ INLINE void float_tile(Format format, int count, Product product) {
         UNROLLED (int c = 0; c < WIDE; c++) store(product.sums + t * product.sums_stride + c * LANES, totals[t][c]);
 }
 
-/* A group of a quantized product's weights. With HOLDS_GROUP it is unpacked into registers, once for all tiles. */
+/* A group of a quantized product's weights. With HOLDS_GROUP it is unpacked into registers, once for all tiles.
+   Without, four-bit levels that several tiles need are unpacked into memory. */
 typedef struct {
     Panel panels[SPAN]; /* from this group on */
     vu levels[QUADS][WIDE];
     vf factors[WIDE], shifts[WIDE];
+    const vu *unpacked; /* [QUADS][WIDE] */
 } Weights;
 
 INLINE const char *find_quad(Format format, const Weights *weights, int p, int quad) {
@@ -100,16 +102,18 @@ INLINE void load_factors(Format format, Weights *weights, int c) {
 }
 
 /* The float sums stay in memory, which leaves the registers to the integer ones. A `distance` is to prefetch. */
-INLINE void quantized_tile(Format format, int count, Weights *weights, const Group *x, float *sums,
+INLINE void quantized_tile(Format format, int unpacks, int count, Weights *weights, const Group *x, float *sums,
                            const size_t *distance) {
+    const vu *unpacked = weights->unpacked;
+    if (unpacks) FORGET(unpacked);
     vu dots[QUANTIZED_TILE][WIDE];
     UNROLLED (int t = 0; t < count; t++)
         UNROLLED (int c = 0; c < WIDE; c++) dots[t][c] = splat_bits(x[t].offset);
     UNROLLED (int quad = 0; quad < QUADS; quad++) {
         UNROLLED (int p = 0; p < SPAN; p++)
             if (distance && (format == INT8 || quad % 2 == 0)) prefetch(find_quad(format, weights, p, quad), *distance);
-        UNROLLED (int c = 0; c < WIDE; c++)
-            if (!HOLDS_GROUP) weights->levels[quad][c] = load_levels(format, weights, quad, c);
+        UNROLLED (int c = 0; c < !HOLDS_GROUP * WIDE; c++)
+            weights->levels[quad][c] = unpacks ? unpacked[quad * WIDE + c] : load_levels(format, weights, quad, c);
         UNROLLED (int t = 0; t < count; t++) {
             uint32_t values;
             memcpy(&values, x[t].values + 4 * quad, sizeof values);
@@ -119,17 +123,20 @@ INLINE void quantized_tile(Format format, int count, Weights *weights, const Gro
     FORGET(sums);
     UNROLLED (int c = 0; c < !HOLDS_GROUP * WIDE; c++) load_factors(format, weights, c);
     UNROLLED (int t = 0; t < count; t++) {
+        vf scale = splat(x[t].scale);
         UNROLLED (int c = 0; c < WIDE; c++) {
             float *to = sums + (t * WIDE + c) * LANES;
-            vf sum = fused(dot_total(dots[t][c], weights->factors[c]), splat(x[t].scale), load(to));
+            vf sum = fused(dot_total(dots[t][c], weights->factors[c]), scale, load(to));
             store(to, format == INT4_SHIFTED ? fused(weights->shifts[c], splat(x[t].total), sum) : sum);
         }
     }
 }
 
 /* One pass over the weights: each group meets `tiles` whole tiles of tokens, and then the `rest`. */
-INLINE void quantized_tiles(Format format, int tiles, int rest, Product product) {
+INLINE void quantized_tiles(Format format, int unpacks, int tiles, int rest, Product product) {
+    vu unpacked[QUADS * WIDE];
     Weights weights;
+    weights.unpacked = unpacked;
     UNROLLED (int p = 0; p < SPAN; p++) weights.panels[p] = product.panels[p];
     const Group *x = product.x, *end = x + product.inputs / GROUP * (tiles * QUANTIZED_TILE + rest);
     for (; x < end; x += rest) {
@@ -138,10 +145,12 @@ INLINE void quantized_tiles(Format format, int tiles, int rest, Product product)
                 weights.levels[quad][c] = load_levels(format, &weights, quad, c);
             load_factors(format, &weights, c);
         }
+        UNROLLED (int quad = 0; quad < unpacks * QUADS; quad++)
+            UNROLLED (int c = 0; c < WIDE; c++) unpacked[quad * WIDE + c] = load_levels(format, &weights, quad, c);
         float *sums = product.sums;
         for (int tile = 0; tile < tiles; tile++, x += QUANTIZED_TILE, sums += QUANTIZED_TILE * WIDE * LANES)
-            quantized_tile(format, QUANTIZED_TILE, &weights, x, sums, NULL);
-        quantized_tile(format, rest, &weights, x, sums, &product.ahead);
+            quantized_tile(format, unpacks, QUANTIZED_TILE, &weights, x, sums, NULL);
+        quantized_tile(format, unpacks, rest, &weights, x, sums, &product.ahead);
         UNROLLED (int p = 0; p < SPAN; p++) {
             weights.panels[p].slices += slice_bytes(format);
             prefetch(weights.panels[p].factors += PANEL, 4 * LINE);
@@ -152,7 +161,10 @@ INLINE void quantized_tiles(Format format, int tiles, int rest, Product product)
 
 INLINE void tiles_of(Format format, int tiles, int rest, const Product *product) {
     if (rest > (is_quantized(format) ? QUANTIZED_TILE : TILE)) __builtin_unreachable();
-    is_quantized(format) ? quantized_tiles(format, tiles, rest, *product) : float_tile(format, rest, *product);
+    if (!is_quantized(format)) float_tile(format, rest, *product);
+    else if (HOLDS_GROUP || format == INT8) quantized_tiles(format, 0, tiles, rest, *product);
+    else if (tiles) quantized_tiles(format, 1, tiles, rest, *product);
+    else quantized_tiles(format, 0, 0, rest, *product);
 }
 
 /* Each format and tile size gets a loop of its own, with its sums in registers. */

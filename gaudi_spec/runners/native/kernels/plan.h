@@ -12,6 +12,7 @@ enum {
     MAX_HEAD = 512,  /* channels in a head */
     MAX_TAPS = 64,   /* of a convolution */
     MAX_EXPERTS = 4096,
+    MAX_BLOCKS = 4096, /* of outputs, in a product that has followers */
     MAX_CHOSEN = 32, /* experts for one token */
     RECORDS = 32,    /* of the latest tokens, kept beside a DeltaNet's state: more than there can be drafts */
 };
@@ -82,12 +83,15 @@ typedef struct {
     int32_t renormalize;     /* the chosen experts' weights sum to one */
     int32_t anchored;        /* the window counts back from the token's `kept`, and not from its slot */
     int32_t both_ways;       /* a token sees the whole block that starts at its `kept`, and nothing after that */
+    int32_t split;           /* attention is summed in parts of so many slots, which are whole pages; 0 for one part */
+    int32_t followers;       /* how many of the next operations are done in the same job; see followers.h */
+    int32_t groups_at;       /* where among the pass's groups its quantized input is */
     float scale, epsilon, cap;
 } Op;
 
 typedef struct {
     const Token *tokens; /* those whose logits are wanted come first */
-    Group *groups;       /* the output of the last QUANTIZE */
+    Group *groups;       /* quantized inputs */
     Routing *routing;
     const int32_t *panels; /* the only ones that a product computes, or NULL for all */
     int32_t listed;        /* how many those are */
@@ -103,6 +107,7 @@ typedef struct {
     const Op *op;
     const Pass *pass;
     int count;
+    int followers; /* the operation's, unless the list ends before them */
 } Call;
 
 #define INLINE static inline __attribute__((always_inline))
@@ -115,6 +120,9 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
+
+INLINE Call call_of(const Op *op, const Pass *pass, int count) { return (Call){op, pass, count, 0}; }
+INLINE Group *groups_of(const Call *call) { return call->pass->groups + call->op->groups_at; }
 
 /* Where one of the slots up to the token's own is stored. */
 INLINE int cell_of(Token token, int slot) {

@@ -43,17 +43,21 @@ INLINE void quantize_group(Format format, const float *from, Group *group) {
     group->offset = dot_offset((int)sums[0], (int)sums[2], zero_point(format));
 }
 
-/* The result is [groups][tokens]. An input's buffer is padded with zeros to whole groups. */
+/* Groups `begin` to `end` of one token. The result is [groups][tokens]. Buffers are padded with zeros to groups. */
+static void quantize_token(const Call *call, int t, int begin, int end) {
+    size_t count = call->count;
+    Format format = call->op->format;
+    const float *from = call->op->in + (size_t)t * call->op->in_stride;
+    Group *to = groups_of(call) + t;
+    for (int group = begin; group < end; group++) {
+        if (has_byte_levels(format)) quantize_group(INT8, from + group * GROUP, to + group * count);
+        else quantize_group(INT4, from + group * GROUP, to + group * count);
+    }
+}
+
 static void quantize_groups(const void *context, int begin, int end) {
     const Call *call = context;
-    const Op *op = call->op;
-    Group *to = call->pass->groups + begin * call->count;
-    for (int group = begin; group < end; group++) {
-        for (int t = 0; t < call->count; t++, to++) {
-            const float *from = op->in + (size_t)t * op->in_stride + group * GROUP;
-            has_byte_levels(op->format) ? quantize_group(INT8, from, to) : quantize_group(INT4, from, to);
-        }
-    }
+    for (int t = 0; t < call->count; t++) quantize_token(call, t, begin, end);
 }
 
 static void quantize(const Call *call) {

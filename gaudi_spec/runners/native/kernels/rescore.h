@@ -32,22 +32,26 @@ static int best_panels(const float *scores, int outputs, int32_t *panels) {
 }
 
 /* Tokens are rescored one by one, so that none's logits depend on the others. */
-static void score_twice(const Call *call) {
-    Op exact = *call->op, rough = exact;
-    rough.weights = rough.bias;
-    rough.format = INT4;
-    rough.bias = exact.bias = NULL;
-    Call all = {&rough, call->pass, call->count};
-    quantize(&all);
-    matmul(&all);
-
-    int32_t panels[RESCORED];
-    Pass pass = *call->pass;
-    pass.panels = panels;
-    Call one = {&exact, &pass, 1};
-    for (int t = 0; t < call->count; t++, exact.in += exact.in_stride, exact.out += exact.out_stride) {
-        pass.listed = best_panels(exact.out, exact.outputs, panels);
+static void rescore_tokens(const void *context, int begin, int end) {
+    const Call *call = context;
+    for (size_t t = begin; t < (size_t)end; t++) {
+        int32_t panels[RESCORED];
+        Op exact = *call->op;
+        Pass pass = *call->pass;
+        exact.in += t * exact.in_stride, exact.out += t * exact.out_stride, exact.bias = NULL;
+        pass.groups += t * divide_up(exact.inputs, GROUP), pass.threads = 1;
+        pass.panels = panels, pass.listed = best_panels(exact.out, exact.outputs, panels);
+        Call one = call_of(&exact, &pass, 1);
         quantize(&one);
         matmul(&one);
     }
+}
+
+static void score_twice(const Call *call) {
+    Op rough = *call->op;
+    rough.weights = rough.bias, rough.bias = NULL, rough.format = INT4;
+    Call all = call_of(&rough, call->pass, call->count);
+    quantize(&all);
+    matmul(&all);
+    share_call(rescore_tokens, call, call->pass, call->count, 8 * rough.outputs + RESCORED * PANEL * rough.inputs);
 }
