@@ -160,7 +160,8 @@ def test_the_planner_is_told_of_every_graph_that_is_made_in_an_answer(models):
 
 
 @pytest.mark.gaudi_env
-def test_the_simulated_clock_gives_optimum_habana_its_published_speed(tmp_path):
+def test_the_simulated_clock_gives_optimum_habana_its_published_speed(tmp_path, monkeypatch):
+    monkeypatch.delattr(clock, "thread_time")  # the host's time counts here
     adapt_transformers()
     with pricing.Pricing().applied():
         assert pricing.upstream_speed(tmp_path, "Mistral-7B", 1, 7, 100) == pytest.approx(135, rel=0.05)

@@ -13,6 +13,14 @@ import pytest
 from tests.gaudi.rig import UPSTREAM
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _host_takes_no_time():
+    """On the simulated clock, which then repeats exactly and costs less."""
+    from habana_frameworks.clock import clock
+
+    clock.thread_time = float
+
+
 @pytest.fixture
 def upstream_torch(monkeypatch):
     """For one test, the image with upstream's torch: no lazy mode, and so no HPU graphs."""

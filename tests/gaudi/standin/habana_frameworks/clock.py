@@ -45,6 +45,8 @@ class Clock:
     `with clock:` surrounds the stand-in's own work, which is left out.
     """
 
+    thread_time = time.thread_time  # a system call before and after each operation, so most tests stop it
+
     def __init__(self):
         self.python = 0.0  # measured
         self.waited = 0.0  # simulated: in the bridge, or waiting for the card
@@ -54,13 +56,13 @@ class Clock:
 
     def __enter__(self):
         if not self._depth:
-            self.python += max(time.thread_time() - self._resumed, 0)  # another thread has another count
+            self.python += max(self.thread_time() - self._resumed, 0)  # another thread has another count
         self._depth += 1
 
     def __exit__(self, *_):
         self._depth -= 1
         if not self._depth:
-            self._resumed = time.thread_time()
+            self._resumed = self.thread_time()
 
     def now(self):
         with self:
