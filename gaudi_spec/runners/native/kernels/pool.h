@@ -105,7 +105,7 @@ INLINE int range_start(Job job, int thread) {
 static void report(Job job, int owner, int finished) {
     int first = owner / CLUSTER * CLUSTER, whole = range_start(job, first + CLUSTER) - range_start(job, first);
     atomic_int *counter = &pool.clusters[owner / CLUSTER].finished;
-    if ((*counter += finished) == whole && first) {
+    if (atomic_fetch_add(counter, finished) + finished == whole && first) {
         RELEASE(*counter, 0);
         pool.clusters[0].finished += whole;
     }
