@@ -71,11 +71,11 @@ class Node:
 
 
 class Tree:
-    def __init__(self, row: Row, depth: int, size: int, worth: float = 1.0) -> None:
+    def __init__(self, row: Row, depth: int, size: int) -> None:
         """It may be `depth` deep. At most `size` nodes can be verified, or one branch if that is 0."""
         self.row, self.depth, self.size = row, depth, size
         self.root = Node(self, None, ())
-        self.root.chance = worth
+        self.root.chance = 1.0
         self.floor = 0.0  # as it is expected to be
         self.nodes: list[Node] = []  # parents first
         self.changed: set[Node] = set()  # their children have new evidence, and need new odds

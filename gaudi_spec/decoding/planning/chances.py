@@ -9,7 +9,8 @@ from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.tree import Node, Tree
 
 _GRADES = 10  # of confidence; narrower towards 0, where most nodes are
-_LEAST, _MOST = 1e-3, 0.995  # odds
+_CERTAIN = 0.97  # a grade of its own begins here, since a long branch multiplies every small doubt
+_LEAST, _MOST = 1e-3, 0.999  # odds
 _USUAL_ACCEPTANCE = 0.7
 _BAD_LUCK = 0.7  # a row that gets this share of the hits promised is taken for one like the others
 
@@ -62,11 +63,15 @@ class Chances:
         # The target's own token ends the answer as well as a draft of it does.
         useless = () if row.fixed_length or row.settings.ignore_eos else row.settings.eos_token_ids or ()
         for parent in tree.changed:
-            odds = self._odds_below(parent)
-            scale = ease / max(sum(odds), 1)
-            for (token, child), own in zip(parent.children.items(), odds, strict=True):
-                barred = token in useless or (constraint and constraint.allowed(child.path) < len(child.path))
-                child.odds = 0 if barred and child.drawn_from is None else min(max(own * scale, _LEAST), _MOST)
+            possible = []
+            for token, child in parent.children.items():
+                barred = not child.odds and (
+                    token in useless or (constraint and constraint.allowed(child.path) < len(child.path))
+                )
+                if not barred or child.drawn_from is not None:
+                    possible.append(child)
+            for child, odds in zip(possible, self._odds_of(possible, _models(parent)), strict=True):
+                child.odds = min(max(odds * ease, _LEAST), _MOST)
         tree.changed.clear()
         tree.rank()
 
@@ -80,14 +85,13 @@ class Chances:
         for token in committed:
             if not (node and node.children):
                 break
-            right, children = node.children.get(token), node.children.values()
-            self._by_row.setdefault(tree.row, Count()).add(bool(right), min(sum(self._odds_below(node)), 1), 0.97)
+            right, children, models = node.children.get(token), list(node.children.values()), _models(node)
+            self._by_row.setdefault(tree.row, Count()).add(bool(right), sum(self._odds_of(children, models)), 0.97)
             for drafter in node.opened:
                 if own := node.proposed_by(drafter):
                     self._by_drafter[drafter].add(right in own, sum(own.values()), 0.95)
                     self._trust[drafter] = min(self._by_drafter[drafter].share(1, 1.5), 1)
                     self._first_choices[drafter].add(max(own, key=own.__getitem__) is right, 1, 0.98)
-            models = _models(node)
             for child in children:
                 self._by_evidence[_kind(child.evidence, models)].add(child is right, 1, 0.995)
                 # What the free drafters alone would have said decides whether a model is asked at all.
@@ -95,9 +99,14 @@ class Chances:
                     self._by_evidence[_kind(free, ())].add(child is right, 1, 0.995)
             node = right
 
-    def _odds_below(self, parent: Node) -> list[float]:
-        models = _models(parent)
-        return [self._odds(child.evidence, models) for child in parent.children.values()]
+    def _odds_of(self, siblings: Sequence[Node], models: tuple[Drafter, ...]) -> list[float]:
+        """Only one can be right. Where together they promise more than that, a sure one gives way the least."""
+        odds = [self._odds(node.evidence, models) for node in siblings]
+        if sum(odds) <= 1:
+            return odds
+        ratios = [own / (1 + _LEAST - own) for own in odds]
+        total = sum(ratios)
+        return [ratio / total for ratio in ratios]
 
     def _odds(self, evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> float:
         """Until evidence of its kind has been counted, one drafter's word counts in full, and the others' a little.
@@ -116,9 +125,9 @@ class Chances:
 
 
 def _models(node: Node) -> tuple[Drafter, ...]:
-    return tuple([drafter for drafter in node.opened if hasattr(drafter, "runner")])
+    return tuple([drafter for drafter in node.opened if isinstance(drafter, ModelDrafter)])
 
 
 def _kind(evidence: Mapping[Drafter, float], models: tuple[Drafter, ...]) -> Hashable:
-    grades = [(drafter, int(_GRADES * confidence**0.7)) for drafter, confidence in evidence.items()]
+    grades = [(one, int(_GRADES * sure**0.7) + (sure > _CERTAIN)) for one, sure in evidence.items()]
     return frozenset([*grades, *models])

@@ -145,7 +145,7 @@ class DrafterCosts:
     def measured(self) -> bool:
         return bool(self._steps)
 
-    def of_steps(self, rows: int, nodes: int) -> tuple[float, float]:
+    def of_steps(self, rows: int, nodes: float) -> tuple[float, float]:
         """Of opening these nodes, and of each further level below them."""
         cost = self._step(rows) + (nodes - rows) * self.token()
         return cost, 0 if self._model.drafts_blocks else cost

@@ -1,6 +1,6 @@
 """Which nodes of one tree to open next, that is, to ask a drafter for their children."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
 from gaudi_spec.decoding.tree import Node, Tree
@@ -35,7 +35,7 @@ def for_model(
 
     # Where a free drafter is sure of what follows, there is little to add. Such a node is read if one below it is.
     gains = {
-        node: node.chance * acceptance * (1 - max([child.odds for child in node.children.values()], default=0) ** 2)
+        node: node.chance * acceptance * (1 - max([child.odds for child in node.children.values()], default=0) ** 6)
         for node in _unopened(tree, model, tree.best if model.tree_size else tree.chain(), room)
     }
     slots = MAX_DRAFTS + 1
@@ -50,9 +50,14 @@ def for_model(
         if len(unread) > 1 and (tree.row.uses_rejection or not model.reads_paths):
             continue
         added = {one: gains.get(one, 0) for one in unread if one not in chosen}
-        if len(chosen) + len(added) <= slots and gains[node] - floor > price * (len(added) - (not chosen)):
+        if len(chosen) + len(added) <= slots and gains[node] - floor > price * (at_risk(added) - (not chosen)):
             chosen |= added
     return chosen
+
+
+def at_risk(nodes: Iterable[Node]) -> float:
+    """How many of them a model is expected to read in vain. One that is committed would have to be read anyway."""
+    return sum([1 - node.chance / node.tree.root.chance for node in nodes])
 
 
 def always_drafted(tree: Tree) -> bool:

@@ -15,7 +15,8 @@ from gaudi_spec.runners.base import MAX_DRAFTS
 HOPELESS = 0.01  # a node with less of a chance is not considered
 _MOST_CUTS = 32
 _FULL_WINDOWS = (1, 3, 7, 15, 31, 63)  # drafts. A card pads a window to a power of two
-_SPREAD = 2.0  # tokens; a row that is this far ahead is e times less likely to end last
+# A row that is ahead by this share of the longest rest is e times less likely to end last. Any answer may end early.
+_SPREAD = 0.25
 
 
 class Cut(NamedTuple):
@@ -130,7 +131,7 @@ def weigh_by_lag(remaining: Sequence[int], can_draft: Sequence[bool], alone: flo
     # Nothing can end the batch before a row that gets no drafts.
     floor = max((left for left, drafts in zip(remaining, can_draft, strict=True) if not drafts), default=0)
     most = max(remaining)
-    odds = [math.exp((left - most) / _SPREAD) for left in remaining]
+    odds = [math.exp((left - most) / max(_SPREAD * most, 1)) for left in remaining]
     total = sum(odds)
     return [
         max(rows * (position + fixed * odd / total * (left > floor)) / together, HOPELESS)

@@ -28,6 +28,7 @@ from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
 log = logging.getLogger(__name__)
 
 _BATCH_MARGIN = 0.25  # by how much the drafts of a wide batch must promise to beat plain decoding
+_GUESSABLE = 0.5  # a row of less `ease` is expected to go at the speed of plain decoding
 _TRIAL_STEPS = 3  # the most that a model takes in a round, until one has been timed
 _PATIENCE, _LONGEST_REST = 4, 7  # rounds
 _PLANNING_SHARE = 0.005  # of the time, that planning may take while it finds nothing
@@ -168,7 +169,8 @@ class Planner:
             chain = row.uses_rejection or (row.fixed_length and not size)
             trees.append(Tree(row, max(depth, 0), 0 if chain else min(slots, traits.tree_size)))
         if closed and len(rows) > 1:
-            lag = [row.remaining for row in rows], [tree.depth > 0 for tree in trees]
+            gains = [tree.depth > 0 and self._chances[tree.row].ease(tree.row) > _GUESSABLE for tree in trees]
+            lag = [row.remaining for row in rows], gains
             worths = weigh_by_lag(*lag, self._costs.alone(len(rows)), self._costs.plain(len(rows)))
         for tree, worth in zip(trees, worths, strict=True):
             tree.root.chance, tree.floor = worth, 0 if tree.row.fixed_length else 0.8 * self._floor
@@ -226,7 +228,8 @@ class Planner:
                 fixed_depth = max(fixed_depth, room) if fixed and own else fixed_depth
         gain, depth, size = 0.0, 0, None
         if paced := {node: own for node, own in gains.items() if not node.row.fixed_length}:
-            first, further = costs.of_steps(len({node.tree for node in gains}), len(gains))
+            rows = len({node.tree for node in gains})
+            first, further = costs.of_steps(rows, max(opening.at_risk(gains), rows))
             first, trees = 0 if fixed_depth else first, [node.tree for node in paced]
             if model.on_card:
                 depths = range(1, 1 + min(most, max([self._rooms[model][tree] for tree in trees])))

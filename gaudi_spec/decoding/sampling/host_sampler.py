@@ -100,9 +100,11 @@ def guess(
             kept, odds = distribution(scores[ids], row.settings)
             ids = ids[kept]
         race = odds / _noise(ids, row.draft_key(len(path))) if len(ids) > 1 else odds
+    if len(ids) == 1:
+        return [(ids.item(), 1.0)], drawn_from
     race = race / race.sum()
-    (best,) = (race >= min(_LEAST_GUESS, race.max())).nonzero()
-    best = best[np.argsort(-race[best], kind="stable")[: _GUESSES if drawn_from is None else 1]]
+    (best,) = (race >= min(_LEAST_GUESS, race[race.argmax()])).nonzero()
+    best = best[(-race[best]).argsort(kind="stable")[: _GUESSES if drawn_from is None else 1]]
     return list(zip(ids[best].tolist(), race[best].tolist(), strict=True)), drawn_from
 
 
@@ -186,10 +188,10 @@ def penalize(logits: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> np.nda
 
 def shape(scores: np.ndarray, row: Row, drafts: Sequence[int] = ()) -> None:
     """Apply the row's biases and its constraint, in place."""
-    bias = {token: value for token, value in row.penalties.bias(drafts).items() if token < len(scores)}
-    scores[list(bias)] += np.array(list(bias.values()), np.float32)
+    if bias := {token: value for token, value in row.penalties.bias(drafts).items() if token < len(scores)}:
+        scores[list(bias)] += np.array(list(bias.values()), np.float32)
     if (mask := row.penalties.mask(drafts)) is not None:
-        np.putmask(scores, np.unpackbits(~mask, count=len(scores), bitorder="little").view(bool), -np.inf)
+        np.copyto(scores, -np.inf, where=np.unpackbits(~mask, count=len(scores), bitorder="little").view(bool))
 
 
 def with_logprobs(token: int, logits: np.ndarray, count: int) -> Choice:

@@ -3,6 +3,7 @@
 import pytest
 
 from gaudi_spec.decoding.drafter import Drafter, ModelDrafter
+from gaudi_spec.decoding.planning import opening
 from gaudi_spec.decoding.planning.chances import Chances
 from gaudi_spec.decoding.planning.costs import Costs, DrafterCosts
 from gaudi_spec.decoding.planning.payoff import Payoff, weigh_by_lag
@@ -25,7 +26,8 @@ FREE, OTHER, MODEL = Free(), Free(), Model()
 
 def tree_of(odds, size=31, worth=1.0, **settings):
     """`odds` has those of each node, by its path as a string of digits."""
-    tree = Tree(row_of([1], **settings), 15, size, worth)
+    tree = Tree(row_of([1], **settings), 15, size)
+    tree.root.chance = worth
     nodes = {"": tree.root}
     for path, own in odds.items():
         nodes[path] = nodes[path[:-1]].add(int(path[-1]), FREE, own)
@@ -116,10 +118,38 @@ def test_no_position_is_spent_on_the_end_of_the_text():
     assert odds_of(Chances(), row_of([1], eos_token_ids=[7]), (FREE, 0.9)) == 0
 
 
+def odds_among(row, confidences):
+    tree = Tree(row, 15, 31)
+    nodes = [tree.root.add(token, FREE, confidence) for token, confidence in confidences.items()]
+    Chances().weigh(tree)
+    return [node.odds for node in nodes]
+
+
+def test_a_token_that_cannot_come_takes_no_odds_from_its_siblings():
+    assert odds_among(row_of([1], eos_token_ids=[7]), {7: 0.9, 2: 0.8}) == [0, pytest.approx(0.8)]
+
+
+def test_a_sure_guess_gives_little_way_to_a_doubtful_rival():
+    sure, doubtful = odds_among(row_of([1]), {1: 0.98, 2: 0.4})
+    assert sure > 0.97 and sure + doubtful == pytest.approx(1)
+
+
+def test_a_model_reads_on_through_sure_guesses_at_a_price_that_doubtful_ones_do_not_repay():
+    model = Model()
+    model.tree_size, model.reads_paths = 31, True
+
+    def deepest(odds):
+        tree = tree_of({"1" * depth: odds for depth in range(1, 7)}, max_new_tokens=30)
+        return max(len(node.path) for node in opening.for_model(tree, model, 15, 0.8, floor=0.1, price=0.4))
+
+    assert deepest(0.99) == 6 and deepest(0.7) < 6
+
+
 def test_the_fixed_cost_of_a_step_goes_to_the_rows_that_lag():
     costs = {"alone": 1.0, "together": 1.6}  # a position costs 0.2
     assert weigh_by_lag([50] * 4, [True] * 4, **costs) == pytest.approx([1] * 4)
-    assert weigh_by_lag([50, 10, 10, 10], [True] * 4, **costs) == pytest.approx([2.5, 0.5, 0.5, 0.5])
+    assert weigh_by_lag([50, 2, 2, 2], [True] * 4, **costs) == pytest.approx([2.5, 0.5, 0.5, 0.5], abs=0.15)
+    assert weigh_by_lag([100, 95, 95, 95], [True] * 4, **costs) == pytest.approx([1] * 4, abs=0.1)  # too early to tell
     assert weigh_by_lag([50] * 4, [False, True, True, True], **costs) == pytest.approx([0.5] * 4)
 
 
