@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Build the source archive and, from it, the wheel. Install that with no extras, and use it outside the checkout.
 set -euo pipefail
+unset PYTHONPATH # or the checkout could stand in for the wheel
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
