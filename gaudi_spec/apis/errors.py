@@ -49,10 +49,10 @@ class ContextError(ApiError):
             f"so with an answer it exceeds the context window. {self._advice}"
         )
         super().__init__(400, message, code=CONTEXT_FULL, param=param)
-        self._tokens, self._most = tokens, min(context, tokens - 1)  # the answer needs a token too
+        self.tokens, self._most = tokens, min(context, tokens - 1)  # the answer needs a token too
 
     def _as_anthropic_says(self) -> str:
-        return f"prompt is too long: {self._tokens} tokens > {self._most} maximum. {self._advice}"
+        return f"prompt is too long: {self.tokens} tokens > {self._most} maximum. {self._advice}"
 
 
 def invalid(param: str, message: str) -> ApiError:

@@ -12,8 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
 
-from gaudi_spec.apis.answer import Answer, AnswerPart, Event, StreamWriter, new_id
-from gaudi_spec.apis.errors import CONTEXT_FULL, ApiError, invalid
+from gaudi_spec.apis.answer import Answer, AnswerPart, Event, StreamWriter, Usage, new_id
+from gaudi_spec.apis.errors import CONTEXT_FULL, ApiError, ContextError, invalid
 from gaudi_spec.apis.generation import UNLIMITED, Alternatives, GenerationBody, JsonFormat, constraint_of
 from gaudi_spec.apis.query import Query
 from gaudi_spec.apis.schema import Content, Items, Json, Object
@@ -34,6 +34,8 @@ _NEEDED = {
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9]+")  # it holds its response's
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_CODEX_TURN = re.compile(r'"request_kind":\s*"turn"')
+_NOTICE = "[From the server: the conversation must be compacted. Codex does that if model_context_window is set.]"
 _FORGOTTEN = "It was not stored, or has made room for newer ones. Send the whole conversation as input."
 
 
@@ -119,6 +121,7 @@ class ResponsesBody(GenerationBody):
     chat_template_kwargs: Json = {}
     include: Items[str] = []  # all but log-probabilities are of things that no answer here has
     top_logprobs: Alternatives = 0
+    client_metadata: Json = {}
     _has_previous: bool = False
 
     def recalled(self, memory: Memory) -> ResponsesBody:
@@ -153,6 +156,12 @@ class ResponsesBody(GenerationBody):
         settings = replace(settings, logprobs=self.top_logprobs if scored else None)
         query = self._query([self._messages()], "input", settings, chat)
         return replace(query, origins=origins(functions), truncates=self.truncation == "auto")
+
+    def can_compact(self) -> bool:
+        """Whether it is a turn of Codex's with answers to summarize. One that has been told and has not, cannot."""
+        said = [str(item.content) for item in self.input if item.role == "assistant"]
+        is_turn = _CODEX_TURN.search(str(self.client_metadata.get("x-codex-turn-metadata")))
+        return bool(is_turn and said) and not any(_NOTICE in text for text in said)
 
     def _messages(self) -> list[Json]:
         """An assistant's turn comes as several items: its reasoning, its text and each call."""
@@ -196,18 +205,12 @@ class ResponsesWriter(StreamWriter):
         self._head |= {"temperature": settings.temperature, "top_p": settings.top_p}
 
     def whole(self, events: list[Event]) -> Json:
-        usage, cut = self.answer.usage(), self._choice.finish == "length"
+        cut = self._choice.finish == "length"
         response: Json = self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(part) for part in self._choice.parts],
-            "usage": {
-                "input_tokens": usage.prompt,
-                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-                "output_tokens": usage.new,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-                "total_tokens": usage.prompt + usage.new,
-            },
+            "usage": _usage(self.answer.usage()),
         }
         if self.memory and self._body.store:
             items = [item.model_dump(exclude_unset=True) for item in self._body.input]
@@ -293,9 +296,34 @@ class ResponsesWriter(StreamWriter):
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": self._scored(part.tokens)}
 
 
-def refusal(body: ResponsesBody, model: str, error: ApiError) -> list[Json]:
-    """A whole stream. Codex knows a full context only by such an event, and not by the same error in a 400."""
-    return _failure(_head(body, new_id(""), model), error, count())
+def refusal(body: ResponsesBody, model: str, error: ContextError) -> list[Json]:
+    """A whole stream, for a prompt that fills the context.
+
+    Codex 0.177 shortens a request for a summary when it fails with this code. When a turn fails, it sets its count of
+    tokens to 0, and so never compacts again. So a turn is answered with the refusal's words and the prompt's true size.
+    """
+    name = new_id("")
+    head = _head(body, name, model)
+    if not body.can_compact():
+        return _failure(head, error, count())
+    content = [{"type": "output_text", "text": f"{_NOTICE} {error}", "annotations": [], "logprobs": []}]
+    item = {"id": f"msg_{name}0", "type": "message", "role": "assistant", "status": "completed", "content": content}
+    usage = _usage(Usage(error.tokens, 0, 0, 0, 0, 0))
+    response = head | {"status": "completed", "output": [item], "usage": usage, "end_turn": False}
+    return [
+        {"type": "response.output_item.done", "sequence_number": 0, "output_index": 0, "item": item},
+        {"type": "response.completed", "sequence_number": 1, "response": response},
+    ]
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+        "output_tokens": usage.new,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "total_tokens": usage.prompt + usage.new,
+    }
 
 
 def _failure(head: Json, error: ApiError, numbers: Iterator[int]) -> list[Json]:

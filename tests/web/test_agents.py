@@ -172,6 +172,21 @@ def test_a_streamed_response_fails_where_its_prompt_or_its_answer_fills_the_cont
     assert (last["response"]["error"] or {}).get("code") == ("context_length_exceeded" if status == "failed" else None)
 
 
+def test_a_turn_of_codex_learns_its_size_once_and_never_in_place_of_a_summary(api):
+    def ending(kind, *items):
+        metadata = {"x-codex-turn-metadata": json.dumps({"request_kind": kind})}
+        stream = api.ask(RESPONSES, {"input": items, "stream": True, "client_metadata": metadata})[1]
+        return json.loads(stream.rpartition("data: ")[2])["response"]
+
+    long = {"role": "user", "content": "a " * 300}
+    chat = [*QUESTION, {"role": "assistant", "content": "No."}, long]
+    told, size = ending("turn", *chat), api.ask("/tokenize", {"messages": chat})[1]["count"]
+    assert (told["status"], told["end_turn"], told["usage"]["total_tokens"]) == ("completed", False, size)
+    assert "--max_context" in told["output"][0]["content"][0]["text"]
+    for failed in (ending("compaction", *chat), ending("turn", *chat, *told["output"]), ending("turn", long)):
+        assert failed["error"]["code"] == "context_length_exceeded"
+
+
 def test_truncation_drops_the_oldest_turns_only_when_it_must(speaker):
     speaker.say("Yes.")
     turns = [
