@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import logging
 import re
 from dataclasses import replace
@@ -100,6 +101,8 @@ def run(args: argparse.Namespace) -> int:
             shape = f"{rows} row{'s' * (rows > 1)} of {context:,} tokens"
             if context < engine.prompts.max_context:
                 shape += f" (--max_context goes up to {engine.prompts.max_context:,}, if there is memory for it)"
+            gc.collect()
+            gc.freeze()  # or each later search for cycles goes through torch's objects, while all requests wait
             server.run(f"Serving {options.model_name} at {url_of(listener)}/v1, with {shape}.")
     return 0
 

@@ -41,7 +41,7 @@ def compile_constraint(
         f"{name} has {len(grammar):,} characters, and the limit is {MAX_CHARACTERS:,}. Make it smaller.",
     )
     try:
-        vocabulary = vocabulary_of(tokenizer, max(vocab_size or 0, len(tokenizer)), tuple(settings.eos_token_ids or ()))
+        vocabulary = vocabulary_of(tokenizer, vocab_size, tuple(settings.eos_token_ids or ()))
     except ValueError as error:
         raise InputError(f"This model's tokenizer cannot be constrained: {first_line(error)} Drop {name}.") from None
     if isinstance(compiled := _compile(vocabulary, grammar), str):

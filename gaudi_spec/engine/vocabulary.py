@@ -9,13 +9,21 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 
-@lru_cache(maxsize=4)  # it takes a second or so
-def vocabulary_of(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> LLTokenizer:
+@lru_cache(maxsize=4)
+def vocabulary_of(tokenizer: Any, vocab_size: int | None, end_tokens: tuple[int, ...]) -> LLTokenizer:
+    """It takes up to a second or so, in which no other thread runs. Raises `ValueError` for a kind that is unknown."""
     from llguidance import LLTokenizer, TokenizerWrapper
+
+    size = max(vocab_size or 0, len(tokenizer))
+    wrapper = TokenizerWrapper(_as_text(tokenizer, size, end_tokens[0]))
+    return LLTokenizer(wrapper, n_vocab=size, eos_token=list(end_tokens))
+
+
+@lru_cache(maxsize=2)
+def _as_text(tokenizer: Any, size: int, end_token: int) -> _AsText:
     from llguidance.hf import from_tokenizer
 
-    usual = from_tokenizer(tokenizer, size, list(end_tokens))
-    return LLTokenizer(TokenizerWrapper(_AsText(usual)), n_vocab=size, eos_token=list(end_tokens))
+    return _AsText(from_tokenizer(tokenizer, size, end_token, slices=[]))  # it only spells, and makes no masks
 
 
 class _AsText:

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
@@ -28,6 +29,7 @@ from gaudi_spec.apis.schema import Body, BodyParser, Json
 from gaudi_spec.apis.spelling import token_bytes
 from gaudi_spec.engine.prompts import PromptEncoder
 from gaudi_spec.engine.sizing import size_cache
+from gaudi_spec.engine.vocabulary import vocabulary_of
 from gaudi_spec.errors import InputError
 from gaudi_spec.host.memory import yield_to_other_threads
 from gaudi_spec.web.listener import is_loopback
@@ -55,6 +57,7 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
     size = size_cache(engine, options.rows, options.max_context)
     prompts = replace(engine.prompts, max_context=size.context)
     prompts.encode("a")  # a tokenizer drops its saved truncation at the first call, which threads must not race for
+    _prepare_constraints(prompts)
     dispatcher = Dispatcher(engine, size.rows, size.context, options.max_queue, open_store(engine, options, size))
     endpoints = _Endpoints(prompts, dispatcher, options)
 
@@ -79,6 +82,14 @@ def build_server(engine: BaseEngine, options: ServerOptions, listener: socket.so
         exposed = ("Retry-After", *ID_HEADERS)
         gate = CORSMiddleware(gate, options.allowed_origins, ("GET", "POST"), ("*",), expose_headers=exposed)
     return Service(gate, dispatcher, listener, options.drain_seconds, dispatcher.most_sequences, endpoints.draining)
+
+
+def _prepare_constraints(prompts: PromptEncoder) -> None:
+    """Or the first request with a constraint would stop every stream. If this fails, that request is told why."""
+    if getattr(prompts.tokenizer, "is_fast", False):
+        for ends in filter(None, (prompts.end_tokens([], chat=chat) for chat in (False, True))):
+            with suppress(ValueError):
+                vocabulary_of(prompts.tokenizer, prompts.vocab_size, ends)
 
 
 class _Endpoints:
