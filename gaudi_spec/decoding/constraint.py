@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from gaudi_spec.host.worker import BoundedWorker
 from gaudi_spec.prefixes.matching import common_prefix
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ _SLOW_SECONDS = 0.025  # for a mask of up to `_VOCABULARY` tokens: ten times wha
 _VOCABULARY = 50_000
 _DRAFTING_SHARE = 0.2  # of that: a grammar with slower masks gets no drafts, each of which needs one more
 _STRIKES, _FORGIVEN = 4, 0.1  # slow masks end an answer, but a pause of the machine's must not
+_GIVEN_UP = 2  # times the budget: the loop waits no longer for one mask
 
 _FREE_SECONDS = 0.001  # by the clock, in each step
 _OTHERS_SHARE = 3  # of what a grammar takes beyond that
@@ -32,9 +35,10 @@ class SharedMatcher:
     def __init__(self, start: LLMatcher) -> None:
         self._start, self.mask = start, _bits(start)
         self.failed = False  # a copy has met a limit, which may have spoilt the tables for good
+        self.abandoned = False  # a mask was given up, and holds the tables' lock until it is done: touch no copy
 
     def deep_copy(self) -> LLMatcher:
-        return self._start.deep_copy()
+        return self._start if self.abandoned else self._start.deep_copy()
 
     def is_slow(self) -> bool:
         """Whether its first mask is over the budget, even with the tables made."""
@@ -72,6 +76,8 @@ class Constraint:
         self._start, self._ends = start, end_tokens
         self._drafts: list[int] = []  # what the second matcher has read past the committed text
         self._mask = start.mask
+        self._masks: dict[tuple[int, ...], np.ndarray | None] = {}  # after each path of drafts
+        self._worker = BoundedWorker() if budgeted else None
 
     @_timed
     def commit(self, token: int) -> str | None:
@@ -81,11 +87,12 @@ class Constraint:
         if token in self._ends:
             return None
         followed = not self._slow and self._seek(self._drafts if self._drafts[:1] == [token] else [token])
-        began = time.thread_time()
-        self._matcher.consume_token(token)
-        self._mask = _bits(self._matcher)
-        if self.budgeted and (excess := self._judge(time.thread_time() - began)):
-            return excess
+        self._masks.clear()
+        mask, seconds = self._compute(self._matcher, token)
+        if mask is None or (self.budgeted and self._is_out(seconds)):
+            budget = _budget(self._mask) * 1000
+            return f"its masks take over {budget:.0f} ms each. Make it less ambiguous, or its repetitions shorter"
+        self._mask = mask
         if followed:
             del self._drafts[0]
         else:
@@ -96,14 +103,7 @@ class Constraint:
     @_timed
     def mask(self, drafts: Sequence[int] = ()) -> np.ndarray | None:
         """For the position after these drafts. None if the answer cannot get there."""
-        if not drafts:
-            return self._mask
-        for _ in range(2):  # a limit may have been met only for the sake of earlier drafts
-            mask = _bits(self._lookahead) if self._seek(drafts) else None
-            if not self._lookahead.is_error():
-                return mask
-            self._restart()
-        return None
+        return self._mask_after(tuple(drafts))
 
     @_timed
     def allowed(self, drafts: Sequence[int]) -> int:
@@ -113,7 +113,10 @@ class Constraint:
     @_timed
     def forced(self, drafts: Sequence[int] = ()) -> list[int]:
         """The tokens that must follow the text and these drafts."""
-        if not (self._drafting and self._seek(drafts)):
+        if not self._drafting:
+            return []
+        # Forcing may take as long as a mask, but cannot be given up. A mask does that work first.
+        if (self.budgeted and self._mask_after(tuple(drafts)) is None) or not self._seek(drafts):
             return []
         return list(self._ends[:1]) if self._lookahead.is_stopped() else self._lookahead.compute_ff_tokens()
 
@@ -121,16 +124,41 @@ class Constraint:
     def _drafting(self) -> bool:
         return not (self.budgeted and (self._slow or self.seconds > _budget(self._mask)))
 
-    def _judge(self, seconds: float) -> str | None:
+    def _mask_after(self, drafts: tuple[int, ...]) -> np.ndarray | None:
+        if drafts and drafts not in self._masks:
+            for _ in range(2):  # a limit may have been met only for the sake of earlier drafts
+                self._masks[drafts] = self._compute(self._lookahead)[0] if self._seek(drafts) else None
+                if self._start.abandoned or not self._lookahead.is_error():
+                    break
+                self._masks[drafts] = None
+                self._restart()
+        return self._masks[drafts] if drafts else self._mask
+
+    def _compute(self, matcher: LLMatcher, *tokens: int) -> tuple[np.ndarray | None, float]:
+        """The mask after these tokens, and its time. None if it has been given up."""
+
+        def work() -> tuple[np.ndarray, float]:
+            began = time.thread_time()
+            for token in tokens:
+                matcher.consume_token(token)
+            return _bits(matcher), time.thread_time() - began
+
+        if not self._start.abandoned:
+            with suppress(TimeoutError):
+                return self._worker.run(work, _GIVEN_UP * _budget(self._mask)) if self._worker else work()
+        self._start.failed = self._start.abandoned = True
+        return None, 0
+
+    def _is_out(self, seconds: float) -> bool:
         budget = _budget(self._mask)
         self._slow = seconds > _DRAFTING_SHARE * budget
         self._strikes = self._strikes + 1 if seconds > budget else max(self._strikes - _FORGIVEN, 0)
-        if self._strikes < _STRIKES:
-            return None
-        return f"its masks take over {budget * 1000:.0f} ms each. Make it less ambiguous, or its repetitions shorter"
+        return self._strikes >= _STRIKES
 
     def _seek(self, drafts: Sequence[int]) -> bool:
         """Bring the second matcher to the end of these drafts, if the grammar goes on there."""
+        if self._start.abandoned:
+            return False
         shared = common_prefix(self._drafts, list(drafts))
         if self._lookahead.is_error() or not self._lookahead.rollback(len(self._drafts) - shared):
             self._restart()
@@ -151,6 +179,18 @@ class Turns:
     def __init__(self) -> None:
         self._last = time.perf_counter()
         self._debts: dict[Constraint, float] = {}
+        self._paid_at: dict[str, float] = {}  # for each API key, the debt that its last grammar left
+
+    def begin(self, constraint: Constraint, account: str) -> None:
+        """It inherits that debt, or a client could send a slow grammar again and again."""
+        if not self._debts:
+            self._last = time.perf_counter()
+        if (debt := self._paid_at.get(account, 0) - time.perf_counter()) > 0:
+            self._debts[constraint] = debt
+
+    def end(self, constraint: Constraint, account: str) -> None:
+        self._debts.pop(constraint, None)
+        self._paid_at[account] = max(self._paid_at.get(account, 0), time.perf_counter() + _debt(constraint))
 
     def indebted(self, constraints: Sequence[Constraint]) -> set[Constraint]:
         """Asked before each step, of the budgeted constraints of all rows."""
@@ -158,12 +198,16 @@ class Turns:
         rest = max(self._last - before - sum(one.seconds for one in constraints), 0)  # of the last step
         debts = {one: self._debts.get(one, 0) for one in constraints}
         # One that has run in spite of a debt kept nobody waiting, and owes only for that step.
-        debts |= {one: _OTHERS_SHARE * max(one.seconds - _FREE_SECONDS, 0) for one in constraints if one.seconds}
+        debts |= {one: _debt(one) for one in constraints if one.seconds}
         share = rest / max(sum(map(bool, debts.values())), 1)
         self._debts = {one: debt - share for one, debt in debts.items() if debt > share}
         for one in constraints:
             one.seconds = 0
         return set(self._debts)
+
+
+def _debt(constraint: Constraint) -> float:
+    return _OTHERS_SHARE * max(constraint.seconds - _FREE_SECONDS, 0)
 
 
 def _budget(mask: np.ndarray) -> float:

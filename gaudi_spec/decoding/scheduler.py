@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from gaudi_spec.decoding.constraint import Turns
+from gaudi_spec.decoding.constraint import Constraint, Turns
 from gaudi_spec.decoding.request import Request, scope_of
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.prefixes.cache import WORTH_A_STEP, PrefixCache, chunk_end
+from gaudi_spec.prefixes.matching import account_of
 from gaudi_spec.prefixes.placement import Placement, likely_partings
 from gaudi_spec.prefixes.store import PrefixStore
 from gaudi_spec.runners.base import MAX_DRAFTS, Runner, Window
@@ -60,10 +61,10 @@ class Scheduler:
 
         decoding = [row for row in self.rows if not row.prefilling]
         prefilling = [row for row in self.rows if row.prefilling and row not in self._unstarted]
-        if grammars := {row: own for row in self.rows if (own := row.penalties.constraint) and own.budgeted}:
+        if grammars := {row: own for row in self.rows if (own := _budgeted(row))}:
             indebted = self._turns.indebted(list(grammars.values()))
-            others = [row for row in decoding if grammars.get(row) not in indebted]
-            decoding = others if others or prefilling else decoding
+            others = [[row for row in rows if grammars.get(row) not in indebted] for rows in (decoding, prefilling)]
+            decoding, prefilling = others if any(others) else (decoding, prefilling)
         take_turns = decoding and prefilling and not self._target.traits.ragged
         if (take_turns and self._prefilled_last) or (decoding and decode_first):
             prefilling = []
@@ -79,6 +80,8 @@ class Scheduler:
         if row not in self._unstarted:
             self._store(row)
             self._placement.note(row.index, scope_of(row.request), row.request.prompt_ids, row.cached)
+        if grammar := _budgeted(row):
+            self._turns.end(grammar, account_of(row.request.owner))
         self.rows.remove(row)  # late, so that a release that Ctrl-C has interrupted is made again
         self._unstarted.pop(row, None)
 
@@ -95,6 +98,8 @@ class Scheduler:
             row.long = scope.long
             row.checkpoints += likely_partings(scope, prompt)
             self._prefixes.claim(index, scope, len(prompt))
+            if grammar := _budgeted(row):
+                self._turns.begin(grammar, account_of(request.owner))
             self._unstarted[row] = None
             self.rows.append(row)
 
@@ -168,3 +173,8 @@ class Scheduler:
 
     def _record(self, row: Row) -> None:
         self._prefixes.record(row.index, row.ids, row.cached)
+
+
+def _budgeted(row: Row) -> Constraint | None:
+    constraint = row.penalties.constraint
+    return constraint if constraint and constraint.budgeted else None

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# Only the first token of a forced text is used. All of a long one would be tokenized for each mask, under the GIL.
+_READ_BYTES = 1024
+
 
 @lru_cache(maxsize=4)
 def vocabulary_of(tokenizer: Any, vocab_size: int | None, end_tokens: tuple[int, ...]) -> LLTokenizer:
@@ -38,7 +41,7 @@ class _AsText:
 
     def __call__(self, text: bytes) -> list[int]:
         tokens = []
-        for token in self._usual.tokenize_bytes(text):
+        for token in self._usual.tokenize_bytes(text[:_READ_BYTES]):
             spelling = self.tokens[token]
             split = len(spelling) > 1 and self._usual.is_special_token(token)
             tokens += self(spelling[:1]) + self(spelling[1:]) if split else [token]

@@ -60,6 +60,11 @@ class Marks:
         return went, [keys[end] for end in new]
 
 
+def account_of(owner: str | None) -> str:
+    """The part that stands for the API key, which a client cannot change as it can its salt."""
+    return (owner or "").partition("-")[0]
+
+
 def common_prefix(first: list[int], second: list[int], start: int = 0) -> int:
     """The length of the shared beginning, given that the first `start` tokens agree."""
     end = len(first) if len(first) < len(second) else len(second)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gaudi_spec.prefixes.folder import VERSION, Folder
 from gaudi_spec.prefixes.ledger import Entry, Ledger
-from gaudi_spec.prefixes.matching import Marks
+from gaudi_spec.prefixes.matching import Marks, account_of
 from gaudi_spec.runners.base import Runner, Window
 from gaudi_spec.runners.row_memory import BLOCK, RowMemory
 
@@ -156,7 +156,7 @@ class Shelf:
         self._store.offer(self._entry(marks, end, state), size, rank, depth, read)
 
     def _entry(self, marks: Marks, end: int, state: bool = False) -> Entry:
-        account = hashlib.sha256((marks.scope.owner or "").partition("-")[0].encode()).hexdigest()[:8]
+        account = hashlib.sha256(account_of(marks.scope.owner).encode()).hexdigest()[:8]
         return Entry(account, hashlib.sha256(self._model + marks.keys[end] + bytes([state])).digest())
 
     def _probe(self) -> bytes:

@@ -1,6 +1,8 @@
 """Slow grammars beside other clients, by a make-believe clock."""
 
 import gc
+import sys
+import threading
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,6 +12,7 @@ import pytest
 from gaudi_spec import Settings
 from gaudi_spec.decoding import constraint
 from gaudi_spec.decoding.request import owner_of
+from gaudi_spec.engine import vocabulary
 from gaudi_spec.errors import InputError
 from tests.decoding.test_constraint import PROMPT, pair
 
@@ -57,6 +60,21 @@ def test_slow_grammars_sit_out_steps_for_another_client_and_keep_their_answers(s
     assert [ended[request][1].token_ids for request in slow] == [expected] * asks
 
 
+def test_a_slow_grammar_that_is_sent_again_and_again_inherits_its_debt(slowed):
+    short, clock = Settings(regex="[0-9]{9}", max_new_tokens=1), slowed.target.clock
+    slow = [served(slowed, short, owner_of("key", str(salt))) for salt in range(100)]
+    other = served(slowed, Settings(max_new_tokens=100, ignore_eos=True, num_assistant_tokens=0))
+    slowed.mask_seconds, began = lambda: 0.02, clock.now
+    tokens = slowed.run([other, *slow], batch_size=2)
+    ended = [clock.now for token in tokens if token.request is other and token.finish_reason]
+    assert ended[0] - began < 2 * 100 * STEP
+
+
+def test_a_long_forced_text_is_kept_to_the_end(monkeypatch):
+    monkeypatch.setattr(vocabulary, "_READ_BYTES", 17)
+    assert pair().generate(PROMPT, regex="(the é){12}", max_new_tokens=100).text == "the é" * 12
+
+
 def test_masks_that_stay_over_the_budget_end_a_clients_answer_but_one_pause_does_not(slowed):
     plain = replace(DIGITS, num_assistant_tokens=0)
     requests = [served(slowed, plain), served(slowed, plain), served(slowed, plain, owner=None)]
@@ -66,6 +84,30 @@ def test_masks_that_stay_over_the_budget_end_a_clients_answer_but_one_pause_does
         answers.append(list(slowed.run([request]))[-1].completion)
     assert [answer.finish_reason for answer in answers] == ["eos", "error", "eos"]
     assert "at new token 4: its masks take over 25 ms" in answers[1].error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a clock for each thread")
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_mask_that_goes_on_and_on_is_given_up_with_the_answers_that_share_its_tables(monkeypatch, drafts):
+    engine, bits, release = pair(), constraint._bits, threading.Event()
+    settings = replace(DIGITS, num_assistant_tokens=drafts)
+    requests = [served(engine, one) for one in (settings, settings, Settings(max_new_tokens=5, ignore_eos=True))]
+
+    def endless(matcher):
+        assert threading.current_thread() is not threading.main_thread()
+        while not release.is_set():
+            pass
+        return bits(matcher)
+
+    monkeypatch.setattr(constraint, "_bits", endless)
+    try:
+        answers = {token.request: token.completion for token in engine.run(requests)}
+    finally:
+        release.set()
+    assert [answers[one].finish_reason for one in requests] == ["error", "error", "length"]
+    assert "masks take over" in answers[requests[1]].error
+    monkeypatch.undo()
+    assert engine.generate(PROMPT, settings).finish_reason == "eos"
 
 
 def test_a_grammar_whose_first_mask_is_over_the_budget_is_refused(slowed):
