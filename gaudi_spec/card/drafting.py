@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,7 @@ from gaudi_spec.card.read_ahead import ReadAhead
 from gaudi_spec.card.tree_graphs import POSITIONS, Form
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.drafter import Drafter
+from gaudi_spec.decoding.planning.chances import Count
 from gaudi_spec.decoding.request import Origin
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.tree import Tree
@@ -57,14 +58,26 @@ def form_for(runner: Runner, rows: int) -> Form:
     return Form(lanes, beam_for(lanes) if runner.traits.tree_size else 1)
 
 
-def forecast(acceptance: float, depth: int, beam: int, kept: int) -> Sequence[float]:
-    """The chances, the best first, in a tree whose first choices are right this often. A chain has one node a level."""
-    return _forecast(max(round(50 * acceptance), 1) / 50, depth, beam, kept)
+class Forecaster:
+    """What one model's trees are expected to hold, before they have grown."""
+
+    def __init__(self) -> None:
+        self._rescues = Count()  # of wrong first choices by its runners-up, over those that SmolLM2's would make
+
+    def chances(self, acceptance: float, depth: int, beam: int, kept: int) -> Sequence[float]:
+        """The best first, if its first choices are right this often. A chain keeps one node a level."""
+        runners_up = min(round(self._rescues.share(1, 2), 1), 1)
+        return _chances(max(round(50 * acceptance), 1) / 50, runners_up, depth, beam, kept)
+
+    def learn(self, children: Sequence[int], token: int) -> None:
+        """From a root's children, the best first, and the token that came."""
+        if token != children[0]:
+            self._rescues.add(token in children, min(0.75 * sum(_RUNNERS_UP[: len(children) - 1]), 1), 0.99)
 
 
-@cache
-def _forecast(acceptance: float, depth: int, beam: int, kept: int) -> Sequence[float]:
-    odds = [acceptance, *(share * acceptance * (1 - acceptance) for share in _RUNNERS_UP)]
+@lru_cache(4096)
+def _chances(acceptance: float, runners_up: float, depth: int, beam: int, kept: int) -> Sequence[float]:
+    odds = [acceptance, *(runners_up * share * acceptance * (1 - acceptance) for share in _RUNNERS_UP)]
     level, chances = [1.0], []
     for _ in range(depth):
         level = sorted((above * own for above in level[:beam] for own in odds), reverse=True)[:kept]
@@ -107,7 +120,7 @@ class CardTrees:
         self.block = self.form.lanes * self.kept  # the cells of one field of a level
         self.levels = 0  # that have been launched
         self.clock: Callable[[], float] = time.perf_counter
-        self.began, self.levels_a_step = 0.0, 1.0  # when the card got its first step; over 1 if one had run ahead
+        self.began: float | None = None  # when the card got its first step, unless that ran ahead
         self.tape: Tensor | None = None
         self.cells: np.ndarray | None = None  # the record, once it has arrived
         self._first_level = 0  # the cell where the newest begins
@@ -234,8 +247,8 @@ class CardTrees:
             before = [[int(cells[self.cell(at, level)]) for level in range(self.levels)] for at in range(len(before))]
         ranking = self._ranking(self.levels + len(noted)) if last else []
         tape = queue.upload([*self._inputs(noted), *ranking])
-        if not self.levels:
-            self.began, self.levels_a_step = self.clock(), len(noted) / max(len(noted) - isinstance(noted[0], _Done), 1)
+        if not self.levels and isinstance(noted[0], Pass):
+            self.began = self.clock()
         for step in noted:
             scores, tape = (step.logits, tape) if isinstance(step, _Done) else self._runner.launch(step, tape, drafted)
             if self._penalized and isinstance(
@@ -302,16 +315,16 @@ def _beam_inputs(form: Form, beam: int, level: int, positions: int) -> np.ndarra
 class Lane:
     """One row's `Unread` drafts."""
 
-    __slots__ = ("_at", "_depth", "_hits", "_tree", "drafter", "origin", "trees")
+    __slots__ = ("_at", "_depth", "_forecaster", "_hits", "_tree", "drafter", "origin", "trees")
 
     def __init__(self, trees: CardTrees, at: int, tree: Tree, depth: int) -> None:
         self.trees, self._at, self._tree, self._depth = trees, at, tree, depth
         self._hits: list[bool] | None = None
         self.origin: Origin = "assistant"
 
-    def plant(self, drafter: Drafter) -> None:
+    def plant(self, drafter: Drafter, forecaster: Forecaster) -> None:
         """Leave them to the row's tree: as they are, unless the host must see them before the target does."""
-        tree, self.drafter, self.origin = self._tree, drafter, drafter.origin
+        tree, self.drafter, self.origin, self._forecaster = self._tree, drafter, drafter.origin, forecaster
         if not _needs_tokens(tree.row):
             tree.expect(self)
         elif not tree.size:
@@ -354,10 +367,10 @@ class Lane:
         return [trees.numbers[trees.cell(self._at, level)] for level in levels]
 
     def forecast(self, acceptance: float) -> Sequence[float]:
-        trees, size = self.trees, self._tree.size
+        trees, size, chances = self.trees, self._tree.size, self._forecaster.chances
         if not size:
-            return forecast(acceptance, self._depth, 1, 1)
-        return forecast(acceptance, self._depth, trees.beam, trees.kept)[: min(size, trees.ranked)]
+            return chances(acceptance, self._depth, 1, 1)
+        return chances(acceptance, self._depth, trees.beam, trees.kept)[: min(size, trees.ranked)]
 
     def draft(self, count: int) -> Draft:
         trees, origins = self.trees, [self.origin] * count
@@ -374,7 +387,7 @@ class Lane:
 
     def seconds(self) -> float:
         self.trees.wait()
-        return (self.trees.clock() - self.trees.began) * self.trees.levels_a_step
+        return 0 if self.trees.began is None else self.trees.clock() - self.trees.began
 
     def resolve(self, draft: Draft) -> None:
         numbers = self.trees.numbers
@@ -387,6 +400,8 @@ class Lane:
         if self._hits is None:
             self._hits, trees, name = [], self.trees, 0
             numbers, beam, block, first = trees.numbers, trees.beam, trees.block, trees.cell(self._at, 0)
+            if not self._tree.row.fixed_length:
+                self._forecaster.learn(numbers[first : first + trees.kept], committed[0])
             for level, token in enumerate(committed[: self._depth]):
                 parents = numbers[first + 2 * block : first + 2 * block + trees.kept]
                 if name not in parents:

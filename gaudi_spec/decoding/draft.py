@@ -21,7 +21,7 @@ class Unread(Protocol):
         """The best of them."""
 
     def seconds(self) -> float:
-        """Wait for them. Returns the card's time for all their steps, without the host's before it."""
+        """Wait for them. Returns the card's time for their steps without the host's, or 0 if one had run ahead."""
 
     def resolve(self, draft: "Draft") -> None:
         """Put numbers in the place of its placeholders."""

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gaudi_spec.card.drafting import CardTrees, Lane, forecast, form_for
+from gaudi_spec.card.drafting import CardTrees, Forecaster, Lane, form_for
 from gaudi_spec.card.sampler import sound_queue
 from gaudi_spec.decoding.draft import ROOT, Draft
 from gaudi_spec.decoding.drafter import ModelDrafter
@@ -82,7 +82,7 @@ class AssistantModel(ModelDrafter):
             self._last_excerpts[row.index] = row, text
 
     def forget(self) -> None:
-        self._prefixes = PrefixCache(self.runner, self.store)
+        self._prefixes, self._forecaster = PrefixCache(self.runner, self.store), Forecaster()
         self._last: CardTrees | None = None  # until another step overwrites the logits that it has read ahead
         self._last_excerpts: dict[int, tuple[Row, Excerpt]] = {}  # by row, of the request that had it last
 
@@ -101,7 +101,8 @@ class AssistantModel(ModelDrafter):
 
     def forecast(self, acceptance: float, depth: int, trees: Sequence[Tree]) -> Sequence[float]:
         form, size = form_for(self.runner, len(trees)), trees[0].size
-        return forecast(acceptance, depth, form.beam, form.kept if size else 1)[: min(size or depth, form.ranked)]
+        chances = self._forecaster.chances(acceptance, depth, form.beam, form.kept if size else 1)
+        return chances[: min(size or depth, form.ranked)]
 
     def allow(self, row: Row, tokens: int) -> None:
         text, tokens = self._states[row].text, max(tokens, _LEAST_EXCERPT)
@@ -137,7 +138,7 @@ class AssistantModel(ModelDrafter):
                 state = self._states[tree.row]
                 state.chain = chain
                 if isinstance(chain.unread, Lane):
-                    chain.unread.plant(self)
+                    chain.unread.plant(self, self._forecaster)
                 else:
                     tree.graft(state.text.whole.to_target(chain), self, self.room(tree.row))
             return

@@ -100,3 +100,15 @@ def test_reading_ahead_gives_the_same_drafts_in_no_more_steps(sampling, rows, tr
     expected, usual, _ = decode()
     assert answers == expected
     assert ahead > 2 and steps <= usual + rows
+
+
+def test_windows_narrow_where_the_runners_up_are_never_right():
+    def width(guesses):
+        target = ToyRunner(table(50), cost=lambda size: 1 + size / 300, asynchronous=True, chunk=64)
+        engine = toy_engine(target, ToyRunner(guesses, cost=lambda size: 0.1, asynchronous=True))
+        engine.generate(PROMPT, max_new_tokens=200, prompt_lookup=False)
+        return sum(window.wanted for window in windows(target)[-25:-5])
+
+    all_or_nothing = table(50)
+    all_or_nothing[::3] *= -1
+    assert width(all_or_nothing) < 0.5 * width(table(50, noise=0.4))

@@ -32,7 +32,7 @@ def refit(timings):
 
 def _reading(usual, models):
     """A step is its bytes over the bandwidth, and a time for each layer. Two unlike models tell the two apart."""
-    sizes = np.array([(model["bytes"] / usual.bandwidth, model["layers"] * usual.layer) for model in models])
+    sizes = np.array([(_seconds_to_read(usual, model), model["layers"] * usual.layer) for model in models])
     steps = np.array([min(model["windows"].values()) for model in models])
     steps = np.maximum(steps - _AROUND * usual.node, steps / 2)
     scales = np.full(2, steps[0] / sizes[0].sum())
@@ -40,3 +40,9 @@ def _reading(usual, models):
     if np.ptp(shares) > 0.1 and (solved := np.linalg.solve(sizes, steps)).min() > 0:
         scales = solved
     return float(usual.bandwidth / scales[0]), float(usual.layer * scales[1])
+
+
+def _seconds_to_read(usual, model):
+    """Each byte that it has less than in bf16 is a weight in FP8, of a layer or of the output layer."""
+    fp8 = np.clip(2 * model["weights"] - model["bytes"], 0, model["bytes"])
+    return (model["bytes"] - fp8) / usual.bandwidth + 2 * fp8 / (usual.fp8_bandwidth + usual.fp8_head_bandwidth)

@@ -15,7 +15,7 @@ _STALE_AFTER = 400  # rounds; a size that was dear by accident then gets another
 _FREE_ON_A_CARD = 64  # positions whose arithmetic hides behind reading the weights, until they have been timed
 _WIDE = 16  # tokens; a prefill of this many shows what each one costs
 _SMALL_MODEL_OVERHEAD = 1.5  # for each weight, a small model prefills this much slower than a large one
-_FIRST_TIMED, _TIMED_EVERY = 4, 32  # runs on a device after which the host waits for the drafts, to time them
+_FIRST_TIMED, _TIMED_EVERY = 4, 64  # runs on a device. Two in a row are timed, as the first may have begun ahead
 
 
 class Costs:
@@ -74,7 +74,8 @@ class Costs:
         if len(samples) < 3 or self._last_seen[size] != self._round - 1:
             samples.append(measured)
         self._last_seen[size] = self._round
-        for stale in [other for other, last in self._last_seen.items() if self._round - last > _STALE_AFTER]:
+        oldest = self._round - _STALE_AFTER * (10 if self._target.traits.accelerator else 1)  # a card is not shared
+        for stale in [other for other, last in self._last_seen.items() if last < oldest]:
             del self._steps[stale], self._last_seen[stale]
         self._fit()
 
@@ -111,7 +112,8 @@ class Costs:
         low = sizes[at - 1]
         arithmetic = size * _PREFILL_DISCOUNT * self.prefill_position(size)
         if self._target.traits.accelerator and (size <= _FREE_ON_A_CARD or (arithmetic and at == len(sizes))):
-            return max(self._curve[low], arithmetic)  # the slope so far is the host's
+            dear = max(size - max(low, _FREE_ON_A_CARD), 0) / size / 2  # hopeful; the slope so far is the host's
+            return max(self._curve[low] + dear * arithmetic, arithmetic)
         if at < len(sizes):
             high = sizes[at]
             hopeful = self._curve[low] + (self._curve[high] - self._curve[low]) * ((size - low) / (high - low)) ** 2
@@ -170,7 +172,7 @@ class DrafterCosts:
     def is_due(self, rows: int, backlog: int) -> bool:
         """Whether to time the run that has just been asked for. On a device that means waiting for it."""
         self._runs += 1
-        seldom = self._runs <= _FIRST_TIMED or not self._runs % _TIMED_EVERY or self.prefills(rows, backlog)
+        seldom = self._runs <= _FIRST_TIMED or self._runs % _TIMED_EVERY < 2 or self.prefills(rows, backlog)
         return seldom or not self._on_device
 
     def prefills(self, rows: int, backlog: int) -> bool:

@@ -255,9 +255,9 @@ class Planner:
                 unread = tree.unread
                 tree.awaited = [worth * chance for chance in unread.forecast(chances.acceptance(model))[:size]]
         # The host's own time does not grow with the depth, so it counts with the target's step.
-        on_card = unread.seconds() if unread and timed else 0
+        on_card = unread.seconds() if unread and timed else None
         seconds = on_card if on_card and not costs.prefills(len(trees), backlog) else self._clock() - began
-        if not timed:  # the device is still at it
+        if not timed or on_card == 0:  # the device is still at it, or began before
             seconds = max(seconds * (not unread), steps * costs.of_steps(len(trees), len(trees))[0] * self._costs.unit)
         elif model.runner.compilations == compilations:
             costs.record(len(trees), len(step.nodes), steps, backlog, seconds)

@@ -68,7 +68,8 @@ def test_answers_may_part_only_at_a_near_tie(checkpoint, monkeypatch, sampling):
 
 def test_timings_on_a_card_with_other_prices_give_those_prices_back(checkpoint, tmp_path, monkeypatch):
     planted = {"bandwidth": 1.5e12, "head_bandwidth": 1.42e12, "layer": 80e-6, "unhidden": 0.5, "top_k_element": 2e-9}
-    for name, value in planted.items():
+    fp8 = {name: getattr(prices, name) * 1.5e12 / prices.bandwidth for name in ("fp8_bandwidth", "fp8_head_bandwidth")}
+    for name, value in (planted | fp8).items():
         monkeypatch.setattr(prices, name, value)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.card_busy)  # which no busy machine disturbs
     monkeypatch.setattr(timings, "_REPEATS", 1)
@@ -79,6 +80,7 @@ def test_timings_on_a_card_with_other_prices_give_those_prices_back(checkpoint, 
         timed = json.loads(json.dumps(timings.time_card(engine.target, engine.assistant)))
     for role, size in ((role, pricing.SIZES[name]) for role, name in names.items()):
         timed[role] |= {"layers": size.layers, "bytes": size.bytes_a_card, "weights": size.bytes_a_card / 2}
+    timed["assistant"]["bytes"] -= size.hidden * (2 * size.layers * size.feed_forward + size.vocabulary)  # in FP8
     for one in timed["top_k"]:
         one["elements"] *= size.vocabulary / pricing.VOCABULARY
     fitted = refit(timed)

@@ -11,6 +11,7 @@ import gaudi_spec
 from gaudi_spec.decoding.settings import Settings
 from gaudi_spec.errors import GaudiSpecError
 from gaudi_spec.runners.base import Window
+from gaudi_spec.runners.tape import record_length
 from gaudi_spec.runners.torch.shapes import LEAST_SPAN
 from tests.gaudi.on_card.models import PROMPTS, load, save_family
 from tests.support.tiny import VOCAB_SIZE, greedy_reference
@@ -81,7 +82,9 @@ def test_the_rejection_rule_keeps_its_distributions_on_the_card(pair):
     before = card.counts.copy()
     answer = pair.generate(PROMPTS[0], settings)
     assert 0 < answer.accepted < answer.drafted
-    assert (card.counts - before)["bytes_down"] / answer.rounds < 2 * 4 * VOCAB_SIZE  # of seven distributions
+    spent = card.counts - before
+    assert spent["bytes_down"] / spent["read_backs"] < 4 * (record_length(3) + VOCAB_SIZE)  # and no distribution
+    assert spent["read_backs"] < 1.3 * answer.rounds
 
 
 def test_prompts_are_prefilled_together_and_a_shared_prefix_is_copied_in_a_graph(pair, on_host):
