@@ -82,14 +82,18 @@ class Loop:
             self._score(scoring)
         if not (decoding or prefill):
             return []
+        # Grow and cut.
         closed = self.closed and not self._scheduler.queue
-        drafts = self._planner.plan(decoding, closed, beside=bool(prefill), launched=under_way)
+        drafts = self._planner.plan(decoding, closed, bool(prefill), under_way)
+
+        # Verify. The decoding rows come first in each list. A prompt's last chunk yields a token too, with no drafts.
         windows = [*map(_window, decoding, drafts), *prefill.values()]
         rows = decoding + [row for row, chunk in prefill.items() if chunk.wanted]
         drafts += [Draft() for _ in rows[len(decoding) :]]
         run_ahead = not self._planner.wants_drafts and len(decoding) == len(self._scheduler.rows)
-
         choices = self._sampler.verify(windows, rows, drafts, run_ahead)
+
+        # Commit, and keep.
         for row, chunk in prefill.items():
             row.cached, row.prefilling = chunk.end, not chunk.wanted
         outcomes = list(map(_commit, rows, drafts, choices))
@@ -99,9 +103,9 @@ class Loop:
             row.cached = path.start + len(path.drafts)  # later slots hold rejected drafts, and are overwritten
             row.completion.rounds += 1
             row.completion.drafted += max(draft.depths, default=0)
+
         committed = [[token.id for token in tokens] for tokens, _ in outcomes]
         self._planner.observe(windows, drafts, committed, uneven=under_way != self._sampler.under_way)
-
         for row in rows:
             if row.completion.finish_reason:
                 self._end(row)
@@ -131,7 +135,10 @@ def _window(row: Row, draft: Draft) -> Window:
 
 
 def _commit(row: Row, draft: Draft, choices: Iterator[Choice]) -> tuple[list[Token], Path]:
-    """Commit the target's tokens, down the tree for as long as they were drafted there, and then one more."""
+    """Commit the target's tokens, down the tree for as long as they were drafted there, and then one more.
+
+    `choices` is lazy: penalties, noise and a grammar make each one depend on the commit before it.
+    """
     tokens, path, start = list[Token](), list[int](), len(row.ids)
     while True:
         choice = next(choices)

@@ -27,6 +27,7 @@ class Row:
         self.request = request
         self.settings = settings = request.settings
         self.index = index
+        self.vocab_size = vocab_size
         self.completion = Completion(request)
         self.ids = list(request.prompt_ids)  # the prompt, then the committed tokens
         self.cached = 0  # how many of them are in the target's cache

@@ -41,14 +41,14 @@ class Admission:
             model.allow(row, int(min(risk / 2, _EXCERPT * saving) / token / len(rows)))
         return token * sum(model.backlog(row) - 1 for row in rows) < min(risk, saving)
 
-    def probes(self, row: Row, plain: float, launched: bool) -> bool:
+    def probes(self, row: Row, plain: float, under_way: bool) -> bool:
         """In a round in which it is idle: whether the time set aside allows it one draft for this row all the same."""
         self._probe_time += _PROBE_SHARE * plain
         if _least_tokens(row) < _SHORT or self._probe_time < self._costs.of_probe(1):
             return False
         self._model.allow(row, 0)
         due = self._probe_time > self._costs.of_probe(self._model.backlog(row))
-        self._probe_time *= launched or not due
+        self._probe_time *= under_way or not due
         return due
 
     def advice(self, acceptance: float, doubt: float, rows: int) -> str | None:

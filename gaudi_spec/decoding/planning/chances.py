@@ -58,18 +58,9 @@ class Chances:
         """Give odds to the nodes that have new evidence, and rank the tree anew."""
         if not tree.changed:
             return
-        row, ease = tree.row, self.ease(tree.row)
-        constraint = row.penalties.constraint
-        # The target's own token ends the answer as well as a draft of it does.
-        useless = () if row.fixed_length or row.settings.ignore_eos else row.settings.eos_token_ids or ()
+        ease = self.ease(tree.row)
         for parent in tree.changed:
-            possible = []
-            for token, child in parent.children.items():
-                barred = not child.odds and (
-                    token in useless or (constraint and constraint.allowed(child.path) < len(child.path))
-                )
-                if not barred or child.drawn_from is not None:
-                    possible.append(child)
+            possible = [child for child in parent.children.values() if child.odds or _is_possible(child)]
             for child, odds in zip(possible, self._odds_of(possible, _models(parent)), strict=True):
                 child.odds = min(max(odds * ease, _LEAST), _MOST)
         tree.changed.clear()
@@ -122,6 +113,17 @@ class Chances:
         doubt *= 1 - lead
         count = self._by_evidence.get(_kind(evidence, models))
         return count.share(1 - doubt, 8) if count else 1 - doubt
+
+
+def _is_possible(node: Node) -> bool:
+    """Whether verifying it could add a token. The target's own token ends the answer as well as a draft of it does."""
+    row, token = node.row, node.path[-1]
+    if node.drawn_from is not None:
+        return True
+    ends = token in (row.settings.eos_token_ids or ()) and not (row.fixed_length or row.settings.ignore_eos)
+    if ends or not 0 <= token < row.vocab_size:
+        return False
+    return not (constraint := row.penalties.constraint) or constraint.allowed(node.path) == len(node.path)
 
 
 def _models(node: Node) -> tuple[Drafter, ...]:

@@ -57,6 +57,19 @@ def test_a_wrong_one_that_costs_time_is_left_idle_beside_the_assistant():
     assert origins.count("assistant") > 150 and calls < 40
 
 
+@pytest.mark.parametrize("stray", [-3, 50])
+def test_a_guess_outside_the_vocabulary_is_merely_wrong(stray):
+    class Stray(Drafter):
+        def grow(self, nodes, depth):
+            for node in nodes:
+                node.add(stray, self, confidence=0.9)
+
+    pair = toy_pair()
+    engine = Engine(pair.target, pair.prompts, drafters=[Stray()])
+    answer = engine.generate(PROMPT, max_new_tokens=9, num_assistant_tokens=3)
+    assert answer.token_ids == pair.target.greedy(PROMPT, 9) and not answer.drafted
+
+
 class Useless(Drafter):
     """It takes time, though it claims to be free."""
 
