@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -128,10 +129,12 @@ class Engine(BaseEngine):
             self._fit(rows, capacity)
             loop = self._loop  # `reset` replaces it
             loop.open(rows)
+            exiting = sys.is_finalizing  # a stream left open at exit is closed after modules, this too, are emptied
             try:
                 yield loop
             finally:
-                loop.cancel()
+                if not exiting():
+                    loop.cancel()
         finally:
             self._lock.release()
 

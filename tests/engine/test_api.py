@@ -25,6 +25,15 @@ def test_importing_the_package_imports_no_torch():
     )
 
 
+def test_a_stream_that_is_left_open_at_exit_prints_no_traceback(tiny_target):
+    program = (
+        "import sys, gaudi_spec; e = gaudi_spec.load(sys.argv[1]); s = e.stream('Hi', prompt_lookup=False); next(s)"
+    )
+    program += "; import torch; torch.kept = lambda: s"  # so that it outlives our modules
+    ended = subprocess.run([sys.executable, "-c", program, tiny_target], cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr
+
+
 def test_text_messages_and_ids_are_the_same_prompt(engine):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     first = engine.generate("Hi", system_prompt="Be brief.", max_new_tokens=5)
