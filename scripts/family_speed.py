@@ -67,7 +67,7 @@ def qwen4(layers: int = 8) -> Any:
     return transformers.AutoConfig.for_model("qwen4_text", num_hidden_layers=layers, vocab_size=248320 * layers // 40)
 
 
-def qwen4_moe(layers: int = 4) -> Any:
+def qwen4_moe(layers: int = 8) -> Any:
     """Cut likewise, with a quarter of the 512 experts to choose ten from, and a short table of n-grams."""
     sizes = {"num_hidden_layers": layers, "vocab_size": 248320 * layers // 40, "num_experts": 128}
     ngrams = {"ple_layer_ids": [2], "ngram_vocab_size_base": _NGRAM_ROWS, "eos_token_id": 0}
@@ -88,6 +88,15 @@ def granite4(layers: int = 32) -> Any:
     return transformers.AutoConfig.for_model("granitemoehybrid", tie_word_embeddings=True, **sizes, **mamba)
 
 
+def granite4_moe(layers: int = 10) -> Any:
+    """The first of its 40 layers, and as much of the vocabulary."""
+    kinds = ["full_attention" if index % 10 == 5 else "linear_attention" for index in range(layers)]
+    sizes = sizes_of(layers, 1536, 512, 12, 4, vocab_size=100352 * layers // 40, tie_word_embeddings=True)
+    experts = {"num_local_experts": 64, "num_experts_per_tok": 6, "shared_intermediate_size": 1024}
+    mamba = {"mamba_n_heads": 48, "mamba_d_state": 128, "layer_types": kinds}
+    return transformers.AutoConfig.for_model("granitemoehybrid", **sizes, **experts, **mamba)
+
+
 FAMILIES: dict[str, Callable[..., Any]] = {
     "qwen3.5-0.8b": qwen3_5,
     "gemma4-e2b": gemma4,
@@ -97,6 +106,7 @@ FAMILIES: dict[str, Callable[..., Any]] = {
     "qwen4-moe": qwen4_moe,
     "nemotron-h-8b": nemotron_h,
     "granite-4.0-h-350m": granite4,
+    "granite-4.0-h-tiny": granite4_moe,
 }
 _IN_GGUF = [*FAMILIES][:4]  # those that peers/random_gguf.py can write
 
