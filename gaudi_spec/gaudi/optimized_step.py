@@ -14,7 +14,7 @@ from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.gaudi.detect import lazy_mode
 from gaudi_spec.gaudi_options import GaudiOptions
 from gaudi_spec.models.config import FULL, SLIDING
-from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.cache import SlotBuffer
 from gaudi_spec.runners.torch.pages import paged_or
 from gaudi_spec.runners.torch.step import Step
 
@@ -25,7 +25,7 @@ _ATTENTION = "gaudi_eager_attention_forward"
 class _Past:
     """Stands where these classes expect a tensor of past keys or values. They only ask for its shape and type."""
 
-    def __init__(self, buffer: Buffer, length: int) -> None:
+    def __init__(self, buffer: SlotBuffer, length: int) -> None:
         self.buffer = buffer
         self.shape = (0, 0, length, 0)  # they slice their RoPE tables to this length
         self.dtype = buffer.lines.dtype

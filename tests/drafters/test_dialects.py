@@ -14,7 +14,7 @@ from gaudi_spec.errors import InputError, UnsupportedError
 from gaudi_spec.models.config import rope_type
 from gaudi_spec.models.trained.dialects import is_trained_to_draft, read_drafter
 from gaudi_spec.runners.native.trained.kinds import KINDS
-from gaudi_spec.runners.torch.trained.layers import Layer, Rope
+from gaudi_spec.runners.torch.trained.layers import DrafterLayer, DrafterRope
 from tests.support.drafters import LAYER, rewrite
 
 IDS = "eagle_aux_hidden_state_layer_ids"
@@ -114,8 +114,8 @@ def test_a_spoiled_config_is_refused_in_one_line_or_both_runners_can_build_its_l
         try:
             spec = read(stored)
             with torch.device("meta"):
-                Layer(spec.config, spec.config.hidden_size)
-            Rope(spec.config)
+                DrafterLayer(spec.config, spec.config.hidden_size)
+            DrafterRope(spec.config)
             KINDS[type(spec)].describe(spec)
         except (InputError, UnsupportedError) as error:
             assert "\n" not in str(error)

@@ -67,7 +67,7 @@ class Op(ctypes.Structure):
     )
 
 
-class Pass(ctypes.Structure):
+class KernelPass(ctypes.Structure):  # `Pass` in kernels/plan.h
     _fields_ = _fields("tokens groups routing panels", "listed count wanted block threads grain keeping")
 
 

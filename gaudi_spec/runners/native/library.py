@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gaudi_spec.runners.native.abi import GROUP, PANEL, SCAN_BLOCK, Coding, Format, Op, Packing, Pass, round_up
+from gaudi_spec.runners.native.abi import GROUP, PANEL, SCAN_BLOCK, Coding, Format, KernelPass, Op, Packing, round_up
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.levels import Levels
 
@@ -55,7 +55,7 @@ class Library:
         self.instructions, self.name = instructions, path.stem
         self._c = ctypes.CDLL(str(path))
         number = ctypes.c_int
-        self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(Pass), ctypes.c_double]
+        self._c.replay.argtypes = [ctypes.POINTER(Op), number, number, ctypes.POINTER(KernelPass), ctypes.c_double]
         self._c.pack.argtypes, self._c.pack.restype = [ctypes.POINTER(Packing), number], None
         self._c.pack_codes.argtypes, self._c.pack_codes.restype = [ctypes.POINTER(Coding), number], None
         self._c.matrix_bytes.restype = ctypes.c_size_t
@@ -63,7 +63,7 @@ class Library:
         self._c.peak.restype, self._c.set_prefetch.restype = ctypes.c_double, None
         self._c.guard.argtypes, self._c.guard.restype = [ctypes.c_void_p, ctypes.c_size_t], None
 
-    def replay(self, ops: ctypes.Array[Op], tokens: Pass) -> None:
+    def replay(self, ops: ctypes.Array[Op], tokens: KernelPass) -> None:
         done = 0
         with pool_lock:
             while done < len(ops):

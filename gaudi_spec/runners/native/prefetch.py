@@ -12,7 +12,7 @@ import numpy as np
 
 from gaudi_spec.host.files import cache_dir, write_text
 from gaudi_spec.host.memory import available_memory
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PAGE, PANEL, Format, Kind, Op, Pass
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, PAGE, PANEL, Format, KernelPass, Kind, Op
 from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.library import Library
 
@@ -71,6 +71,8 @@ class _Trial:
         self._library.set_prefetch(distance, distance)
         start = self._clock()
         for width in _WIDTHS:
-            work = Pass(address(self._tokens), address(self._groups), count=width, threads=self._threads, grain=1 << 16)
+            work = KernelPass(
+                address(self._tokens), address(self._groups), count=width, threads=self._threads, grain=1 << 16
+            )
             self._library.replay((Op * 1)(op), work)
         return self._clock() - start

@@ -8,7 +8,16 @@ import numpy as np
 
 from gaudi_spec.runners.base import Path, Window
 from gaudi_spec.runners.checkpoints import LIVE
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, MAX_TOKENS, ROUTING_BYTES, TOKEN_FIELDS, Kind, Op, Pass
+from gaudi_spec.runners.native.abi import (
+    GROUP,
+    GROUP_BYTES,
+    MAX_TOKENS,
+    ROUTING_BYTES,
+    TOKEN_FIELDS,
+    KernelPass,
+    Kind,
+    Op,
+)
 from gaudi_spec.runners.native.arena import address, allocate
 from gaudi_spec.runners.native.followers import count_followers
 from gaudi_spec.runners.native.library import Library
@@ -50,7 +59,7 @@ class Program:
         self._memory = [groups, routing, *vectors.values(), *tables.values(), *(data for data, _ in caches.values())]
         self._long_angles = capacity if any(rope.switch for rope in ropes) else 0
         self._tokens = np.zeros((MAX_TOKENS, TOKEN_FIELDS), np.int32)
-        self._pass = Pass(address(self._tokens), address(groups), address(routing), threads=threads, grain=grain)
+        self._pass = KernelPass(address(self._tokens), address(groups), address(routing), threads=threads, grain=grain)
         matrices = (operation.weights for operation in plan if operation.kind == Kind.MATMUL)
         self._team = Team(threads, sum(matrix.nbytes for matrix in matrices if isinstance(matrix, Weight)))
         self._ngrams = [
@@ -104,7 +113,7 @@ class Program:
     def keep(self, library: Library, paths: Sequence[Path]) -> None:
         for row, start, drafts in paths:
             self._tokens[0] = 0, row, start + len(drafts) - 1, 0, sum(1 << at for at in drafts), start
-            library.replay(self._ops, Pass(address(self._tokens), count=1, keeping=True))
+            library.replay(self._ops, KernelPass(address(self._tokens), count=1, keeping=True))
 
     def multiply(self, library: Library, count: int, panels: np.ndarray | None) -> None:
         """For a plan that is one product: a pass that computes only these panels of its outputs, or all."""

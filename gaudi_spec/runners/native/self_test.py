@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gaudi_spec.runners.base import Window
-from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, ROUTING_BYTES, Activation, Format, Kind, Op, Pass
+from gaudi_spec.runners.native.abi import GROUP, GROUP_BYTES, ROUTING_BYTES, Activation, Format, KernelPass, Kind, Op
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.caches import Cache, ConvolutionInputs, DeltaState, KeysAndValues
 from gaudi_spec.runners.native.levels import Levels
@@ -123,7 +123,7 @@ def _run(library: Library, ops: list[Op], x: np.ndarray, twin: bool = False) -> 
     places = zip(window.positions(), window.branches(), strict=True)
     tokens = np.array([(0, 0, slot, 0, branch, window.kept) for slot, branch in places], np.int32)
     groups, routing = np.zeros(x.size // GROUP * GROUP_BYTES, np.uint8), np.zeros(ROUTING_BYTES, np.uint8)
-    work = Pass(address(tokens), address(groups), address(routing), count=len(x), threads=1, grain=1)
+    work = KernelPass(address(tokens), address(groups), address(routing), count=len(x), threads=1, grain=1)
     library.replay((Op * len(ops))(*ops), work)
 
 

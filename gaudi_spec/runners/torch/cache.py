@@ -43,7 +43,7 @@ class Cursor:
         return self._indices[heads]
 
 
-class Buffer:
+class SlotBuffer:
     """One layer's keys or values.
 
     It learns its heads and precision from the first states written, so it is right for a shard of a model and for
@@ -112,8 +112,8 @@ class SlotCache(Cache):
         self.recurrence = recurrence
         self.layers: list[Any] = []
         self.cursor = Cursor(1, 1)
-        self.buffers: dict[int, tuple[Buffer, Buffer]] = {}
-        self.features: list[Buffer] = []  # one for each trained drafter
+        self.buffers: dict[int, tuple[SlotBuffer, SlotBuffer]] = {}
+        self.features: list[SlotBuffer] = []  # one for each trained drafter
 
     @property
     def slot_bytes(self) -> int:
@@ -144,9 +144,9 @@ class SlotCache(Cache):
                 lines[heads] = (lanes + sources).reshape(-1), (lanes + slots).reshape(-1)
             buffer.lines.index_copy_(0, lines[heads][1], buffer.lines.index_select(0, lines[heads][0]))
 
-    def layer(self, index: int) -> tuple[Buffer, Buffer]:
+    def layer(self, index: int) -> tuple[SlotBuffer, SlotBuffer]:
         if index not in self.buffers:
-            self.buffers[index] = (Buffer(self.cursor), Buffer(self.cursor))
+            self.buffers[index] = (SlotBuffer(self.cursor), SlotBuffer(self.cursor))
         return self.buffers[index]
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
@@ -162,5 +162,5 @@ class SlotCache(Cache):
     def __len__(self) -> int:
         return max(len(self.buffers), 1)  # models test a cache's truth to see whether there is one
 
-    def _all_buffers(self) -> list[Buffer]:
+    def _all_buffers(self) -> list[SlotBuffer]:
         return [buffer for pair in self.buffers.values() for buffer in pair] + self.features

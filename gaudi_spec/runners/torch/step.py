@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.config import caps_attention, max_context
-from gaudi_spec.runners.torch.cache import Buffer, SlotCache
+from gaudi_spec.runners.torch.cache import SlotBuffer, SlotCache
 from gaudi_spec.runners.torch.families import adapt_attention, adapt_recurrent_layers
 from gaudi_spec.runners.torch.masks import Masks, Trees
 from gaudi_spec.runners.torch.pages import Pages, attention_layers, register_pages
@@ -78,7 +78,7 @@ class Step(SlotStep):
 
     def tap(self, taps: Sequence[int], join: Callable[[list[Tensor]], Tensor], like: Tensor) -> Taps:
         """Keep a feature for each slot from now on, of the size and precision of `like`."""
-        added = Taps(self.model, taps, join, Buffer(self.cache.cursor))
+        added = Taps(self.model, taps, join, SlotBuffer(self.cache.cursor))
         added.buffer.learn(1, like)
         self.taps.append(added)
         self.cache.features.append(added.buffer)

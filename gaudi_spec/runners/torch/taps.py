@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from gaudi_spec.errors import UnsupportedError
 from gaudi_spec.models.trained.spec import FINAL
-from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.cache import SlotBuffer
 from gaudi_spec.runners.torch.shapes import SPARE
 
 
 class Taps:
     """Hooks on a step's twin of the model, and the buffer that their states go to."""
 
-    def __init__(self, model: Any, taps: Sequence[int], join: Callable[[list[Tensor]], Tensor], buffer: Buffer) -> None:
+    def __init__(
+        self, model: Any, taps: Sequence[int], join: Callable[[list[Tensor]], Tensor], buffer: SlotBuffer
+    ) -> None:
         """`join` makes a feature of the tapped states."""
         self._taps, self._join, self.buffer = taps, join, buffer
         self._states: dict[int, Tensor] = {}

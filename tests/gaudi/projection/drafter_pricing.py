@@ -10,7 +10,7 @@ from habana_frameworks import meter
 from habana_frameworks.clock import clock, prices
 
 from gaudi_spec.runners.torch.trained.block import BlockStep
-from gaudi_spec.runners.torch.trained.layers import Layer
+from gaudi_spec.runners.torch.trained.layers import DrafterLayer
 from gaudi_spec.runners.torch.trained.runner import TorchDrafter
 from gaudi_spec.runners.torch.trained.step import DrafterStep
 from tests.gaudi.pricing import CYCLE, VOCABULARY, Pricing, Size, product
@@ -40,12 +40,12 @@ class DrafterPricing(Pricing):
 
     def _before(self, module, arguments):
         super()._before(module, arguments)
-        if isinstance(module, Layer):
+        if isinstance(module, DrafterLayer):
             self.size, self._marked, meter.state.prepaid = self._drafter, False, True
 
     def _after(self, module, arguments, output):
         super()._after(module, arguments, output)
-        if isinstance(module, Layer):
+        if isinstance(module, DrafterLayer):
             meter.state.prepaid = False
             with clock:
                 self._charge_layers(arguments[0], arguments[3])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gaudi_spec.runners.native.abi import Activation, Format, Kind, Op, Pass
+from gaudi_spec.runners.native.abi import Activation, Format, KernelPass, Kind, Op
 from gaudi_spec.runners.native.arena import address
 from gaudi_spec.runners.native.build import find_compiler, load_library
 from gaudi_spec.runners.native.levels import Levels, stored
@@ -82,7 +82,7 @@ def test_levels_keep_their_weights_in_products_and_embeddings(library, kind):
     weights, tokens = np.zeros((37, 150), np.float32), np.array([[id, 0, 0, 0, 0, 0] for id in range(37)], np.int32)
     sizes = {"inputs": 150, "outputs": 37, "out_stride": 150, "format": levels.format}
     embed = Op(out=address(weights), weights=address(packed), kind=Kind.EMBED, scale=1, **sizes)
-    library.replay((Op * 1)(embed), Pass(address(tokens), count=37, threads=1, grain=1))
+    library.replay((Op * 1)(embed), KernelPass(address(tokens), count=37, threads=1, grain=1))
     found = torch.from_numpy(weights)
     rounding = 0.012 if kind == "iq4" else 1e-6  # of the table; four bits themselves leave 0.08
     assert relative_error(found, replace(levels, steps=steps, shifts=shifts).floats()) < rounding

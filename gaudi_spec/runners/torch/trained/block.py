@@ -12,10 +12,10 @@ from gaudi_spec.models.trained.block_heads import BlockHeads
 from gaudi_spec.models.trained.spec import BlockConvolution, DFlash, Pard, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.base import MAX_DRAFTS, Pass, Window
-from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.cache import SlotBuffer
 from gaudi_spec.runners.torch.shapes import NARROW, Shape, Shapes
 from gaudi_spec.runners.torch.taped_step import pack
-from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
+from gaudi_spec.runners.torch.trained.layers import Angles, DrafterLayer, DrafterRope, Norm, additive, beyond_window
 from gaudi_spec.runners.torch.trained.shapes import BlockShapes
 from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
 
@@ -39,7 +39,7 @@ class BlockStep(DrafterStep):
         return self.plan(windows, shape, [min(own, stride) for own in drafts]), stride
 
 
-class Convolution(nn.Module):
+class DFlashConvolution(nn.Module):
     """DFlash2's, around one part of a layer."""
 
     def __init__(self, hidden: int, form: BlockConvolution) -> None:
@@ -62,11 +62,11 @@ def _convolve(states: Tensor, kernels: Tensor | None, side: int) -> Tensor:
     return (torch.stack(earlier, dim=2) * kernels[:, :, side]).sum(2)
 
 
-class DFlashLayer(Layer):
+class DFlashLayer(DrafterLayer):
     def __init__(self, spec: DFlash) -> None:
         hidden, form = spec.config.hidden_size, spec.convolution
         super().__init__(spec.config, hidden)
-        self.attention_conv, self.mlp_conv = (Convolution(hidden, form) if form else None for _ in range(2))
+        self.attention_conv, self.mlp_conv = (DFlashConvolution(hidden, form) if form else None for _ in range(2))
 
     def forward(self, hidden: Tensor, angles: Angles, context: tuple[Tensor, Tensor], mask: Tensor) -> Tensor:
         normed = self.input_layernorm(hidden)
@@ -90,7 +90,7 @@ class DFlashStep(BlockStep):
         config, hidden = spec.config, spec.config.hidden_size
         self.layers: Any = nn.ModuleList(DFlashLayer(spec) for _ in spec.sights)
         self.fc = nn.Linear(len(spec.taps) * spec.target_hidden, hidden, bias="fc.bias" in tensors)
-        self.hidden_norm, self.norm, self.rope = Norm(hidden, config), Norm(hidden, config), Rope(config)
+        self.hidden_norm, self.norm, self.rope = Norm(hidden, config), Norm(hidden, config), DrafterRope(config)
 
     @property
     def prefill_bytes(self) -> int:
@@ -161,8 +161,8 @@ class DFlashStep(BlockStep):
         return additive(torch.cat([context, block], -1), self.dtype)
 
 
-class PardLayer(Layer):
-    def forward(self, hidden: Tensor, angles: Angles, cache: tuple[Buffer, Buffer], mask: Tensor) -> Tensor:
+class PardLayer(DrafterLayer):
+    def forward(self, hidden: Tensor, angles: Angles, cache: tuple[SlotBuffer, SlotBuffer], mask: Tensor) -> Tensor:
         """The window's keys and values are stored. Those of the masks after it are not."""
         normed, width = self.input_layernorm(hidden), cache[0].cursor.slots.shape[1]
         keys, values = (
@@ -184,7 +184,7 @@ class PardStep(BlockStep):
         super().__init__(spec, tensors, target)
         config, hidden = spec.config, spec.config.hidden_size
         self.layers = nn.ModuleList(PardLayer(config, hidden) for _ in spec.sights)
-        self.norm, self.rope = Norm(hidden, config), Rope(config)
+        self.norm, self.rope = Norm(hidden, config), DrafterRope(config)
         if spec.taps:
             self.fc = nn.Linear(len(spec.taps) * spec.target_hidden, hidden, bias="fc.bias" in tensors)
 

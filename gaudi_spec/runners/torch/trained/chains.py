@@ -14,12 +14,12 @@ from gaudi_spec.models.tensors import separate_experts, stack_experts
 from gaudi_spec.models.trained.spec import DrafterSpec, Eagle3, Gemma4Assistant, Sight
 from gaudi_spec.models.trained.tensors import DrafterTensors
 from gaudi_spec.runners.base import Pass, Window
-from gaudi_spec.runners.torch.cache import Buffer
+from gaudi_spec.runners.torch.cache import SlotBuffer
 from gaudi_spec.runners.torch.masks import Trees
 from gaudi_spec.runners.torch.shapes import Shape
 from gaudi_spec.runners.torch.step import cache_keyword
 from gaudi_spec.runners.torch.taped_step import pack
-from gaudi_spec.runners.torch.trained.layers import Angles, Layer, Norm, Rope, additive, beyond_window
+from gaudi_spec.runners.torch.trained.layers import Angles, DrafterLayer, DrafterRope, Norm, additive, beyond_window
 from gaudi_spec.runners.torch.trained.step import Borrowed, DrafterStep, nbytes, pick
 
 
@@ -105,9 +105,9 @@ class MtpStep(ChainStep):
         return stack_experts(experts, self.tensors.expanded, self.dtype)
 
 
-class EagleLayer(Layer):
+class EagleLayer(DrafterLayer):
     def forward(
-        self, residual: Tensor, normed: Tensor, angles: Angles, mask: Tensor, cache: tuple[Buffer, Buffer]
+        self, residual: Tensor, normed: Tensor, angles: Angles, mask: Tensor, cache: tuple[SlotBuffer, SlotBuffer]
     ) -> Tensor:
         keys, values = self.self_attn.keys_and_values(normed, angles)
         hidden = residual + self.self_attn(normed, angles, cache[0].write(keys), cache[1].write(values), mask)
@@ -129,7 +129,7 @@ class Eagle3Step(ChainStep):
         self.fc_norm = nn.ModuleList(
             Norm(spec.target_hidden, config) if spec.fc_norm else nn.Identity() for _ in spec.taps
         )
-        self.norm, self.rope = Norm(hidden, config), Rope(config)
+        self.norm, self.rope = Norm(hidden, config), DrafterRope(config)
 
     def feature(self, states: list[Tensor]) -> Tensor:
         parts = self.input_norm(torch.cat(states, -1)).chunk(len(states), -1)

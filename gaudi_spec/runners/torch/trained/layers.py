@@ -28,7 +28,7 @@ class Norm(nn.Module):
         return self.weight * (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + self.eps)).to(states.dtype)
 
 
-class Rope(nn.Module):
+class DrafterRope(nn.Module):
     frequencies: Tensor
 
     def __init__(self, config: Any) -> None:
@@ -47,7 +47,7 @@ class Rope(nn.Module):
         return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
 
 
-class Attention(nn.Module):
+class DrafterAttention(nn.Module):
     def __init__(self, config: Any, inputs: int) -> None:
         super().__init__()
         qwen2 = config.model_type == "qwen2"
@@ -86,12 +86,12 @@ class Mlp(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(states)) * self.up_proj(states))
 
 
-class Layer(nn.Module):
+class DrafterLayer(nn.Module):
     """Its parts. Each kind of drafter has its own `forward`."""
 
     def __init__(self, config: Any, inputs: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, inputs), Mlp(config)
+        self.self_attn, self.mlp = DrafterAttention(config, inputs), Mlp(config)
         self.input_layernorm = Norm(config.hidden_size, config)
         self.post_attention_layernorm = Norm(config.hidden_size, config)
 
