@@ -112,3 +112,9 @@ def test_windows_narrow_where_the_runners_up_are_never_right():
     all_or_nothing = table(50)
     all_or_nothing[::3] *= -1
     assert width(all_or_nothing) < 0.5 * width(table(50, noise=0.4))
+
+
+def test_a_plain_round_that_is_short_after_a_stall_does_not_make_drafts_look_dear():
+    engine, stalls = pair(), iter([0, 0, 0.95, -0.95])
+    engine.target.cost = lambda size: 1 + size / 300 + next(stalls, 0)
+    assert engine.generate(PROMPT, max_new_tokens=100, prompt_lookup=False).rounds < 40

@@ -62,7 +62,8 @@ class Planner:
         # Of the current round:
         self._trees: list[Tree] = []
         self._rooms: dict[Drafter, dict[Tree, int]] = {}  # how deep each drafter can go, in the trees where it can
-        self._with_prefill = False
+        self._with_prefill = self._under_way = False
+        self._ends = 0.0, 0.0  # of the last two rounds
         self._began = self._model_seconds = 0.0
         self._compilations = 0
         self.wants_drafts = True  # if not, a device may launch the next step ahead of its plan
@@ -98,7 +99,7 @@ class Planner:
         A step that is already `under_way` on a device takes no drafts, but it is found out whether any are wanted.
         """
         self._began, self._model_seconds, self._compilations = self._clock(), 0.0, self._target.compilations
-        self._with_prefill, self._rows = with_prefill, rows or self._rows
+        self._with_prefill, self._under_way, self._rows = with_prefill, under_way, rows or self._rows
         self.wants_drafts = any(row.settings.num_assistant_tokens for row in rows)
         self._rest -= 1
         # Drafts are judged against a plain step, so one is timed first, unless a fixed length rules it out. Beside a
@@ -128,7 +129,10 @@ class Planner:
                     drafter.observe(tree, tokens, draft.logits)
             gained += tree.root.chance * (len(tokens) - 1)
 
-        seconds, costs = self._clock() - self._began, self._costs
+        now, costs = self._clock(), self._costs
+        # A device works on while the host stalls, so the round after that is too short to be timed by itself.
+        seconds = (now - self._ends[0]) / 2 if self._under_way else now - self._began
+        self._ends = self._ends[1], now
         if self._target.compilations == self._compilations and not uneven:
             size = self._target.size([len(window.tokens) for window in windows])
             (costs.record_prefill if self._with_prefill else costs.record_step)(size, seconds - self._model_seconds)
