@@ -6,6 +6,7 @@ import argparse
 import gc
 import logging
 import re
+import sys
 from dataclasses import replace
 
 from gaudi_spec.cli import flags, hosting
@@ -101,10 +102,16 @@ def run(args: argparse.Namespace) -> int:
             shape = f"{rows} row{'s' * (rows > 1)} of {context:,} tokens"
             if context < engine.prompts.max_context:
                 shape += f" (--max_context goes up to {engine.prompts.max_context:,}, if there is memory for it)"
-            gc.collect()
-            gc.freeze()  # or each later search for cycles goes through torch's objects, while all requests wait
+            _favour_decoding()
             server.run(f"Serving {options.model_name} at {url_of(listener)}/v1, with {shape}.")
     return 0
+
+
+def _favour_decoding() -> None:
+    """Two settings of the whole process, by which one request's Python would hold up every stream."""
+    gc.collect()
+    gc.freeze()  # or each later search for cycles goes through torch's objects
+    sys.setswitchinterval(0.0005)  # a step asks for the GIL several times, and by default waits 5 ms for it
 
 
 def read_options(args: argparse.Namespace) -> ServerOptions:

@@ -14,6 +14,7 @@ from gaudi_spec.engine.trial import danger
 from gaudi_spec.engine.vocabulary import vocabulary_of
 from gaudi_spec.errors import InputError, first_line, require
 from gaudi_spec.host.memory import give_back_memory
+from gaudi_spec.host.worker import outwait_abandoned
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -71,6 +72,7 @@ def _compile(vocabulary: LLTokenizer, text: str) -> SharedMatcher | str:
 
     if (grammar := _in_use.get((vocabulary, text))) and not grammar.failed:
         return grammar
+    outwait_abandoned()
     if problem := _danger(text):
         return problem
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -102,12 +103,15 @@ def test_a_mask_that_goes_on_and_on_is_given_up_with_the_answers_that_share_its_
     monkeypatch.setattr(constraint, "_bits", endless)
     try:
         answers = {token.request: token.completion for token in engine.run(requests)}
+        monkeypatch.undo()
+        later = ThreadPoolExecutor(1).submit(lambda: (served(engine, settings), release.is_set()))
+        assert not wait([later], 0.05).done
     finally:
         release.set()
     assert [answers[one].finish_reason for one in requests] == ["error", "error", "length"]
     assert "masks take over" in answers[requests[1]].error
-    monkeypatch.undo()
-    assert engine.generate(PROMPT, settings).finish_reason == "eos"
+    request, waited = later.result()
+    assert waited and list(engine.run([request]))[-1].finish_reason == "eos"
 
 
 def test_a_grammar_whose_first_mask_is_over_the_budget_is_refused(slowed):
