@@ -102,5 +102,6 @@ def test_usage_can_come_with_every_chunk(api):
 def test_no_chunk_leaves_before_the_prompt_is_read(toy, path):
     with serving(toy) as api:
         toy.valve.failures = 1
-        (only,) = events(api.ask(path, VALID[path] | {"stream": True})[1])
-        assert "Decoding has failed" in only["error"]["message"]
+        first, *rest = events(api.ask(path, VALID[path] | {"stream": True})[1])
+        assert "Decoding has failed" in first["error"]["message"]
+        assert [one["type"] for one in rest] == (["response.failed"] if path == "/v1/responses" else [])
