@@ -24,6 +24,7 @@ _VOCABULARY = 50_000
 _DRAFTING_SHARE = 0.2  # of that: a grammar with slower masks gets no drafts, each of which needs one more
 _STRIKES, _FORGIVEN = 4, 0.1  # slow masks end an answer, but a pause of the machine's must not
 _GIVEN_UP = 2  # times the budget: the loop waits no longer for one mask
+_RENEWAL = 10  # times the budget, once in an answer: for compiling its grammar anew and reading the answer so far
 
 _FREE_SECONDS = 0.001  # by the clock, in each step
 _OTHERS_SHARE = 3  # of what a grammar takes beyond that
@@ -32,8 +33,10 @@ _OTHERS_SHARE = 3  # of what a grammar takes beyond that
 class SharedMatcher:
     """At the start of an answer. Despite their name, copies share its tables, which grow until the last is dropped."""
 
-    def __init__(self, start: LLMatcher) -> None:
-        self._start, self.mask = start, _bits(start)
+    def __init__(self, compile: Callable[[], LLMatcher]) -> None:
+        self.compile, self._start = compile, compile()
+        self.mask = _bits(self._start)
+        self.error = self._start.get_error()  # a grammar that no text meets fails only at its first mask
         self.failed = False  # a copy has met a limit, which may have spoilt the tables for good
         self.abandoned = False  # a mask was given up, and holds the tables' lock until it is done: touch no copy
 
@@ -71,7 +74,8 @@ class Constraint:
         """It is `budgeted` where it could hold up other clients."""
         self.budgeted = budgeted
         self.seconds = 0.0  # for which it has held the loop, since `Turns` last looked
-        self._strikes, self._slow = 0.0, False
+        self._strikes, self._slow, self._renewed = 0.0, False, False
+        self._answer: list[int] = []
         self._matcher, self._lookahead = start.deep_copy(), start.deep_copy()
         self._start, self._ends = start, end_tokens
         self._drafts: list[int] = []  # what the second matcher has read past the committed text
@@ -86,6 +90,9 @@ class Constraint:
             return "the other settings forbid every token that it allows"
         if token in self._ends:
             return None
+        if self._start.abandoned:
+            self._renew()
+        self._answer.append(token)
         followed = not self._slow and self._seek(self._drafts if self._drafts[:1] == [token] else [token])
         self._masks.clear()
         mask, seconds = self._compute(self._matcher, token)
@@ -122,7 +129,22 @@ class Constraint:
 
     @property
     def _drafting(self) -> bool:
-        return not (self.budgeted and (self._slow or self.seconds > _budget(self._mask)))
+        return not (self.budgeted and (self._slow or self._renewed or self.seconds > _budget(self._mask)))
+
+    def _renew(self) -> None:
+        """A draft's mask, or another answer's, was given up. This answer goes on with its own tables and no drafts."""
+        compile, answer = self._start.compile, self._answer[:]
+
+        def work() -> tuple[SharedMatcher, LLMatcher]:
+            start = SharedMatcher(compile)
+            matcher = start.deep_copy()
+            matcher.consume_tokens(answer)
+            return start, matcher
+
+        self._worker, self._renewed = BoundedWorker(), True
+        with suppress(TimeoutError):
+            self._start, self._matcher = self._worker.run(work, _RENEWAL * _budget(self._mask))
+            self._lookahead, self._drafts = self._matcher.deep_copy(), []
 
     def _mask_after(self, drafts: tuple[int, ...]) -> np.ndarray | None:
         if drafts and drafts not in self._masks:

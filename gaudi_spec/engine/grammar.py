@@ -75,11 +75,11 @@ def _compile(vocabulary: LLTokenizer, text: str) -> SharedMatcher | str:
     outwait_abandoned()
     if problem := _danger(text):
         return problem
-    matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    grammar = SharedMatcher(matcher)  # a grammar that no text meets fails only here, at its first mask
-    problem = " ".join(matcher.get_error().split())[:300].rstrip(".")
+    limits = LLParserLimits(verbose_errors=False)
+    grammar = SharedMatcher(lambda: LLMatcher(vocabulary, text, log_level=0, limits=limits))
+    problem = " ".join(grammar.error.split())[:300].rstrip(".")
     if problem or grammar.is_slow():
-        del matcher, grammar
+        del grammar
         give_back_memory()
         return problem or "its masks take too long to compute"
     _in_use[vocabulary, text] = grammar

@@ -6,6 +6,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -89,7 +90,7 @@ def test_masks_that_stay_over_the_budget_end_a_clients_answer_but_one_pause_does
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a clock for each thread")
 @pytest.mark.parametrize("drafts", [0, 3])
-def test_a_mask_that_goes_on_and_on_is_given_up_with_the_answers_that_share_its_tables(monkeypatch, drafts):
+def test_a_mask_that_goes_on_and_on_is_given_up(monkeypatch, drafts):
     engine, bits, release = pair(), constraint._bits, threading.Event()
     settings = replace(DIGITS, num_assistant_tokens=drafts)
     requests = [served(engine, one) for one in (settings, settings, Settings(max_new_tokens=5, ignore_eos=True))]
@@ -112,6 +113,28 @@ def test_a_mask_that_goes_on_and_on_is_given_up_with_the_answers_that_share_its_
     assert "masks take over" in answers[requests[1]].error
     request, waited = later.result()
     assert waited and list(engine.run([request]))[-1].finish_reason == "eos"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a clock for each thread")
+@pytest.mark.parametrize(("drafts", "failures"), [(0, 1), (3, 0)], ids=["another answer's", "a draft's"])
+def test_an_answer_outlives_a_mask_that_was_not_its_own(monkeypatch, drafts, failures):
+    engine, bits, release, calls = pair(), constraint._bits, threading.Event(), count()
+    settings = replace(DIGITS, num_assistant_tokens=drafts)
+    expected = engine.generate(PROMPT, settings).token_ids
+    requests = [served(engine, settings) for _ in range(2)]
+
+    def endless_once(matcher):
+        if next(calls) == 3:
+            while not release.is_set():
+                pass
+        return bits(matcher)
+
+    monkeypatch.setattr(constraint, "_bits", endless_once)
+    try:
+        answers = [token.completion for token in engine.run(requests, batch_size=2) if token.finish_reason]
+    finally:
+        release.set()
+    assert [answer.token_ids for answer in answers if not answer.error] == [expected] * (2 - failures)
 
 
 def test_a_grammar_whose_first_mask_is_over_the_budget_is_refused(slowed):
