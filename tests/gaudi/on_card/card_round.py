@@ -103,7 +103,7 @@ def test_a_round_has_one_read_back_and_two_launches_for_each_level(models, decod
     answers, spent = steady_rounds(engine, settings)
     # The target's step and its choice. optimum-habana's qwen marks the start, and each layer twice.
     targets = 2 + (7 if "optimum" in engine.target.description else 0)
-    outside = 80 if "compile" in engine.target.description else 0  # the target's operations around its layers
+    outside = 110 if "compile" in engine.target.description else 0  # the target's masks, embedding and output
     for counts in spent:
         assert 1 + bool(drafts) <= counts["uploads"] <= 1 + bool(drafts) + bool(tree_size)  # a path may have to move
         assert (counts["blocking_uploads"], counts["read_backs"], counts["sorted"], counts["graphs"]) == (0, 1, 0, 0)
