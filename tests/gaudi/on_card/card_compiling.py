@@ -18,10 +18,10 @@ def test_all_layers_share_one_graph_for_each_shape(tmp_path, monkeypatch):
     before = card.counts["graphs"]
     runner = load(folder, torch_compile=True).target
     assert "torch.compile" in runner.description
-    assert card.counts["graphs"] - before == 3  # the self-check's shapes
+    assert card.counts["graphs"] - before == 4  # the self-check's shapes
     runner.reserve(5, 320)
     runner.step([Window(0, 300, [5, 6, 7], 1), Window(1, 0, [5], 1)])
-    assert card.counts["graphs"] - before == 4  # and one over pages
+    assert card.counts["graphs"] - before == 5  # and one over pages
 
 
 @pytest.mark.parametrize("regional", [False, True])

@@ -126,6 +126,7 @@ def test_a_tree_of_one_row_with_lookups_nodes_gives_the_cpus_text(models, decodi
 
 def test_the_widest_tree_and_a_path_through_it_give_transformers_logits(models):
     runner, reference, draw = models[0].target, models[2], random.Random(0)
+    models[0].reserve(2, 256)
     text, tokens = PROMPTS[0], draw.choices(range(1, 200), k=63)
     parents = [draw.randrange(-1, at // 3) for at in range(63)]
     runner.step([Window(1, 0, text[:-1], 0)])
