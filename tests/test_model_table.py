@@ -22,6 +22,10 @@ LINES = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.split
 HEADER, _, *ROWS = (cells for cells in LINES if len(cells) == 8)
 TABLE = {family: dict(zip(HEADER, row, strict=True)) for row in ROWS for family in re.findall(r"`(\w+)`", row[1])}
 CONFIGS = dict(TORCH_FAMILIES.values())  # some families' defaults are of another kind, or not valid
+CONFIGS["qwen4_exp_text"] = {
+    f"indexer_{name}": value
+    for name, value in {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}.items()
+}
 
 
 def passes(check, *arguments):

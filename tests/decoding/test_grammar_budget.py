@@ -124,16 +124,23 @@ def test_an_answer_outlives_a_mask_that_was_not_its_own(monkeypatch, drafts, fai
     requests = [served(engine, settings) for _ in range(2)]
 
     def endless_once(matcher):
-        if next(calls) == 3:
+        if matcher in chosen and next(calls) == 2:
             while not release.is_set():
                 pass
         return bits(matcher)
 
+    def note_matcher(self, matcher, *tokens):
+        chosen[:] = [matcher] * (matcher is (self._lookahead if drafts else self._matcher))
+        return compute(self, matcher, *tokens)
+
+    chosen, compute = [], constraint.Constraint._compute
+    monkeypatch.setattr(constraint.Constraint, "_compute", note_matcher)
     monkeypatch.setattr(constraint, "_bits", endless_once)
     try:
         answers = [token.completion for token in engine.run(requests, batch_size=2) if token.finish_reason]
     finally:
         release.set()
+    assert requests[0].matcher.abandoned
     assert [answer.token_ids for answer in answers if not answer.error] == [expected] * (2 - failures)
 
 

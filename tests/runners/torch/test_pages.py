@@ -51,16 +51,17 @@ def test_a_broken_row_leaves_the_others_alone():
 
 @pytest.mark.parametrize("assistant", [False, True])
 @pytest.mark.parametrize(("rows", "capacity"), [(2, 300), (5, 1100), (8, 4096), (20, 9000), (32, 131072)])
-def test_any_rows_fit_a_warm_shape_that_reads_at_most_twice_their_slots(rows, capacity, assistant):
+def test_any_rows_fit_a_warm_shape_that_reads_little_more_than_their_slots(rows, capacity, assistant):
     shapes, draw = CardShapes(rows, capacity, assistant, paging=True), random.Random(0)
     known = set(shapes.to_warm_up())
-    edges = [end for span in {shape.span for shape in known} for end in (span, span + 1) if end <= capacity]
+    edges = [min(end, capacity) for span in {shape.span for shape in known} for end in (span, span + 1)]
+    times, least = (4, 2 * LEAST_SPAN) if assistant else (2, LEAST_SPAN)  # an assistant has every other span
     for _ in range(2000):
         pool = [draw.choice([draw.choice(edges), int(capacity ** draw.random())]) for _ in range(rows)]
         ends = draw.choices(pool[: draw.choice([1, 2, rows])], k=draw.randint(1, rows))
         shape = shapes.tighten(shapes.fit(len(ends), draw.randint(1, 16), len(ends), max(ends)), ends)
         read, held = shape.batch * shape.span, sum(ends)
         assert shape in known
-        assert read <= 2 * held or (shape.span == LEAST_SPAN and held < read)
+        assert read <= times * held or (shape.span <= least and held < read)
         needed = sum(-(-end // PAGE) * PAGE for end in ends) + PAGE * (shape.batch - len(ends))
         assert needed <= read if shape.paged else max(ends) <= shape.span
