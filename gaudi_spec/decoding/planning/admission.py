@@ -13,6 +13,7 @@ Outcome = Literal["drafted", "no room", "backlog", "not worth it"]
 
 # An answer may end at any token, so the time that is risked on reading its prompt has a limit, in plain steps.
 _RISK = 1.75
+_RISK_IF_SHORT = 1.0  # while it may still be a short one, which would have no time to repay more
 _RISK_A_TOKEN = 0.15  # more for each token that the answer is known to have, once it is not a short one
 _RISK_A_DRAFT = 0.5  # and for each accepted draft, which has saved about as much
 _SHORT = 10  # tokens. Such an answer to a long prompt is mostly a fact from it, which an excerpt is no help with
@@ -36,7 +37,8 @@ class Admission:
         known = max(map(_least_tokens, rows))
         saving *= max(min(row.remaining, max(_HORIZON, known)) for row in rows)  # a long answer tends to go on
         accepted = sum(row.completion.accepted for row in rows) / len(rows)
-        risk = plain * (_RISK + _RISK_A_TOKEN * max(known - _SHORT, 0) + _RISK_A_DRAFT * accepted)
+        steps = _RISK_IF_SHORT if known < _SHORT else _RISK + _RISK_A_TOKEN * (known - _SHORT)
+        risk = plain * (steps + _RISK_A_DRAFT * accepted)
         for row in rows if known >= _SHORT else ():
             model.allow(row, int(min(risk / 2, _EXCERPT * saving) / token / len(rows)))
         return token * sum(model.backlog(row) - 1 for row in rows) < min(risk, saving)

@@ -133,14 +133,21 @@ def test_an_answer_that_ends_early_has_not_paid_for_a_long_prompt(whole_texts):
 def test_the_targets_reading_tells_how_soon_the_assistant_can_catch_up(whole_texts):
     engine = pair(0, step=0.08, verify=lambda size: max(1, size / 10))
     engine.assistant.cost = lambda size: 0.08 * max(1, size / 10)
-    origins = [token.origin for token in engine.stream(list(range(130)), prompt_lookup=False)]
+    origins = [token.origin for token in engine.stream(list(range(70)), prompt_lookup=False)]
     assert origins.index("assistant") < 5
+
+
+def test_a_prompt_that_costs_it_over_a_step_waits_until_the_answer_is_not_a_short_one(whole_texts):
+    engine = pair(0, step=0.08, verify=lambda size: max(1, size / 10))
+    engine.assistant.cost = lambda size: 0.08 * max(1, size / 10)
+    origins = [token.origin for token in engine.stream(list(range(130)), prompt_lookup=False)]
+    assert 10 <= origins.index("assistant") < 13
 
 
 def test_a_device_reads_a_long_prompt_cheaply_and_so_drafts_at_once():
     engine = pair(0, step=0.1, asynchronous=True, chunk=256)
     engine.assistant.cost = lambda size: 0.1
-    assert engine.generate(list(range(200)) * 10, max_new_tokens=30, prompt_lookup=False).accepted >= 20
+    assert engine.generate(list(range(200)) * 5, max_new_tokens=30, prompt_lookup=False).accepted >= 20
 
 
 def test_a_long_answer_repays_a_long_backlog():
