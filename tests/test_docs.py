@@ -1,4 +1,4 @@
-"""The manual's Python samples and its notebook run, and its links lead somewhere."""
+"""The manual's Python samples and its notebook run, and its links and commands lead somewhere."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import gaudi_spec
+from gaudi_spec.cli import COMMANDS
+from tests.test_surface import flags
 from tests.web.rig import serving
 
 ROOT = Path(__file__).parents[1]
@@ -65,3 +67,14 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_flags_and_files_that_a_page_shows_exist(page):
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    for name in re.findall(r"(?<![\w/.-])(?:scripts|tests|docs|ds_configs)/[\w/-]+\.\w+", text):
+        assert (ROOT / name).exists(), name
+    commands = "|".join(sorted(COMMANDS, key=len, reverse=True))
+    for command, line in re.findall(rf"(?:gaudi-spec ({commands})|run_generation\.py)( [^`\n|&;#]*)", text):
+        known = {flag for spellings in flags(command or "generate") for flag in spellings.split()} | {"--log_level"}
+        assert set(re.findall(r" (--[\w-]+)", line)) <= known | {"--help"}, line

@@ -147,7 +147,8 @@ def test_a_prompt_that_costs_it_over_a_step_waits_until_the_answer_is_not_a_shor
 def test_a_device_reads_a_long_prompt_cheaply_and_so_drafts_at_once():
     engine = pair(0, step=0.1, asynchronous=True, chunk=256)
     engine.assistant.cost = lambda size: 0.1
-    assert engine.generate(list(range(200)) * 5, max_new_tokens=30, prompt_lookup=False).accepted >= 20
+    origins = [token.origin for token in engine.stream(list(range(200)) * 5, max_new_tokens=30, prompt_lookup=False)]
+    assert origins.index("assistant") < 8
 
 
 def test_a_long_answer_repays_a_long_backlog():
