@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,12 +24,39 @@ _HARMLESS = re.compile(
 )
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
 _OWN_KEYS_AND_VALUES = re.compile(r"self_attn\.[kv]_(proj|norm)\.")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def unexplained(names: Iterable[str], config: Any, tensors: Mapping[str, object]) -> list[str]:
     """Those of the unread `names` that may change the text."""
     text = config.get_text_config()
     return sorted(name for name in names if not (_is_harmless(name, text) or _is_zero_bias(name, tensors)))
+
+
+def odd_experts(names: Collection[str], config: Any) -> tuple[list[str], list[str]]:
+    """Of experts that are saved one by one: the matrices that are missing, and the tensors that are one too many.
+
+    It goes by the usual numbering, from which a family may depart.
+    """
+    text = config.get_text_config()
+    stated = (getattr(text, key, None) for key in _EXPERT_COUNTS)
+    if not (count := next((one for one in stated if one and isinstance(one, int)), 0)):
+        return [], []
+    found = [match for name in names if (match := _ONE_EXPERT.match(name)) and not _is_harmless(name, text)]
+    holders: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for match in found:
+        holders[match[1], match[3]].add(int(match[2]))
+    missing = [
+        f"{module}.{expert}.{matrix}"
+        for (module, matrix), experts in holders.items()
+        if 2 * len(experts) >= count  # else it is no matrix of theirs
+        for expert in range(count)
+        if expert not in experts
+    ]
+    stacks = {f"{module}.{stack}" for module, matrix in holders for stack in (matrix, "gate_up_proj", "down_proj")}
+    surplus = [match.string for match in found if int(match[2]) >= count] + [name for name in names if name in stacks]
+    return sorted(missing), sorted(surplus)
 
 
 def complaint(model: str, names: list[str]) -> str:

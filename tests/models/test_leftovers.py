@@ -1,9 +1,11 @@
 """Every tensor of a checkpoint is read, known to be harmless, or refused by name."""
 
 import json
+import re
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import gaudi_spec
@@ -100,3 +102,40 @@ def test_tensors_that_leave_the_text_alone_are_passed_over(tmp_path, runner):
     tensors = {name: torch.ones(4) for name in harmless} | {f"{QUERIES}.bias": torch.zeros(64)}
     rewrite(tmp_path, tensors, num_nextn_predict_layers=1)
     assert tokens(tmp_path, runner) == greedy_reference(tiny_model(), IDS, 6)
+
+
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+@pytest.mark.parametrize("runner", ["auto", "torch"])
+@pytest.mark.parametrize("family", EXPERTS)
+@pytest.mark.parametrize(
+    ("old", "new", "named"),  # the last expert's tensors get new names, and keep the old unless they are to lack
+    [
+        (r"\.3\.", ".4.", r"no place for, such as \S*experts\.4\."),
+        (r"\.3\.(down_proj|w2)", r".40.\1", r"no place for, such as \S*experts\.40\."),
+        (r"\.3\.(down_proj|w2)", ".3.novel", r"no place for, such as \S*experts\.3\.novel"),
+        (r"\.3\.(down_proj|w2).*", ".down_proj", r"no place for, such as \S*experts\.down_proj"),
+        (r"\.3\.", ".4.", r"lacks 3 .*experts\.3\."),
+        (r".*\.3\.(down_proj|w2)", "v_head", r"lacks 1 .*experts\.3\."),
+    ],
+)
+def test_an_expert_too_many_or_too_few_is_refused_by_name(tmp_path, family, old, new, named, runner):
+    tiny_checkpoint(tmp_path, family, **EXPERTS[family])
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in tensors if "layers.1." in name and re.search(old, name)]:
+        tensors[re.sub(old, new, name)] = tensors.pop(name) if named.startswith("lacks") else tensors[name].clone()
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(GaudiSpecError, match=named):
+        tokens(tmp_path, runner)
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it keeps experts apart")
+def test_a_stack_of_too_many_experts_is_refused_by_name(tmp_path):
+    tiny_checkpoint(tmp_path, "gpt_oss", num_local_experts=4)
+    rewrite(tmp_path, {"model.layers.1.mlp.experts.down_proj": torch.ones(5, 96, 64)})
+    with pytest.raises(GaudiSpecError, match=r"layers.1.mlp.experts.down_proj is \[5, 96, 64\], but config.json"):
+        tokens(tmp_path, "auto")

@@ -24,6 +24,8 @@ from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.checks import Ranks
 
 DTYPE_KEYWORD = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+# transformers 5 then reports a tensor of the wrong shape. Otherwise it raises an error that names none.
+_REPORT = {"output_loading_info": True} | ({"ignore_mismatched_sizes": True} if DTYPE_KEYWORD == "dtype" else {})
 
 
 class Group(Ranks, Protocol):
@@ -100,30 +102,50 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, options: LoadOpti
     if not ({"device_map", "quantization_config"} & keywords.keys()):
         remedy = "use --bf16 or a smaller model" if dtype == torch.float32 else "use a smaller model"
         require_memory(_loaded_bytes(checkpoint, tensors, dtype), f"the weights of {checkpoint.name}", remedy)
+    # transformers 5 stacks whatever experts it finds, and its errors name none of them.
+    absent, surplus = leftovers.odd_experts(tensors, checkpoint.config)
+    if absent and surplus:  # the stack may have the right size, with experts in each other's places
+        _refuse(checkpoint, absent, surplus)
     try:
         if is_plain(checkpoint):
             if checkpoint.weight_files:  # a snapshot may hold both kinds, and only one of them whole
                 keywords = {"use_safetensors": checkpoint.weight_files[0].suffix == ".safetensors", **keywords}
-            model, report = model_class.from_pretrained(checkpoint.path, output_loading_info=True, **keywords)
+            model, report = model_class.from_pretrained(checkpoint.path, **_REPORT, **keywords)
         else:
             config = _fresh_config(checkpoint, options)
             for part in (config, config.get_text_config()) if isinstance(tensors, ExpandedTensors) else ():
                 vars(part).pop("quantization_config", None)
             model, report = _from_tensors(model_class, config, dict(tensors), keywords)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, RuntimeError):
+            _refuse(checkpoint, absent, surplus)
         raise GaudiSpecError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
-    except (ArithmeticError, AssertionError, LookupError, TypeError) as error:  # from values that it does not validate
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:  # it validates little
+        _refuse(checkpoint, absent, surplus)
         reason = f"{type(error).__name__}: {first_line(error)}"
         raise InputError(f"transformers cannot build {checkpoint.name}: {reason} Check its config.json.") from error
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
+    # transformers has filled the misshapen and the missing ones with random numbers.
+    if misshapen := report.get("mismatched_keys"):
+        _refuse(checkpoint, absent, surplus)
+        name, stored, implied = min(misshapen)
+        raise InputError(
+            f"In {checkpoint.name}, {name} is {list(stored)}, but config.json makes it {list(implied)}. "
+            "Copy the model again, with its own config.json."
+        )
+    unread = leftovers.unexplained(report["unexpected_keys"], checkpoint.config, tensors)
+    _refuse(checkpoint, sorted(report["missing_keys"]), unread)
+    return model
+
+
+def _refuse(checkpoint: Checkpoint, missing: list[str], unread: list[str]) -> None:
+    """If there are any of either."""
+    if missing:
         raise _MissingTensorsError(
             f"{checkpoint.name} lacks {len(missing)} of the tensors that its config calls for, such as {missing[:1]}. "
             "Copy the model again, with its own config.json."
         )
-    if unread := leftovers.unexplained(report["unexpected_keys"], checkpoint.config, tensors):
+    if unread:
         raise InputError(leftovers.complaint(checkpoint.name, unread))
-    return model
 
 
 def _from_tensors(model_class: Any, config: Any, tensors: dict[str, torch.Tensor], keywords: dict[str, Any]) -> Any:
@@ -135,7 +157,7 @@ def _from_tensors(model_class: Any, config: Any, tensors: dict[str, torch.Tensor
     pair = [tensors.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
     if pair[0] is not None and pair[1] is not None and not torch.equal(pair[0], pair[1]):
         config.tie_word_embeddings = False
-    return model_class.from_pretrained(None, config=config, state_dict=tensors, output_loading_info=True, **keywords)
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, **_REPORT, **keywords)
 
 
 def _fresh_config(checkpoint: Checkpoint, options: LoadOptions) -> Any:
