@@ -89,6 +89,7 @@ def _adapted(model_class: type, on_gaudi: bool) -> type:
     gaudi = (habana.generation_module().GaudiGenerationMixin,) if on_gaudi else ()
     # save_pretrained and the pipelines go by the class's name, and transformers reads the source of its module.
     namespace = {"__module__": model_class.__module__, "__doc__": model_class.__doc__, "__reduce_ex__": reduce}
+    namespace["_unadapted"] = model_class  # for the runners' twins
     return type(model_class.__name__, (AssistedGenerationMixin, model_class, *gaudi), namespace)
 
 

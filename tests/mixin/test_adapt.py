@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -170,6 +171,14 @@ def test_a_recurrent_model_gets_drafts_on_the_general_runner(assistant):
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)
     assert torch.equal(gaudi_spec.adapt(model, assistant).generate(torch.tensor([PROMPT]), max_new_tokens=3), expected)
     assert model.engine.runner_name == "general" and model.engine.assistant
+
+
+def test_the_general_runner_checks_an_adapted_model_against_its_own_generate(caplog):
+    model, assistant = (gaudi_spec.adapt(tiny_model(seed=seed), runner="general") for seed in (0, 1))
+    with caplog.at_level(logging.INFO, "gaudi_spec"):
+        assert answer(model, assistant_model=assistant) == greedy_reference(model, PROMPT, 10)
+    assert (model.engine.runner_name, model.engine.assistant.name) == ("general", "general")
+    assert "own generate" not in caplog.text and assistant.engine is None
 
 
 @pytest.fixture

@@ -25,7 +25,8 @@ def twin(model: Any) -> Any:
         if not isinstance(value, nn.Module):
             return value
         if id(value) not in copies:
-            clone = copies[id(value)] = object.__new__(type(value))
+            # An adapted model's `generate` is our loop, and a self-check needs the library's.
+            clone = copies[id(value)] = object.__new__(vars(type(value)).get("_unadapted", type(value)))
             for name, item in vars(value).items():
                 # The dicts and sets hold parameters, buffers and hooks.
                 vars(clone)[name] = item.copy() if isinstance(item, dict | set) else visit(item)
