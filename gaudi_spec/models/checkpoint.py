@@ -122,10 +122,11 @@ def drafters_beside(checkpoint: Checkpoint, options: LoadOptions) -> list[str]:
     """The names of the GGUF drafters that were published with a GGUF model, best first."""
     if not checkpoint.gguf:
         return []
-    source, folder = naming.split_quant(checkpoint.name)[0], checkpoint.path
-    files = hub.list_files(source, folder, options.token) if checkpoint.from_hub else naming.in_folder(folder)
-    found = naming.drafters_beside(checkpoint.weight_files[0].name, files)
-    return [f"{source}:{file}" if checkpoint.from_hub else str(folder / file) for file in found]
+    source, model = naming.split_quant(checkpoint.name)[0], checkpoint.weight_files[0]
+    if not checkpoint.from_hub:
+        return naming.drafters_near(model)
+    files = hub.list_files(source, checkpoint.path, options.token)
+    return [f"{source}:{file}" for file in naming.drafters_beside(model.name, files)]
 
 
 def stored_config(checkpoint: Checkpoint) -> dict[str, Any]:

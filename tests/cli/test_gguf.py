@@ -15,7 +15,7 @@ from gguf import GGUFReader
 
 import gaudi_spec
 from gaudi_spec.errors import InputError
-from gaudi_spec.models.checkpoint import load_tokenizer, open_checkpoint
+from gaudi_spec.models.checkpoint import drafters_beside, load_tokenizer, open_checkpoint
 from gaudi_spec.models.gguf import naming
 from gaudi_spec.options import LoadOptions
 from tests.cli.test_hub_errors import hub_at  # noqa: F401
@@ -90,6 +90,31 @@ def test_a_quant_names_one_file(quant, chosen):
     for unclear, problem in (("Q8_0", "several Q8_0 files"), ("Q4_K", "no Q4_K files")):
         with pytest.raises(InputError, match=f"{problem}. Name one, as in repo:a-Q8_0.gguf"):
             naming.choose("repo", files, unclear)
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "others"),
+    [
+        ("repo/Q8_0/m-Q8_0.gguf", ["repo/Q8_0/", "repo/Q8_0/x/", "repo/", "repo/MTP/"], ["", "other/"]),
+        ("repo/m-UD-TQ1_0/m-UD-TQ1_0.gguf", ["repo/", "repo/MTP/"], ["other/"]),
+        ("repo/m-Q8_0.gguf", ["repo/", "repo/MTP/", ""], ["other/", "repo/a/b/"]),
+        ("m/m-Q8_0.gguf", ["m/"], ["other/"]),
+        ("repo/model-Q8_0.gguf", ["repo/"], ["", "repo/other/"]),  # such a name tells nothing
+    ],
+)
+def test_drafters_are_found_above_and_below_a_file_nearest_first(folder, tmp_path, monkeypatch, model, own, others):
+    file = tmp_path / model
+    stem = file.name.partition("-")[0]
+    for place in (*own, *others):
+        (tmp_path / place).mkdir(parents=True, exist_ok=True)
+        for name in (stem, f"my-{stem}", f"{stem}-heretic"):
+            (tmp_path / place / f"mtp-{name}-F16.gguf").touch()
+    file.parent.mkdir(exist_ok=True)
+    shutil.copy(folder / "tiny-Q4_0.gguf", file)
+    monkeypatch.chdir(file.parent)
+    for name in (str(file), file.name, str(file.parent)):
+        found = drafters_beside(open_checkpoint(name, LoadOptions()), LoadOptions())
+        assert found == [str(tmp_path / place / f"mtp-{stem}-F16.gguf") for place in own]
 
 
 def hub_of(folder, fetched):

@@ -13,8 +13,10 @@ from gaudi_spec.host.files import user_path
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|(^|[-.])imatrix\.gguf$|^\.", re.IGNORECASE)  # published beside a model
 _DRAFTERS = ("mtp-", "dspark-", "dflash-", "eagle3-")  # as llama.cpp names them, in our order of choice
-_QUANT = re.compile(r"([-._](ud|i1|i?q\d\w*|b?f16|f32|(mx|nv)fp4\w*))*\.gguf$")
+_QUANT = re.compile(r"([-._](ud|i1|[it]?q\d\w*|b?f16|f32|(mx|nv)fp4\w*))*\.gguf$")
 _USUAL = "Q4_K_M"  # llama.cpp's choice too
+_FILES = "*.[gG][gG][uU][fF]"
+_NAMELESS = ("model", "ggml-model")  # what converters call any model
 
 
 def is_gguf(path: Path) -> bool:
@@ -35,7 +37,7 @@ def split_quant(name: str) -> tuple[str, str | None]:
 
 def in_folder(folder: Path) -> list[str]:
     """Large models have a subfolder for each quantization."""
-    files = (file for pattern in ("*.[gG][gG][uU][fF]", "*/*-of-*.gguf") for file in folder.glob(pattern))
+    files = (file for pattern in (_FILES, "*/*-of-*.gguf") for file in folder.glob(pattern))
     return [file.relative_to(folder).as_posix() for file in files]
 
 
@@ -62,6 +64,19 @@ def drafters_beside(model: str, files: Iterable[str]) -> list[str]:
     """The files that are named after this model with a drafter's prefix, best first. Their quantization may differ."""
     listed = sorted(_first_parts(files), key=lambda file: "q8_0" not in _name(file))
     return [file for prefix in _DRAFTERS for file in listed if _stem(file) == prefix + _stem(model)]
+
+
+def drafters_near(model: Path) -> list[str]:
+    """Nearest first: in the model's folder, below it and above it. A quantization's folder has its neighbours too."""
+    folder, stem = Path(os.path.abspath(model.parent)), _stem(model.name)
+    places = [(folder, _FILES), (folder, f"*/{_FILES}"), (folder.parent, _FILES)]
+    rest = _stem(f"-{folder.name}.gguf")[1:]
+    if rest in ("", stem) and rest != folder.name.lower():  # it is named as Q8_0 or NAME-Q8_0
+        places.append((folder.parent, f"*/{_FILES}"))
+    elif stem in _NAMELESS:
+        del places[1:]
+    found = (drafters_beside(model.name, map(str, root.glob(pattern))) for root, pattern in places)
+    return list(dict.fromkeys(file for files in found for file in files))
 
 
 def _first_parts(files: Iterable[str]) -> list[str]:
