@@ -53,6 +53,16 @@ class Checkpoint:
     def quantized(self) -> bool:
         return self.gguf.quantized if self.gguf else bool(quantization_method(self.config))
 
+    def stamp(self) -> list[tuple[object, ...]]:
+        """It changes with the weights, without reading them.
+
+        A Hub snapshot is named after its commit. Any write to a local file moves its change time.
+        """
+        files = [(file.name, file.stat()) for file in self.weight_files]
+        if self.from_hub:
+            return [(self.path.name, name, one.st_size) for name, one in files]
+        return [(name, one.st_size, one.st_ino, one.st_mtime_ns, one.st_ctime_ns) for name, one in files]
+
     def folder_of(self, *files: str) -> Path:
         """What was saved with the adapter, such as a tokenizer with added tokens, replaces the model's own."""
         if self.adapter and any((self.adapter.path / file).is_file() for file in files):

@@ -85,6 +85,7 @@ def _build(
     calibrated = quantize == "int4" and not tensors.quantized
     if calibrated:
         tensors = Widened(weights, model)
+    tensors.stamp = source.stamp() if source else None
     plan = record(model, tensors, quantize)
     tensors.require_all_read(config, name)
     served = with_rescored_head(plan, tensors) if assistant else plan

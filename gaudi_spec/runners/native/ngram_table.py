@@ -6,7 +6,7 @@ its checkpoint, and the rows are fetched here before each pass.
 
 from __future__ import annotations
 
-import zlib
+import hashlib
 from collections.abc import Sequence
 from itertools import count, takewhile
 
@@ -18,12 +18,14 @@ from gaudi_spec.models.quantized.matrix import Matrix
 from gaudi_spec.runners.native.architecture import Ngrams
 from gaudi_spec.runners.native.tensors import Tensors
 
+_HASHED_ROWS = 1 << 14  # at a time
+
 
 class NgramTable:
     """Each length of n-gram has several heads, and each head its own span of the rows."""
 
     def __init__(self, tensors: Tensors, module: str, ngrams: Ngrams) -> None:
-        self._ngrams, name = ngrams, f"{module}.ngram_embedding"
+        self._ngrams, self._stamp, name = ngrams, tensors.stamp, f"{module}.ngram_embedding"
         names = [*takewhile(tensors.has, (f"{name}.shard_{at}.weight" for at in count()))] or [f"{name}.weight"]
         self._shards = [tensors.table(one, ngrams.width // ngrams.heads) for one in names]
         self._starts = np.cumsum([0, *(shard.shape[0] for shard in self._shards)])
@@ -34,9 +36,9 @@ class NgramTable:
             raise UnsupportedError(f"The tensor {name} has {self._starts[-1]} rows, which do not hold all its heads.")
 
     def __repr__(self) -> str:
-        """It tells models apart in a store of prefixes. Reading every row would take minutes."""
-        sample = self._rows(np.linspace(0, self._starts[-1] - 1, 256).astype(np.int64))
-        return f"NgramTable{self._ngrams, self._multipliers.tolist(), self._sizes.tolist(), zlib.crc32(sample.data)}"
+        """It tells models apart in a store of prefixes. The rows take minutes to read, so files go by their stamp."""
+        hashing = [one.tolist() for one in (self._multipliers, self._sizes, self._offsets)]
+        return f"NgramTable{self._ngrams, hashing, self._stamp or self._digest()}"
 
     def embed(self, tokens: Sequence[Sequence[int]], stored: np.ndarray) -> np.ndarray:
         """[tokens, width], for the tokens of a pass. `stored`, [rows, cells], has the ids of earlier passes."""
@@ -53,6 +55,12 @@ class NgramTable:
         hashes = np.bitwise_xor.accumulate(texts * self._multipliers, axis=1)[:, 1:]
         rows = hashes.repeat(ngrams.heads_per_length, axis=1) % self._sizes + self._offsets
         return self._rows(rows.ravel()).reshape(len(tokens), ngrams.width)
+
+    def _digest(self) -> str:
+        digest, end = hashlib.sha256(), self._starts[-1]
+        for start in range(0, end, _HASHED_ROWS):
+            digest.update(self._rows(np.arange(start, min(start + _HASHED_ROWS, end))).data)
+        return digest.hexdigest()
 
     def _rows(self, rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), self._shards[0].shape[1]), np.float32)

@@ -47,7 +47,7 @@ class Store:
         label = re.sub(r"[^\w.]+", "-", checkpoint.name, flags=re.ASCII).strip("-.")[-60:]
         place = hashlib.sha256(os.fsencode(checkpoint.place)).hexdigest()[:16]
         self.path = cache_dir() / "weights" / f"{label}-{quantize}-{place}.packed"
-        described = _identity(checkpoint), layout.offsets, _specimens(library)
+        described = checkpoint.stamp(), layout.offsets, _specimens(library)
         self._key = hashlib.sha256(repr(described).encode()).digest()
 
     def read(self) -> Packed | None:
@@ -107,14 +107,6 @@ class Store:
             with suppress(OSError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                     partial.unlink()
-
-
-def _identity(checkpoint: Checkpoint) -> list[tuple[object, ...]]:
-    """A Hub snapshot is named after its commit. Any write to a local file moves its change time."""
-    files = [(file.name, file.stat()) for file in checkpoint.weight_files]
-    if checkpoint.from_hub:
-        return [(checkpoint.path.name, name, status.st_size) for name, status in files]
-    return [(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) for name, status in files]
 
 
 def _specimens(library: Library) -> list[bytes]:

@@ -102,6 +102,8 @@ class BorrowedWeight(Weight):
 class Tensors:
     """A subclass that chooses four-bit weights in its own way overrides `format_of` and `levels`."""
 
+    stamp: object = None  # that of the checkpoint, if the tensors are just as it has them
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors, self.quantized = unexpanded(tensors)
         self._found: set[str] = set()

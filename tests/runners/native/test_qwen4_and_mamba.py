@@ -7,6 +7,7 @@ import torch
 
 import gaudi_spec
 from gaudi_spec.errors import UnsupportedError
+from gaudi_spec.runners.native.ngram_table import NgramTable
 from tests.runners.native.rig import build, load, median_error, read, reference, start, text
 from tests.support.families import NATIVE_ONLY, new_checkpoint
 from tests.support.slots import check_against
@@ -46,13 +47,32 @@ def test_n_grams_stop_at_the_end_of_a_text(longest):
     torch.testing.assert_close(read(start(model), ids, 5), reference(model, ids), atol=5e-4, rtol=0)
 
 
-def test_a_table_of_n_grams_is_not_packed_but_tells_models_apart():
+def test_a_table_of_n_grams_is_not_packed():
     small, large = (start(build("qwen4-ngrams", ngram_vocab_size_base=rows)) for rows in (100, 10_000))
     assert small.weight_bytes == large.weight_bytes
-    identities = [repr(start(model := build("qwen4-ngrams")).row_memory().identity())]
-    model.model.layers[0].ple.ple_embedding.ngram_embedding.weight *= 2
-    identities.append(repr(start(model).row_memory().identity()))
-    assert identities[0] == repr(small.row_memory().identity()) != identities[1]
+
+
+def identity(runner):
+    return repr(runner.row_memory().identity())
+
+
+@pytest.mark.parametrize("row", [1, -2])
+def test_one_weight_of_an_n_gram_tells_models_apart(row):
+    model, same = (build("qwen4-ngrams", ngram_vocab_size_base=10_000) for _ in range(2))
+    before = identity(start(model))
+    model.model.layers[0].ple.ple_embedding.ngram_embedding.weight[row, 0] += 1
+    assert identity(start(same)) == before != identity(start(model))
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_a_saved_table_is_told_apart_without_being_read(tmp_path, monkeypatch, quantize):
+    monkeypatch.delattr(NgramTable, "_rows")
+    model = build("qwen4-ngrams", ngram_vocab_size_base=10_000)
+    model.save_pretrained(tmp_path)
+    first, second = (identity(load(tmp_path, quantize)) for _ in range(2))
+    model.model.layers[0].ple.ple_embedding.ngram_embedding.weight[1, 0] += 1
+    model.save_pretrained(tmp_path)
+    assert first == second != identity(load(tmp_path, quantize))
 
 
 def test_heads_that_reach_past_their_table_are_refused():
