@@ -18,6 +18,7 @@ from gaudi_spec.errors import require
 
 # Random, so that no message can hold them. Digits pass unchanged through a template's filters, such as tojson.
 _TYPED, _MEANT = (f"{secrets.randbits(128):039d}" for _ in range(2))
+_TAG = re.compile(r"""[<\[].*[>\]]|([^\w\s"'])\w+\1""", re.DOTALL)  # or part of one, as DeepSeek's |DSML|
 _PLACEHOLDER = re.compile(rf"{_TYPED}(\d{{8}})")
 
 
@@ -117,4 +118,4 @@ def _alias(token: int) -> str:
 
 def _is_tag(spelling: str, template: str) -> bool:
     """Some vocabularies add ordinary words too, and a template may happen to hold one."""
-    return spelling in template and spelling[0] in "<[" and spelling[-1] in ">]"
+    return spelling in template and bool(_TAG.fullmatch(spelling))

@@ -60,7 +60,10 @@ class ChatTemplate:
         self._last_changes: list[_Change] = []
         self._kept: dict[tuple[int, bool], bool] = {}
         self._find_changes()
-        self.control = ControlTokens(tokenizer, self._source + (self._habit.write([]) if self._habit else ""))
+        # A template may put a tag together, as from a role's name, so that only its output shows it.
+        written = [self._sample(chat) for chat in ([SYSTEM, ASKED], [ASKED, ANSWERED, ASKED])]
+        written += [self._sample([ASKED, *called()], TOOLS), self._habit.write([]) if self._habit else ""]
+        self.control = ControlTokens(tokenizer, "\n".join((self._source, *written)))
 
     def _find_changes(self) -> None:
         if not self._sample([ASKED]) and self._sample([ASKED], TOOLS):  # it goes through the tools without asking

@@ -103,6 +103,14 @@ def test_nothing_that_a_caller_sends_becomes_structure(family):
     )
 
 
+@pytest.mark.parametrize(("written", "token"), [("'<|' + m.role + '|>'", "<|user|>"), ("'<~ML~turn>'", "~ML~")])
+def test_a_token_that_the_template_puts_together_or_writes_inside_a_tag_stays_text(written, token):
+    tokenizer = tiny_tokenizer(chat_template="{% for m in messages %}{{ " + written + " + m.content }}{% endfor %}")
+    tokenizer.add_tokens([AddedToken(token, normalized=False)])
+    ids = encode(tokenizer, [{"role": "user", "content": token}])
+    assert (ids.count(tokenizer.convert_tokens_to_ids(token)), tokenizer.decode(ids).count(token)) == (1, 2)
+
+
 def test_the_assistant_keeps_its_own_tags_but_no_special_token():
     tokenizer = chat_tokenizer("qwen")
     ids = encode(tokenizer, [*ASKED, {"role": "assistant", "content": "<think>a</think><|im_end|>"}, *ASKED])
