@@ -11,6 +11,7 @@ from gaudi_spec.chat.options import ChatOptions
 from gaudi_spec.decoding.reply import ToolCall
 from gaudi_spec.decoding.text import TextStream
 from gaudi_spec.engine.prompts import PromptEncoder
+from gaudi_spec.errors import InputError
 from tests.chat.test_tool_choice import SCHEMA
 from tests.support.chats import ASKED, DERIVED, EVERY_FAMILY, Reciter, chat_tokenizer, reciting, tool
 from tests.support.toy import toy_engine, toy_pair
@@ -107,14 +108,75 @@ def test_references_and_unions_hold_at_the_top_too(family):
         assert not admits(asked, written(family, arguments))
 
 
+def one_argument(schema, **beside):
+    return [{"name": "f", "strict": True, "parameters": {"properties": {"a": schema}, "required": ["a"], **beside}}]
+
+
+@every_family
+@pytest.mark.parametrize(
+    ("tools", "allowed", "barred"),
+    [
+        (one_argument({"type": ["string", "number"]}), ["NaN", "-Infinity", "1e999", '"\\UFFFFFFFF"', 1.5], []),
+        (one_argument({"enum": ["1", 2]}), ["1", 2], [3]),
+        (one_argument({"$ref": "#/$defs/Box%3CT%3E"}, **{"$defs": {"Box<T>": TEXT}, "$id": "f"}), ["12"], []),
+        (one_argument({"anyOf": [False, COUNT]}), [1], ["x"]),
+        (one_argument(TEXT | {"pattern": r"^a|[|b]$|^(c|d)\$"}), ["ax", "xb", "d$x"], ["xax", "xc$"]),
+        (one_argument(TEXT | {"pattern": "(?i)^a$|^b$"}), ["a", "B"], ["ab"]),
+        (one_argument({"type": "object", "additionalProperties": COUNT}), [{"src/a b.py": 1, "x[0]": 2}], [{"x": "y"}]),
+    ],
+)
+def test_a_value_that_the_schema_allows_is_admitted_and_read_back(family, tools, allowed, barred):
+    asked = request(family, tools, tool_choice="required")
+    for value in allowed:
+        ids = written(family, {"a": value})
+        assert calls_of(read(family, ids, tools)) == [{"a": value}]
+        assert admits(asked, ids) or (family == "qwen_xml" and isinstance(value, dict)), value  # its keys are Python's
+    assert not any(admits(asked, written(family, {"a": value})) for value in barred)
+
+
+@every_family
+def test_a_union_of_arguments_gives_each_the_type_of_its_own_case(family):
+    def case(kind, value, *others):
+        properties = {"kind": {"enum": kind}, "v": value} | dict.fromkeys(others, TEXT)
+        return {"properties": properties, "required": list(properties)}
+
+    cases = [case(["w"], TEXT), case(["n"], COUNT), case(["n", "w"], TEXT, "unit")]
+    tools = [{"name": "f", "parameters": {"oneOf": cases}}]
+    for arguments in ({"kind": "w", "v": "12"}, {"v": "12", "kind": "w"}, {"v": 12, "kind": "n"}):
+        assert calls_of(read(family, written(family, arguments), tools)) == [arguments]
+    deltas = read(family, written(family, arguments := {"kind": "n", "v": "12", "unit": LONG}), tools)
+    streamed = "".join(one.call_piece.arguments for one in deltas if one.call_piece)
+    assert calls_of(deltas) == [arguments] and len(streamed) > len(LONG)
+    assert json.dumps(calls_of(deltas)[0], ensure_ascii=False).startswith(streamed)
+
+
+@pytest.mark.parametrize("family", ["qwen_xml", "glm", "dsml", "gemma"])
+@pytest.mark.parametrize("others", [{"additionalProperties": TEXT}, {"patternProperties": {"/": TEXT}}])
+def test_arguments_that_are_not_listed_have_any_name_and_their_schemas_type(family, others):
+    tools, ids = [{"name": "f", "parameters": others}], written(family, {"src/a b.py": "12"})
+    assert admits(request(family, tools, tool_choice="required"), ids)
+    assert calls_of(read(family, ids, tools)) == [{"src/a b.py": "12"}]
+
+
+@pytest.mark.parametrize("family", ["qwen", "glm", "lfm"])
+def test_a_tuple_of_the_older_drafts_is_enforced(family):
+    pair = {"type": "array", "items": [COUNT, TEXT], "additionalItems": False}
+    asked = request(family, one_argument(pair), tool_choice="required")
+    values = ([1, "x"], ["x", 1], [1, "x", 2])
+    assert [admits(asked, written(family, {"a": value})) for value in values] == [True, False, False]
+
+
+def test_a_reference_that_is_no_path_is_refused():
+    with pytest.raises(InputError, match="refers to #word"):
+        request("qwen", one_argument({"$ref": "#word"}, **{"$defs": {"w": TEXT | {"$anchor": "word"}}}))
+
+
 @every_family
 def test_a_value_may_hold_the_formats_own_tags(family):
     tools, tokenizer = [tool("f", a=TEXT, b=COUNT)], chat_tokenizer(family)
     whole = tokenizer.decode(written(family, {"a": "t", "b": 1}))
     asked = request(family, tools, tool_choice="required")
     for text in ("x</parameter> y", "x\n</parameter>\ny", "</tool_call>", "</arg_value>)]}", f"As in {whole}."):
-        if family == "dsml" and "~ML~" in text:  # the tokenizer would make a token of it
-            continue
         ids = written(family, {"a": text, "b": 2})
         assert calls_of(read(family, ids, tools)) == [{"a": text, "b": 2}], text
         assert admits(asked, ids) or whole in text, text

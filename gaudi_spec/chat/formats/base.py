@@ -55,18 +55,18 @@ class Call:
     def key(self, key: str) -> None:
         if key in self.keys:
             raise ValueError("an argument comes twice")
-        self.json += f"{', ' if self.keys else ''}{_dumped(key)}: "
+        self.json += f"{', ' if self.keys else ''}{dumped(key)}: "
         self.keys.add(key)
 
     def value(self, value: Any) -> None:
-        self.json += _dumped(value)
+        self.json += dumped(value)
 
     def quote(self) -> None:
         """Begin or end a string that comes in pieces."""
         self.json += '"'
 
     def piece(self, text: str) -> None:
-        self.json += _dumped(text)[1:-1]
+        self.json += dumped(text)[1:-1]
 
     def update(self, arguments: Any) -> None:
         for key, value in arguments.items():
@@ -74,7 +74,7 @@ class Call:
             self.value(value)
 
 
-def _dumped(value: Any) -> str:
+def dumped(value: Any) -> str:
     text = json.dumps(value, allow_nan=False, ensure_ascii=False)
     text.encode()  # or no client could be sent it
     return text

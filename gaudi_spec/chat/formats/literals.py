@@ -17,9 +17,10 @@ _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _LETTERS = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"}
 _ESCAPES = [
     r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}",
-    r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})",
+    r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})",
     r"""\\[ntrbf\\/"']""",  # before any other character a backslash is itself, as in Python
 ]
+_BARE_KEY = r"""(?:[^][(){},:="']|\[\w{0,64}+\]){1,256}+"""  # such as filter[name]
 _DEEPEST = 100
 
 
@@ -43,7 +44,7 @@ def next_key(cursor: TextCursor, closing: str, *, first: bool) -> Reading[str | 
     if quote := (yield from _take_quote(cursor)):
         key = yield from _whole_string(cursor, quote)
     else:
-        key = cursor.markers.spelled((yield from cursor.need(rf"""([^][(){{}},:="']{{1,256}}+){HERE}."""))[1].strip())
+        key = cursor.markers.spelled((yield from cursor.need(rf"({_BARE_KEY}){HERE}[:=]"))[1].strip())
     yield from cursor.need(GAP + "[:=]")
     return key
 

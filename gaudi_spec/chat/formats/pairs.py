@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from gaudi_spec.chat.formats import wording
-from gaudi_spec.chat.formats.base import Call
+from gaudi_spec.chat.formats.base import Call, dumped
 from gaudi_spec.chat.formats.calls import NAME
 from gaudi_spec.chat.formats.cursor import END, GAP, HERE, Reading, TextCursor
 from gaudi_spec.chat.formats.literals import value_of
@@ -19,6 +19,7 @@ from gaudi_spec.chat.lark import Lark, either, quoted
 from gaudi_spec.chat.options import Json
 
 _KEY = r'(?P<key>[^\n"<>\ud800-\udfff]{1,256}+)'
+_ANY_KEY = r'/[^\s"<>]([^\n"<>]*[^\s"<>])?/'
 
 
 @dataclass(frozen=True)
@@ -41,22 +42,32 @@ class PairsBody:
         call.name = (yield from cursor.need(NAME))[1]
         yield from cursor.need(GAP + wording.pattern(self.after_name, cursor.markers))
         arguments = Arguments(functions.get(call.name, {"name": call.name}))
+        texts: dict[str, str] = {}
         while pair := (yield from cursor.take(GAP + self._key(cursor))):
-            call.key(key := pair["key"].strip())
-            kinds = arguments.kinds(key)
+            if (key := pair["key"].strip()) in texts:
+                raise ValueError("an argument comes twice")
+            choices = arguments.choices(key, arguments.cases)
             if self.before_string != self.before_other:
-                kinds = {"string"} if pair["string"] is not None else set()
+                choices = [{"type": "string"}] if pair["string"] is not None else []
             if self.before_string.endswith("\n"):
                 yield from cursor.take("\n")
-            unwritten = arguments.names() - call.keys
+            kinds, unwritten = {one["type"] for one in choices}, arguments.names() - {key, *texts}
+            pieces: list[str] = []
             if kinds == {"string"}:
+                call.key(key)
                 call.quote()
-                yield from self._value(cursor, tails, unwritten, call.piece)
+                yield from self._value(cursor, tails, unwritten, pieces.append, call.piece)
                 call.quote()
             else:
-                pieces: list[str] = []
                 yield from self._value(cursor, tails, unwritten, pieces.append)
-                call.value(_typed("".join(pieces), kinds))
+            texts[key] = "".join(pieces)
+            # In a union, the other arguments may tell whether it is a string, so it waits for them.
+            if kinds != {"string"} and not ("string" in kinds and len(arguments.cases) > 1):
+                call.update({key: _typed(texts[key], choices)})
+        if waiting := [key for key in texts if key not in call.keys]:
+            readings = {key: _readings(text) for key, text in texts.items()}
+            cases = [one for one in arguments.cases if _is_case(arguments, one, readings)] or arguments.cases
+            call.update({key: _typed(texts[key], arguments.choices(key, cases)) for key in waiting})
 
     def _key(self, cursor: TextCursor) -> str:
         before, string, other = (
@@ -65,7 +76,7 @@ class PairsBody:
         return f"{before}{_KEY}(?:(?P<string>{string})|{other})"
 
     def _value(
-        self, cursor: TextCursor, tails: list[str], unwritten: set[str], sink: Callable[[str], object]
+        self, cursor: TextCursor, tails: list[str], unwritten: set[str], *sinks: Callable[[str], object]
     ) -> Reading[None]:
         """A value may hold the format's own tags. Its closing tag is the one that the rest of the call follows.
 
@@ -87,7 +98,8 @@ class PairsBody:
         depth, nested = 0, False  # of pairs inside the value, and whether there were any
 
         def add(text: str) -> None:
-            sink(cursor.markers.spelled(text))
+            for sink in sinks:
+                sink(cursor.markers.spelled(text))
 
         while match := (yield from cursor.scan(firsts, patterns, add)):
             found = match.groupdict()
@@ -131,15 +143,39 @@ class PairsBody:
             choices = either(*map(value, arguments.alternatives(schema)))
             return f"{gap} {wording.expression(lark, before_key)} {key} {choices}"
 
-        pairs = either(*(lark.rule(values.members(one, quoted, r"/[\w.-]+/", pair, "")) for one in arguments.objects()))
+        pairs = either(*(lark.rule(values.members(one, quoted, _ANY_KEY, pair, "")) for one in arguments.objects()))
         start, end = wording.expression(lark, name_end), wording.expression(lark, tail)
         return f"{quoted(arguments.name)} {start} {pairs} {gap} {end}"
 
 
-def _typed(text: str, kinds: set[str]) -> Any:
+def _typed(text: str, choices: list[Json]) -> Any:
+    if allowed := _allowed(_readings(text), choices):
+        return allowed[0]
     with suppress(ValueError):
-        value = value_of(text)
-        kind = KINDS[type(value)]
-        if "string" not in kinds or (kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))):
-            return value
+        if all(one["type"] != "string" for one in choices):
+            return value_of(text)
     return text
+
+
+def _readings(text: str) -> list[Any]:
+    """The values that the text may stand for. The string comes last."""
+    with suppress(ValueError):
+        if not isinstance(value := value_of(text), str):
+            dumped(value)  # NaN is a word, but no number
+            return [value, text]
+    return [text]
+
+
+def _allowed(values: list[Any], choices: list[Json]) -> list[Any]:
+    def allows(choice: Json, value: Any) -> bool:
+        fits = choice["type"] == KINDS[type(value)] or (choice["type"] == "number" and type(value) is int)
+        return fits and choice.get("const", value) == value
+
+    return [value for value in values if any(allows(one, value) for one in choices)]
+
+
+def _is_case(arguments: Arguments, case: Json, readings: Mapping[str, list[Any]]) -> bool:
+    closed = case.get("additionalProperties") is False and "patternProperties" not in case
+    if set(case.get("required", ())) - readings.keys() or (closed and readings.keys() - case["properties"].keys()):
+        return False
+    return all(_allowed(values, arguments.choices(key, [case])) for key, values in readings.items())

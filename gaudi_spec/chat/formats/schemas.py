@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from gaudi_spec.chat.formats.base import MALFORMED
 from gaudi_spec.chat.lark import TEXT, Lark, quoted, regex
@@ -23,7 +25,7 @@ KINDS = {
 }
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"),
-    *("$schema", "$comment", "$defs", "definitions", "type"),
+    *("$schema", "$id", "$comment", "$defs", "definitions", "type"),
 }
 _KEYWORDS = {  # each limits only values of these types
     ("object",): {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"},
@@ -31,6 +33,7 @@ _KEYWORDS = {  # each limits only values of these types
     ("string",): {"minLength", "maxLength", "pattern", "format"},
     ("integer", "number"): {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
+_REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]|.", re.DOTALL)
 _MOST_STEPS = 20_000  # unions and references can multiply without end
 
 
@@ -48,29 +51,28 @@ class Arguments:
         for one in self.alternatives(self.schema):
             yield {"additionalProperties": False} | one if "properties" in one else one
 
-    def names(self) -> set[str]:
-        return set(self._properties)
-
-    def kinds(self, name: str) -> set[str]:
-        """The types that an argument may have. A schema that cannot be read must not cost the call."""
-        try:
-            parts = self._properties.get(name) or [one.get("additionalProperties") for one in self.objects()]
-            return {one["type"] for part in parts for one in self.alternatives(part)}
-        except MALFORMED:
-            return set(KINDS.values())
-
     @cached_property
-    def _properties(self) -> dict[str, list[Any]]:
-        properties: dict[str, list[Any]] = {}
+    def cases(self) -> list[Json]:
+        """The `objects`, to read a call by. A schema that cannot be read must not cost the call."""
         with suppress(*MALFORMED):
-            for one in self.objects():
-                for name, part in one.get("properties", {}).items():
-                    properties.setdefault(name, []).append(part)
-        return properties
+            return [one | {"properties": {**one.get("properties", {})}} for one in self.objects()]
+        return []
+
+    def names(self) -> set[str]:
+        return {name for one in self.cases for name in one["properties"]}
+
+    def choices(self, name: str, cases: list[Json]) -> list[Json]:
+        """The `alternatives` for an argument in some of the `cases`."""
+        with suppress(*MALFORMED):
+            parts = [one["properties"][name] for one in cases if name in one["properties"]]
+            for one in () if parts else cases:
+                parts += filter(None, (*one.get("patternProperties", {}).values(), one.get("additionalProperties")))
+            return [choice for part in parts or [{}] for choice in self.alternatives(part)]
+        return [{"type": kind} for kind in KINDS.values()]
 
     def placed_at(self, pointer: str) -> Json:
         """The schema with its references right for a place inside another one."""
-        return _rebased(self.schema, pointer)
+        return _rebased({key: value for key, value in self.schema.items() if key != "$id"}, pointer)
 
     def as_json(self, lark: Lark, part: Json) -> str:
         """An expression for a part of the schema, written as JSON."""
@@ -80,13 +82,17 @@ class Arguments:
         return lark.json(rebased, strict=self.strict)
 
     def target(self, reference: str) -> Any:
+        require(
+            reference == "#" or reference.startswith("#/"),
+            f"The schema of {self.name} refers to {reference:.100}. Give a path in the schema, as in #/$defs/name.",
+        )
         found: Any = self.schema
         try:
-            for step in reference.split("/")[1:]:
+            for step in unquote(reference).split("/")[1:]:
                 found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
             found = None
-        require(reference.startswith("#") and found is not None, f"The schema of {self.name} lacks {reference:.100}.")
+        require(found is not None, f"The schema of {self.name} lacks {reference:.100}.")
         return found
 
     def alternatives(self, part: Any, path: tuple[str, ...] = ()) -> Iterable[Json]:
@@ -109,7 +115,7 @@ class Arguments:
         part = part if isinstance(part, dict) else {}
         key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in part), None)
         if key is None:
-            yield part
+            yield _with_prefix_items(part)
             return
         rest, given = {name: value for name, value in part.items() if name != key}, part[key]
         if key == "$ref":
@@ -117,7 +123,7 @@ class Arguments:
         elif key == "allOf":
             branches, inner, rest = given[:1], path, rest | ({"allOf": given[1:]} if given[1:] else {})
         else:
-            branches, inner = given, path
+            branches, inner = [branch for branch in given if branch is not False], path
         for branch in branches:
             for first in self._resolved(branch, inner):
                 yield from (self._both(first, second) for second in self._resolved(rest, path))
@@ -171,10 +177,32 @@ def _types(part: Json) -> list[str]:
     return [kinds] if isinstance(kinds, str) else list(kinds)
 
 
+def _with_prefix_items(part: Json) -> Json:
+    """Older drafts, which Zod writes, have a tuple's schemas as a list of `items`."""
+    if not isinstance(part.get("items"), list):
+        return part
+    rest = {key: value for key, value in part.items() if key != "additionalItems"}
+    return rest | {"prefixItems": part["items"], "items": part.get("additionalItems", {})}
+
+
 def _anywhere(pattern: str) -> str:
     """JSON Schema looks for a pattern anywhere in a string, and llguidance matches all of it."""
-    before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern.startswith("^"), pattern.endswith("$")))
-    return regex(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+    flags = found[0] if (found := re.match(r"\(\?[a-z]+\)", pattern)) else ""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for atom in _REGEX_ATOM.findall(pattern.removeprefix(flags)):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(atom)
+
+    def whole(atoms: list[str]) -> str:
+        starts, ends = atoms[:1] == ["^"], atoms[-1:] == ["$"]
+        before, after = ("" if anchored else "(?s:.*)" for anchored in (starts, ends))
+        return f"{before}(?:{''.join(atoms[starts : len(atoms) - ends])}){after}"
+
+    return regex(flags + "|".join(map(whole, branches)))
 
 
 def _rebased(schema: Any, pointer: str) -> Any:

@@ -121,7 +121,7 @@ class GemmaValues(Values):
     """JSON but for bare keys, and strings between two tokens with nothing escaped."""
 
     _comma, _colon = '","', '":"'
-    _any_key = r"/[\w.-]+/"
+    _any_key = r"""/([^\s\[\](){},:="'<]|\[\w*\])+( [^\s\[\](){},:="'<]+)*/"""
     _reads_json = False
 
     def _key(self, name: str) -> str:
