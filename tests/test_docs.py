@@ -72,7 +72,7 @@ def test_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_flags_and_files_that_a_page_shows_exist(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
-    for name in re.findall(r"(?<![\w/.-])(?:scripts|tests|docs|ds_configs)/[\w/-]+\.\w+", text):
+    for name in re.findall(r"(?<![\w/.-])(?:scripts|tests|docs|ds_configs)/[\w/-]+(?:\.\w+)+", text):
         assert (ROOT / name).exists(), name
     commands = "|".join(sorted(COMMANDS, key=len, reverse=True))
     for command, line in re.findall(rf"(?:gaudi-spec ({commands})|run_generation\.py)( [^`\n|&;#]*)", text):
