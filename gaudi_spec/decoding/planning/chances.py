@@ -66,12 +66,16 @@ class Chances:
         tree.changed.clear()
         tree.rank()
 
-    def learn(self, tree: Tree, committed: Sequence[int]) -> None:
-        """The committed tokens judge the nodes along them, verified or not."""
+    def learn(self, tree: Tree, committed: Sequence[int], rows: int = 1) -> None:
+        """The committed tokens judge the nodes along them, verified or not.
+
+        A model has drafted for `rows`, which together count as one. Otherwise the last few would drown out the rest.
+        """
+        memory = 0.98 ** (1 / rows)
         if tree.unread and (hits := tree.unread.first_choices(committed)):
             model, tries = tree.unread.drafter, len(hits)
             self._by_row.setdefault(tree.row, Count()).add(sum(hits), tries * self.acceptance(model), 0.97**tries)
-            self._first_choices[model].add(sum(hits), tries, 0.98**tries)
+            self._first_choices[model].add(sum(hits) / rows, tries / rows, memory**tries)
         node: Node | None = tree.root
         for token in committed:
             if not (node and node.children):
@@ -82,7 +86,7 @@ class Chances:
                 if own := node.proposed_by(drafter):
                     self._by_drafter[drafter].add(right in own, sum(own.values()), 0.95)
                     self._trust[drafter] = min(self._by_drafter[drafter].share(1, 1.5), 1)
-                    self._first_choices[drafter].add(max(own, key=own.__getitem__) is right, 1, 0.98)
+                    self._first_choices[drafter].add((max(own, key=own.__getitem__) is right) / rows, 1 / rows, memory)
             for child in children:
                 self._by_evidence[_kind(child.evidence, models)].add(child is right, 1, 0.995)
                 # What the free drafters alone would have said decides whether a model is asked at all.

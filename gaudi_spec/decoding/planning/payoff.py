@@ -18,6 +18,8 @@ _FULL_WINDOWS = (1, 3, 7, 15, 31, 63)  # drafts. A card pads a window to a power
 # A row that is ahead by this share of the longest rest is e times less likely to end last. Any answer may end early.
 _SPREAD = 0.25
 
+Forecast = tuple[int, Sequence[float]]  # a depth, and the chances of the nodes down to it, the best first
+
 
 class Cut(NamedTuple):
     """The best use of some trees."""
@@ -77,19 +79,20 @@ class Payoff:
         return best, best_depth
 
     def of_fixed_trees(
-        self, gains: Mapping[Node, float], forecasts: Iterable[Sequence[float]], now: Cut, first: float, further: float
+        self, gains: Mapping[Node, float], forecasts: Iterable[Forecast], now: Cut, first: float, further: float
     ) -> tuple[float, int, int]:
-        """`of_branches` on a card, and the number of nodes, which all rows share. Each forecast is a step deeper."""
+        """`of_branches` on a card, and the number of nodes, which all rows share. The shallowest forecast leads."""
         drafted, rows = {root.tree for root in gains}, len(self._trees)
         others = [tree.offers() for tree in self._trees if tree not in drafted]
         rest = cache(lambda count: sum([sum(own[:count]) for own in others]) - self._price([count] * rows))
         best, weight = (-math.inf, 0, 0), sum(gains.values())
-        for depth, chances in enumerate(forecasts):
-            counts = {min(count, len(chances)) for count in (depth + 1, *_FULL_WINDOWS)}
+        for depth, chances in forecasts:
+            counts = {min(count, len(chances)) for count in (depth, *_FULL_WINDOWS)}
             worth, count = max([(weight / chances[0] * sum(chances[:n]) + rest(n), -n) for n in counts])
-            if (worth := worth - now.worth - self.rate * (first + depth * further)) <= best[0]:
+            if (worth := worth - now.worth - self.rate * (first + (depth - 1) * further)) > best[0]:
+                best = worth, depth, -count
+            elif depth > best[1] + 1 or best[2] > depth:  # otherwise the next depth may fill a window's padding
                 break
-            best = worth, depth + 1, -count
         return best if best[0] > 0 else (0.0, 0, 0)
 
     def _best(self, offers: Sequence[Sequence[float]]) -> tuple[float, list[int], float]:

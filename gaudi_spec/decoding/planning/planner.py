@@ -66,6 +66,7 @@ class Planner:
         self._ends = 0.0, 0.0  # of the last two rounds
         self._began = self._model_seconds = 0.0
         self._compilations = 0
+        self._drafted_rows = 1  # by a model
         self.wants_drafts = True  # if not, a device may launch the next step ahead of its plan
         self.forget()
 
@@ -101,7 +102,7 @@ class Planner:
         self._began, self._model_seconds, self._compilations = self._clock(), 0.0, self._target.compilations
         self._with_prefill, self._under_way, self._rows = with_prefill, under_way, rows or self._rows
         self.wants_drafts = any(row.settings.num_assistant_tokens for row in rows)
-        self._rest -= 1
+        self._rest, self._drafted_rows = self._rest - 1, 1
         # Drafts are judged against a plain step, so one is timed first, unless a fixed length rules it out. Beside a
         # chunk the arithmetic units are busy already, and drafts would only delay that prompt.
         may_pace = self._rest < 0 and not with_prefill and (self.wants_drafts or self._costs.knows(len(rows)))
@@ -123,7 +124,7 @@ class Planner:
         trees, gained = self._trees, 0.0
         asked = [(drafter, rooms) for drafter, rooms in self._rooms.items() if rooms]
         for tree, draft, tokens in zip(trees, drafts, committed, strict=False):
-            self._chances[tree.row].learn(tree, tokens)
+            self._chances[tree.row].learn(tree, tokens, self._drafted_rows)
             for drafter, rooms in asked:
                 if tree in rooms:
                     drafter.observe(tree, tokens, draft.logits)
@@ -253,7 +254,8 @@ class Planner:
             if model.on_card:
                 trees = [node.tree for node in paced]
                 deepest = min(most, max([rooms[tree] for tree in trees]))
-                forecasts = (model.forecast(acceptance, depth, trees) for depth in range(1, deepest + 1))
+                depths = range(deepest if model.drafts_blocks else 1, deepest + 1)
+                forecasts = ((depth, model.forecast(acceptance, depth, trees)) for depth in depths)
                 gain, depth, size = payoff.of_fixed_trees(paced, forecasts, cut, first, further)
             elif model.whole_branch:
                 gain, depth = payoff.of_branches(paced, acceptance, cut, first, further)
@@ -267,6 +269,7 @@ class Planner:
         costs, trees = self._models[model], {node.tree for node in step.nodes}
         backlog = sum(model.backlog(node.row) - 1 for node in step.nodes if node.parent is None)
         rows, steps = len(trees), 1 if model.drafts_blocks else step.depth
+        self._drafted_rows = max(self._drafted_rows, rows)
         compilations, began = model.runner.compilations, self._clock()
         _grow(model, step.nodes, step.depth, MAX_DRAFTS)
         unread = self._forecast_unread(model, trees, step.size)
