@@ -37,6 +37,7 @@ _FLOOR_ROUNDS = 4  # over which the floor is averaged
 _FLOOR_SLACK = 0.8  # trees are grown for a floor this much lower, since the next round's may be
 _FEWEST_ROUNDS = 0.25  # for each token, however good a model is
 _HANDSOME_GAIN = 0.15  # tokens for each row. If a model is refused in spite of that, its backlog is to blame
+_PAYING = 1.1  # a speed-up. Above it, one round without drafts is no reason to launch the next ahead, or to rest
 _PATIENCE, _LONGEST_REST = 4, 7  # rounds
 _PLANNING_SHARE = 0.005  # of the time, that planning may take while it finds nothing
 
@@ -112,7 +113,7 @@ class Planner:
             return [Draft() for _ in rows]
 
         cut = self._grow_trees(closed, under_way)
-        self.wants_drafts |= any(cut.counts)
+        self.wants_drafts |= any(cut.counts) or self._speedup.share(1, 1) > _PAYING
         self._floor += (cut.floor - self._floor) / _FLOOR_ROUNDS
         self._rest_if_fruitless()
         return [tree.draft(0 if under_way else count) for tree, count in zip(trees, cut.counts, strict=True)]
@@ -171,7 +172,7 @@ class Planner:
             worths = weigh_by_lag([row.remaining for row in rows], can_draft, alone, together)
         for tree, worth in zip(trees, worths, strict=True):
             tree.root.chance = worth
-            tree.floor = 0 if tree.row.fixed_length else _FLOOR_SLACK * self._floor
+            tree.floor = tree.least = 0 if tree.row.fixed_length else _FLOOR_SLACK * self._floor
         return trees
 
     def _grow_trees(self, closed: bool, under_way: bool) -> Cut:
