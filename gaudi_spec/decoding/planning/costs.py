@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median_low
 
 from gaudi_spec.decoding.drafter import ModelDrafter
-from gaudi_spec.runners.base import Runner
+from gaudi_spec.runners.base import Runner, lanes_for
 
 _SAMPLES = 11
 _PREFILL_DISCOUNT = 0.9  # prompts were timed at another moment, and a guess should err on the low side
@@ -28,19 +28,16 @@ class Costs:
     def __init__(self, target: Runner) -> None:
         self._target = target
         self.unit = 0.0  # seconds
-        self._steps: dict[int, deque[float]] = {}
-        self._last_seen: dict[int, int] = {}
-        self._curve: dict[int, float] = {}
-        self._estimates: dict[int, float] = {}
+        self._curves: dict[int, _Curve] = {}
         self._prefills: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # (size, seconds)
         self._round = 0
 
     def knows(self, rows: int) -> bool:
         """Whether a plain step has been timed."""
-        return len(self._steps.get(self._target.size([1] * max(rows, 1)), ())) >= 2
+        return len(self._curve(rows).samples.get(self._target.size([1] * max(rows, 1)), ())) >= 2
 
     def plain(self, rows: int) -> float:
-        return self.step(self._target.size([1] * rows))
+        return self.of_windows([1] * rows)
 
     def alone(self, rows: int) -> float:
         """A plain step for one row. Until one is timed, it follows from what a further position costs this batch."""
@@ -49,81 +46,101 @@ class Costs:
         return self.plain(rows) - (rows - 1) / rows * (self.of_windows([2] * rows) - self.plain(rows))
 
     def of_windows(self, widths: Sequence[int]) -> float:
-        return self.step(self._target.size(widths))
+        return self._curve(len(widths)).at(self._target.size(widths))
 
-    def step(self, size: int) -> float:
-        """A step of the target over this many positions."""
-        if size not in self._estimates:
-            self._estimates[size] = self._curve.get(size) or self._guess(size)
-        return self._estimates[size]
-
-    def record_step(self, size: int, seconds: float) -> None:
-        seconds = max(seconds, 1e-9)
+    def record_step(self, widths: Sequence[int], seconds: float) -> None:
+        curve, size, seconds = self._curve(len(widths)), self._target.size(widths), max(seconds, 1e-9)
         self.unit = self.unit or seconds
         self._round += 1
-        samples = self._steps.setdefault(size, deque(maxlen=_SAMPLES))
-        measured = seconds / self.unit
-        if samples:
-            self.unit *= min(max(measured / median_low(samples), 0.5), 2) ** 0.6
-        elif self._curve and size <= 2 * max(self._curve) + 2 and size > min(self._curve):
+        measured, sizes = seconds / self.unit, curve.samples.keys()
+        if size in sizes:
+            self.unit *= min(max(measured / median_low(curve.samples[size]), 0.5), 2) ** 0.6
+        elif sizes and min(sizes) < size <= 2 * max(sizes) + 2:
             # A guess is hopeful, so a time far below it says that the machine has sped up. Were that put down to the
             # size, it would be chosen from now on, and never be compared with another again.
-            measured = max(measured, 0.9 * self.step(size))
+            measured = max(measured, 0.9 * curve.at(size))
             self.unit = max(seconds / measured, self.unit / 2)
-        # While one size repeats, a change in its time says nothing of how it compares with the others.
-        if len(samples) < 3 or self._last_seen[size] != self._round - 1:
-            samples.append(measured)
-        self._last_seen[size] = self._round
-        oldest = self._round - _STALE_AFTER * (10 if self._target.traits.accelerator else 1)  # a card is not shared
-        for stale in [other for other, last in self._last_seen.items() if last < oldest]:
-            del self._steps[stale], self._last_seen[stale]
-        self._fit()
+        curve.add(size, measured, self._round)
 
-    def record_prefill(self, size: int, seconds: float) -> None:
+    def record_prefill(self, widths: Sequence[int], seconds: float) -> None:
         """A chunk of a prompt shows for free how wide a step can get before arithmetic bounds it."""
-        self._prefills.append((size, seconds))
+        self._prefills.append((self._target.size(widths), seconds))
 
     def prefill_position(self, size: int) -> float:
         """The least that a position has cost the target in a chunk of at least this size; 0 if there was none."""
         return min((seconds / self.unit / width for width, seconds in self._prefills if width >= size), default=0)
 
-    def _fit(self) -> None:
+    def _curve(self, rows: int) -> "_Curve":
+        """A card has one for each number of lanes: at the same size, more rows bring more cache and more Python."""
+        on_card = self._target.traits.accelerator
+        if (lanes := lanes_for(max(rows, 1), self._target.rows) if on_card else 0) not in self._curves:
+            self._curves[lanes] = _Curve(on_card, self.prefill_position)
+        return self._curves[lanes]
+
+
+class _Curve:
+    """A step's cost by its size, which is its number of positions."""
+
+    def __init__(self, on_card: bool, prefill_position: Callable[[int], float]) -> None:
+        self._on_card, self._prefill_position = on_card, prefill_position
+        self.samples: dict[int, deque[float]] = {}
+        self._last_seen: dict[int, int] = {}  # the round
+        self._fitted: dict[int, float] = {}
+        self._estimates: dict[int, float] = {}
+
+    def at(self, size: int) -> float:
+        if size not in self._estimates:
+            self._estimates[size] = self._fitted.get(size) or self._guess(size)
+        return self._estimates[size]
+
+    def add(self, size: int, measured: float, now: int) -> None:
+        samples = self.samples.setdefault(size, deque(maxlen=_SAMPLES))
+        # While one size repeats, a change in its time says nothing of how it compares with the others.
+        if len(samples) < 3 or self._last_seen[size] != now - 1:
+            samples.append(measured)
+        self._last_seen[size] = now
+        oldest = now - _STALE_AFTER * (10 if self._on_card else 1)  # a card is not shared
+        for stale in [other for other, last in self._last_seen.items() if last < oldest]:
+            del self.samples[stale], self._last_seen[stale]
+        self._fit(now)
+
+    def _fit(self, now: int) -> None:
         """Noise only adds time, so no size costs more than its share of a smaller one, or than a larger one."""
-        self._curve, self._estimates = {}, {}
+        self._fitted, self._estimates = {}, {}
         per_position = ceiling = float("inf")
-        for size in sorted(self._steps):
-            per_position = min(per_position, median_low(self._steps[size]) / size)
-            self._curve[size] = per_position * size
-        for size in reversed(self._curve):
-            self._curve[size] = ceiling = min(ceiling, self._curve[size])
+        for size in sorted(self.samples):
+            per_position = min(per_position, median_low(self.samples[size]) / size)
+            self._fitted[size] = per_position * size
+        for size in reversed(self._fitted):
+            self._fitted[size] = ceiling = min(ceiling, self._fitted[size])
         # A size that sticks out above its neighbours is passed over, and so is never timed again to correct it.
-        sizes = list(self._curve)
+        sizes = list(self._fitted)
         for low, size, high in zip(sizes, sizes[1:], sizes[2:], strict=False):
-            if self._round - self._last_seen[size] > _DOUBTED_AFTER:
-                line = (self._curve[low] * (high - size) + self._curve[high] * (size - low)) / (high - low)
-                self._curve[size] = min(self._curve[size], line)
+            if now - self._last_seen[size] > _DOUBTED_AFTER:
+                line = (self._fitted[low] * (high - size) + self._fitted[high] * (size - low)) / (high - low)
+                self._fitted[size] = min(self._fitted[size], line)
 
     def _guess(self, size: int) -> float:
         """Hopeful, so that a size which might pay is tried; but no position comes cheaper than in a wider step."""
-        sizes = list(self._curve)
+        sizes = list(self._fitted)
         at = bisect_left(sizes, size)
         if at == 0:
-            return self._curve[sizes[0]] if sizes else 1.0
+            return self._fitted[sizes[0]] if sizes else 1.0
         low = sizes[at - 1]
-        arithmetic = size * _PREFILL_DISCOUNT * self.prefill_position(size)
-        if self._target.traits.accelerator and (size <= _FREE_ON_A_CARD or (arithmetic and at == len(sizes))):
+        arithmetic = size * _PREFILL_DISCOUNT * self._prefill_position(size)
+        if self._on_card and (size <= _FREE_ON_A_CARD or (arithmetic and at == len(sizes))):
             dear = max(size - max(low, _FREE_ON_A_CARD), 0) / size / 2  # hopeful; the slope so far is the host's
-            return max(self._curve[low] + dear * arithmetic, arithmetic)
+            return max(self._fitted[low] + dear * arithmetic, arithmetic)
         if at < len(sizes):
             high = sizes[at]
-            hopeful = self._curve[low] + (self._curve[high] - self._curve[low]) * ((size - low) / (high - low)) ** 2
-            return max(hopeful, size * self._curve[high] / high)
-        proportional = size * self._curve[low] / low
+            hopeful = self._fitted[low] + (self._fitted[high] - self._fitted[low]) * ((size - low) / (high - low)) ** 2
+            return max(hopeful, size * self._fitted[high] / high)
+        proportional = size * self._fitted[low] / low
         if size > 2 * low + 2:  # too far out to bet a round on
             return proportional
         # It goes on as it began, until it meets the arithmetic that a prompt has shown.
-        slope = (self._curve[low] - self._curve[sizes[0]]) / max(low - sizes[0], 1)
-        return min(max(self._curve[low] + slope * (size - low), arithmetic), proportional)
+        slope = (self._fitted[low] - self._fitted[sizes[0]]) / max(low - sizes[0], 1)
+        return min(max(self._fitted[low] + slope * (size - low), arithmetic), proportional)
 
 
 class DrafterCosts:

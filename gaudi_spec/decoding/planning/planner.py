@@ -136,8 +136,8 @@ class Planner:
         seconds = (now - self._ends[0]) / 2 if self._under_way else now - self._began
         self._ends = self._ends[1], now
         if self._target.compilations == self._compilations and not uneven:
-            size = self._target.size([len(window.tokens) for window in windows])
-            (costs.record_prefill if self._with_prefill else costs.record_step)(size, seconds - self._model_seconds)
+            widths = [len(window.tokens) for window in windows]
+            (costs.record_prefill if self._with_prefill else costs.record_step)(widths, seconds - self._model_seconds)
         if trees and costs.unit and not self._with_prefill:
             # A round counts for four steps at most, so that an outlier does not distort the average.
             steps = 1 if uneven else min(seconds / costs.unit / costs.plain(len(trees)), 4)

@@ -75,6 +75,19 @@ def test_opening_a_node_pays_only_if_a_step_is_cheap(method, cost, pays):
     assert (gain > 0) == (3 <= depth <= 5) == pays
 
 
+def test_a_card_looks_past_a_depth_that_leaves_its_window_half_empty():
+    tree = tree_of({})
+    payoff = Payoff([tree], 1, lambda widths: 0 if widths[0] == 1 else 0.3 if widths[0] == 2 else 0.9)
+    forecasts = [(depth, [0.7**level for level in range(1, depth + 1)]) for depth in range(1, 4)]
+    assert payoff.of_fixed_trees({tree.root: 0.7}, forecasts, payoff.cut(), 0.05, 0.05)[1:] == (3, 3)
+
+
+def test_a_full_tree_takes_no_guess_that_could_not_enter_it():
+    tree = tree_of({"1": 0.5, "2": 0.3}, size=2, num_assistant_tokens=3)
+    tree.root.add_likely([(3, 0.2), (4, 0.01)], OTHER)
+    assert list(tree.root.children) == [1, 2, 3]
+
+
 def odds_of(chances, row, *evidence):
     tree = Tree(row, 15, 31)
     for drafter, confidence in evidence:
@@ -96,6 +109,16 @@ def test_chances_are_learned_by_evidence_and_nothing_is_judged_after_a_miss():
         chances.learn(tree, [1, 9, 3])
     doubtful, sure, unseen = (odds_of(chances, row_of([1]), (FREE, one)) for one in (0.25, 0.95, 0.55))
     assert doubtful > 0.9 and sure < 0.1 and 0.3 < unseen <= 0.55
+
+
+def test_a_batchs_last_rows_do_not_drown_out_the_rest():
+    chances = Chances()
+    for at in range(10 * 64):
+        tree = Tree(row_of([1]), 15, 31)
+        tree.root.add(1, MODEL, 0.8)
+        tree.root.opened = (MODEL,)
+        chances.learn(tree, [1 if at % 64 < 48 else 9], rows=64)
+    assert chances.acceptance(MODEL) == pytest.approx(0.75, abs=0.02)
 
 
 def test_a_row_that_keeps_missing_is_expected_to_until_it_hits_again():
@@ -157,14 +180,22 @@ def test_sizes_compare_alike_when_the_machine_slows_down():
     costs = Costs(ToyRunner(table(2)))
     for slowdown in [1] * 10 + [2] * 30:
         for size, seconds in ((1, 0.05), (6, 0.07)):
-            costs.record_step(size, slowdown * seconds)
-    assert costs.step(6) / costs.step(1) == pytest.approx(1.4, rel=0.05)
-    assert costs.step(1) <= costs.step(3) <= costs.step(6)
+            costs.record_step([size], slowdown * seconds)
+    assert costs.of_windows([6]) / costs.plain(1) == pytest.approx(1.4, rel=0.05)
+    assert costs.plain(1) <= costs.of_windows([3]) <= costs.of_windows([6])
+
+
+def test_on_a_card_few_wide_rows_do_not_set_the_price_of_many_narrow_ones():
+    costs = Costs(target := ToyRunner(table(2), asynchronous=True))
+    target.reserve(32, 8)
+    for widths, seconds in [([1] * 32, 1), ([4] * 32, 2)] * 3 + [([16] * 8, 1.2), ([4] * 8, 1.1)] * 20:
+        costs.record_step(widths, seconds)
+    assert costs.of_windows([4] * 32) / costs.plain(32) == pytest.approx(2)
 
 
 def test_a_models_cost_is_guessed_from_its_weights_until_a_warm_step_is_timed():
     costs = Costs(target := ToyRunner(table(2)))
-    costs.record_step(1, 2.0)
+    costs.record_step([1], 2.0)
     model = DrafterCosts(costs, target, MODEL)
     for seconds, step in ((50, 0.1), (1.5, 0.25)):
         assert model.is_due(rows=1, backlog=0)
