@@ -48,7 +48,8 @@ class Choosing:
         self._mode = mode_for(rows, exact=True)
         self._penalized = any(row.penalties.active for row in rows)
         self._logprobs = any(row.settings.logprobs is not None for row in rows)
-        self._guesses = not self._logprobs and any(draft.guesses is not None for _, draft, _ in verified)
+        self._guessed: np.ndarray | None = None
+        self._guesses = not self._logprobs and any(draft.recycle for _, draft, _ in verified)
         samplings = {row.sampling for row in rows}
         self._drawn_from = next((draft.drawn_from[0].table for _, draft, _ in verified if draft.drawn_from), None)
         plain = self._mode is not Mode.GREEDY and self._drawn_from is None and not self._logprobs
@@ -83,8 +84,8 @@ class Choosing:
         values, count = self._arrival(), self._count
         end = count + record_length(self._queue.rows)
         if self._guesses:
-            values, guesses = np.split(values, [-2 * graphs.GUESSES * count])
-            self._hand_over(guesses.reshape(count, 2, -1))
+            cut = -2 * graphs.GUESSES * count
+            values, self._guessed = values[:cut], values[cut:].reshape(count, 2, -1)
         if unread and unread.cells is None:
             unread.cells = values[count:end]
         if self._among_best and self._scaled.shape[1] > graphs.BEST and np.count_nonzero(overflow := values[end:] > 0):
@@ -102,12 +103,15 @@ class Choosing:
                 choices[row] = iter([self._scored(row, tokens[at], lines[at].tolist()) for at in places])
         return choices
 
-    def _hand_over(self, guesses: np.ndarray) -> None:
+    def recycle(self) -> None:
+        """At any time after `read`: hand over the target's guesses, if any were asked for."""
+        if (guesses := self._guessed) is None:
+            return
         ids, confidences = guesses[:, 0].astype(int).tolist(), guesses[:, 1].tolist()
         counts = np.count_nonzero(guesses[:, 1] >= _LEAST_GUESS, axis=1).tolist()
         for _, draft, run in self._verified:
-            if draft.guesses is not None:
-                draft.guesses[:] = [list(zip(ids[at][: counts[at]], confidences[at], strict=False)) for at in run]
+            if draft.recycle:
+                draft.recycle([list(zip(ids[at][: counts[at]], confidences[at], strict=False)) for at in run])
 
     def _choose_again(self, record: np.ndarray) -> np.ndarray:
         """Over all tokens. A step that ran ahead may have overwritten the logits by now."""

@@ -41,6 +41,7 @@ class DeviceSampler:
         self._runner = runner
         self._host = HostSampler(runner)
         self._ahead: _Ahead | None = None
+        self._last: Sequence[Choosing | None] = ()  # their guesses wait until the card has its next step
         # Rows for which the best tokens were too few, and the length of the answer at which they try those again.
         self._flat: WeakKeyDictionary[Row, int] = WeakKeyDictionary()
 
@@ -69,6 +70,9 @@ class DeviceSampler:
                 self._queue_round(queue, step, _verified(step, asked), run_ahead, try_best, unread, len(passes) == 1)
                 for step in passes
             ]
+        last, self._last = self._last, choosings
+        for one in filter(None, last):
+            one.recycle()
         choices = {row: own for one in choosings if one for row, own in one.read(unread).items()}
         for row in choosings[0].overflowed if choosings[0] else ():
             self._flat[row] = 2 * len(row.completion.token_ids) + _FLAT_FOR

@@ -180,7 +180,7 @@ def _judges_draft(queue: Queue, logits: np.ndarray, row: Row, line: int) -> bool
 def _chosen(queue: Queue, logits: np.ndarray, rows: dict[int, Row]) -> Iterator[tuple[Choice, Choice]]:
     tries = {False, not rows[0].greedy and leaves_few_tokens(rows[0].sampling)}
     for try_best in tries:
-        verified = [Verified(row, Draft(guesses=[]), range(at, at + 1)) for at, row in rows.items()]
+        verified = [Verified(row, Draft(recycle=lambda _: None), range(at, at + 1)) for at, row in rows.items()]
         choosing = Choosing(queue, len(logits), verified, try_best)
         choosing.launch(queue.send(logits), queue.upload(choosing.inputs))
         choices = choosing.read(None)

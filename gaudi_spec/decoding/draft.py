@@ -1,12 +1,14 @@
 """Drafts as flat lists, which is how samplers take them and make them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gaudi_spec.decoding.request import Origin
 
 ROOT = -1  # as a parent: the last committed token
+
+Guesses = list[tuple[int, float]]  # tokens with their confidences, the best first
 
 
 class Unread(Protocol):
@@ -46,7 +48,8 @@ class Draft:
     depths: list[int] = field(default_factory=list)  # from 1
     origins: list[Origin] = field(default_factory=list)
     logits: Any = None  # once verified, if the host has them: the target's after the root and after each token
-    guesses: list[list[tuple[int, float]]] | None = None  # if it is a list, a card adds the best few of each of those
+    # A card keeps the logits, and calls this with the best few tokens of each line, while it works on the next round.
+    recycle: Callable[[Sequence[Guesses]], None] | None = None
 
     def path(self, at: int) -> list[int]:
         """The tokens from the root down to this place."""

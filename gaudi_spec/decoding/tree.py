@@ -9,11 +9,11 @@ floor       the chance below which a node is not worth its position in the windo
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from gaudi_spec.decoding.draft import ROOT, Draft, Unread
+from gaudi_spec.decoding.draft import ROOT, Draft, Guesses, Unread
 
 if TYPE_CHECKING:
     from gaudi_spec.decoding.drafter import Drafter
@@ -76,14 +76,15 @@ class Tree:
         self.row, self.depth, self.size = row, depth, size
         self.root = Node(self, None, ())
         self.root.chance = 1.0
-        self.floor = 0.0  # as it is expected to be
+        self.least = 0.0  # the floor that the window's cost is expected to set
+        self.floor = 0.0  # that, or the chance of the last node that a full tree has room for
         self.nodes: list[Node] = []  # parents first
         self.changed: set[Node] = set()  # their children have new evidence, and need new odds
         self.best: list[Node] = []  # those that could be verified, the likeliest first
         self.verified: list[Node] = []  # in the order of the `Draft`
         self.unread: Unread | None = None  # a model's drafts on a card. They are no nodes here
         self.awaited: Sequence[float] = ()  # the chances that those are expected to have, the best first
-        self.guesses: list[list[tuple[int, float]]] | None = None  # as in `Draft`
+        self.recycle: Callable[[Sequence[Guesses]], None] | None = None  # as in `Draft`
 
     @property
     def required(self) -> int:
@@ -105,6 +106,7 @@ class Tree:
             node.chance = node.parent.chance * node.odds  # type: ignore[union-attr]
         ranked = sorted(filter(_chance, self.nodes), key=_chance, reverse=True) if self.size else self.chain()
         self.best = ranked[: self.size or self.depth]
+        self.floor = max(self.least, self.best[-1].chance if 0 < self.size <= len(ranked) else 0)
 
     def chain(self) -> list[Node]:
         """The likeliest child of the root, the likeliest of that, and so on."""
@@ -134,7 +136,7 @@ class Tree:
 
     def draft(self, count: int) -> Draft:
         """The best nodes, depth first. The likeliest path leads, so that it is usually in its place if it is kept."""
-        draft, self.verified = Draft(guesses=self.guesses), []
+        draft, self.verified = Draft(recycle=self.recycle), []
         if self.unread:  # they come first
             least = self.offers()[count - 1] if count and self.size and self.best else 2
             own = min(sum([node.chance >= least for node in self.best]), count)

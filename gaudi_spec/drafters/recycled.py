@@ -4,11 +4,13 @@ Each verified position gives them for nothing, a rejected one too (Token Recycli
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gaudi_spec.decoding.draft import Guesses
 from gaudi_spec.decoding.drafter import Drafter
 from gaudi_spec.decoding.row import Row
 from gaudi_spec.decoding.sampling.host_sampler import guess
@@ -39,29 +41,19 @@ class RecycledTokens(Drafter):
 
     def grow(self, nodes: Sequence[Node], depth: int) -> None:
         for node in nodes:
-            node.tree.guesses = []  # a card is asked for them, as its logits stay there
-            tail, found = node.tail(2), dict[int, float]()
+            row, tail = node.row, node.tail(2)
+            table, owner, found = self._tables[row], row.request.owner, dict[int, float]()
+            if node.parent is None:
+                node.tree.recycle = partial(self._remember, table, node.tree, tail)
             for length, trust in _TRUST.items():
-                for token, confidence in self._after(node.row, tail[-length:]).items():
+                for token, confidence in self._after(table, owner, tail[-length:]).items():
                     found[token] = found.get(token, 0) + trust * confidence
             node.add_likely(found.items(), self)
 
     def observe(self, tree: Tree, committed: Sequence[int], logits: np.ndarray | None) -> None:
-        guesses = tree.guesses if logits is None else [guess(line, None)[0] for line in logits]
-        if tree.unread or not guesses:  # a card's own nodes are not known here
-            return
-        row, table = tree.row, self._tables[tree.row]
-        text = row.ids[-len(committed) - 2 : -len(committed)]
-        # The likeliest texts come last, and so count for most.
-        for node, best in reversed(list(zip((tree.root, *tree.verified), guesses, strict=True))):
-            tail = (*text, *node.path)
-            for context in (tail[-length:] for length in _TRUST):
-                blended, key = _blend(self._after(row, context), best), (row.request.owner, *context)
-                table.pop(key, None)  # so that it is the newest
-                table[key] = blended
-        capacity = _CAPACITY if table is self.shared else _CAPACITY // 4
-        for key in list(islice(table, capacity // 2)) if len(table) > capacity else ():
-            del table[key]
+        if logits is not None and not tree.unread:  # a card's own nodes are not known here
+            text = tuple(tree.row.ids[-len(committed) - 2 : -len(committed)])
+            self._remember(self._tables[tree.row], tree, text, [guess(line, None)[0] for line in logits])
 
     def end(self, row: Row) -> None:
         self._tables.pop(row, None)
@@ -69,11 +61,24 @@ class RecycledTokens(Drafter):
     def forget(self) -> None:
         self.shared.clear()
 
-    def _after(self, row: Row, context: tuple[int, ...]) -> dict[int, float]:
-        return self._tables[row].get((row.request.owner, *context)) or self.start.get((None, *context)) or {}
+    def _remember(self, table: Table, tree: Tree, text: tuple[int, ...], guesses: Sequence[Guesses]) -> None:
+        """`text` ends in the root. The likeliest nodes come last, and so count for most."""
+        owner = tree.row.request.owner
+        for node, best in reversed(list(zip((tree.root, *tree.verified), guesses, strict=True))):
+            tail = (*text, *node.path)
+            for context in (tail[-length:] for length in _TRUST):
+                blended, key = _blend(self._after(table, owner, context), best), (owner, *context)
+                table.pop(key, None)  # so that it is the newest
+                table[key] = blended
+        capacity = _CAPACITY if table is self.shared else _CAPACITY // 4
+        for key in list(islice(table, capacity // 2)) if len(table) > capacity else ():
+            del table[key]
+
+    def _after(self, table: Table, owner: str | None, context: tuple[int, ...]) -> dict[int, float]:
+        return table.get((owner, *context)) or self.start.get((None, *context)) or {}
 
 
-def _blend(old: dict[int, float], new: list[tuple[int, float]]) -> dict[int, float]:
+def _blend(old: dict[int, float], new: Guesses) -> dict[int, float]:
     if not old:
         return dict(new)
     both = {token: _MEMORY * confidence for token, confidence in old.items()}
