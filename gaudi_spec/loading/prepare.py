@@ -145,6 +145,7 @@ class Prepared:
 
     def _load_sharded(self) -> ShardedEngine:
         """Rank 0 alone has the assistant."""
+        from gaudi_spec.loading.starting_table import give_starting_table
         from gaudi_spec.models.checkpoint import fetch_weights
         from gaudi_spec.parallel.engine import ShardedEngine
         from gaudi_spec.parallel.group import join
@@ -155,4 +156,6 @@ class Prepared:
         runner = self.choice.first(lambda chosen: chosen.load(target))
         drafter = group.jointly(lambda: helper.load(runner) if helper else None)
         lookup = self.looks_up(runner.name)
-        return ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=lookup)
+        engine = ShardedEngine(runner, self.prompts, drafter, helper and helper.tokenizer, lookup=lookup)
+        engine.together(lambda: give_starting_table(engine, target, make=lookup))
+        return engine

@@ -26,18 +26,21 @@ _log = logging.getLogger(__name__)
 
 VERSION = 1
 _LEAST_BYTES = 100e6  # in a step. A smaller model's is over before many drafts have been found
-_TOKENS, _SECONDS = 12_000, 60  # whichever comes first
-_ROWS, _LENGTH = 16, 200
+_CONTEXTS, _SECONDS = 30_000, 60  # whichever comes first
+_ROWS, _LENGTH, _ANSWERS = 16, 200, 400
 _NONE = -1  # in the place of a token
 _PROMPTS = (
     *("Tell a story.", "Explain an idea from science.", "Write a useful Python function.", "Write a letter."),
     *("Give some advice.", "Solve a word problem step by step.", "Report some news.", "Describe an event in history."),
+    *("Review a product.", "Plan a trip.", "Compare two things in a table.", "Explain a rule of law or of finance."),
+    *("Fix a bug in a program.", "Give a recipe.", "Tell about a famous person.", "Argue for an opinion."),
 )
 
 
 def give_starting_table(engine: Engine, checkpoint: Checkpoint, make: bool) -> None:
     """The one that is stored, or if lookup is going to draft, a new one."""
-    if engine.assistant or engine.runner_name != "native" or engine.target.step_bytes < _LEAST_BYTES:
+    target = engine.target
+    if engine.assistant or not (target.name == "native" or target.queue) or target.step_bytes < _LEAST_BYTES:
         return
     files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.weight_files]
     key = hashlib.sha256(ascii((checkpoint.place, files)).encode()).hexdigest()[:16]
@@ -52,20 +55,25 @@ def give_starting_table(engine: Engine, checkpoint: Checkpoint, make: bool) -> N
 
 
 def _learn(engine: Engine) -> Table:
-    _log.info("The model is writing text to draft from. That takes up to a minute, once.")
+    _log.info("The model is writing text to draft from. That takes about a minute, once.")
     writer, prompts = Engine(engine.target, engine.prompts, lookup=True), engine.prompts
     texts = [prompts.encode(text, chat=bool(prompts.tokenizer.chat_template)) for text in _PROMPTS]
-    settings = Settings(_LENGTH, do_sample=True, top_p=0.99, seed=0)
-    requests = [prompts.request(ids, settings, sample=at) for at, ids in enumerate(islice(cycle(texts), _TOKENS // 50))]
-    deadline = time.monotonic() + _SECONDS
+    # At a fixed length the planner skips no round, so every position is recycled.
+    settings = Settings(_LENGTH, do_sample=True, top_p=0.99, seed=0, num_assistant_tokens=1)
+    requests = [prompts.request(ids, settings, sample=at) for at, ids in enumerate(islice(cycle(texts), _ANSWERS))]
+    table = writer.recycled.shared
     try:
+        writer.reserve(_ROWS, max(map(len, texts)) + _LENGTH)
+        began = time.monotonic()
         with closing(writer.run(requests, batch_size=_ROWS)) as tokens:
-            for _ in progress_bar(islice(tokens, _TOKENS), description="Writing", total=_TOKENS, unit="token"):
-                if time.monotonic() > deadline:
-                    break
+            # Each percent is one of the time or of the table, whichever has got further.
+            for percent in progress_bar(range(1, 101), description="Writing", unit="%"):
+                while max((time.monotonic() - began) / _SECONDS, len(table) / _CONTEXTS) < percent / 100:
+                    if not next(tokens, None):
+                        break
     finally:
         engine.target.reserve(1, 1)
-    return writer.recycled.shared
+    return table
 
 
 def _write(path: Path, table: Table) -> None:

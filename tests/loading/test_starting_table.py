@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import gaudi_spec
+from gaudi_spec.decoding.loop import Loop
+from gaudi_spec.drafters.recycled import RecycledTokens
 from gaudi_spec.loading import starting_table
 
 
@@ -10,7 +12,7 @@ def load(tiny_target, tmp_path, monkeypatch):
     """As for a large model. The kernels stay in the usual cache."""
     monkeypatch.setattr(starting_table, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(starting_table, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(starting_table, "_TOKENS", 1000)
+    monkeypatch.setattr(starting_table, "_CONTEXTS", 1000)
     return lambda assistant=None: gaudi_spec.load(tiny_target, assistant, runner="native")
 
 
@@ -26,6 +28,15 @@ def test_it_is_made_once_where_lookup_will_draft_and_changes_no_text(load, tiny_
     cold, started = (one.generate("The fox", **job) for one in (plain, engine))
     assert cold.token_ids == started.token_ids and cold.drafted == 0 < started.drafted
     assert engine.recycled.start.keys() == made.keys()
+
+
+def test_it_learns_from_every_round_though_drafts_do_not_pay(load, monkeypatch):
+    """The planner skips rounds while it finds nothing to draft."""
+    rounds, advance, observe = [], Loop.advance, RecycledTokens.observe
+    monkeypatch.setattr(Loop, "advance", lambda loop: rounds.append(0) or advance(loop))
+    monkeypatch.setattr(RecycledTokens, "observe", lambda *given: rounds.__setitem__(-1, 1) or observe(*given))
+    load("auto")
+    assert all(rounds[rounds.index(1) :])
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:300], lambda data: b"x" + data])

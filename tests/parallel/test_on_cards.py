@@ -112,6 +112,24 @@ def test_a_seed_gives_the_cpus_text_and_only_rank_0_reads_back(ranks, tiny_targe
         assert [run[0] for run in found["faults on rank 1", "sampled"]] == [tokens] * 2
 
 
+def draft_from_a_starting_table(rank, target, folder):
+    insert_card()
+    from gaudi_spec.loading import starting_table
+    from gaudi_spec.runners.torch.shapes import CardShapes
+
+    CardShapes.to_warm_up = lambda _: []
+    vars(starting_table).update(_LEAST_BYTES=0, _CONTEXTS=400, cache_dir=lambda: folder)
+    with gaudi_spec.load(target, "auto", gaudi=gaudi_spec.GaudiOptions(use_hpu_graphs=True)) as engine:
+        answer = engine.generate(PROMPTS[1], max_new_tokens=4, ignore_eos=True, num_assistant_tokens=2, tree_size=7)
+        return answer.token_ids, answer.drafted, len(engine.recycled.start)
+
+
+def test_with_no_assistant_the_ranks_write_a_starting_table_for_rank_0(tmp_path, tiny_target):
+    first, second = results_of(on_two_ranks(tmp_path, draft_from_a_starting_table, tiny_target, tmp_path))
+    assert first[0] == second[0] == greedy_reference(tiny_model(), PROMPTS[1], 4)
+    assert first[1] > 0 and first[2] >= 400 and len(list(tmp_path.glob("recycled/*"))) == 1
+
+
 def decode_on_upstreams_torch(rank, target, with_grain):
     insert_card(upstream=True)
     from deepspeed.inference.config import DeepSpeedTPConfig

@@ -11,6 +11,9 @@ from habana_frameworks.clock import clock, prices
 import gaudi_spec
 from gaudi_spec.gaudi.compiling import is_drafting
 from gaudi_spec.gaudi.launch import GraphLauncher
+from gaudi_spec.loading.candidates import Demand
+from gaudi_spec.loading.prepare import prepare
+from gaudi_spec.options import LoadOptions
 from gaudi_spec.runners.torch.shapes import CardShapes
 from tests.gaudi.pricing import ASSISTANT, CYCLE, SIZES, Pricing, prompts, save_model, steady_record, upstream_speed
 from tests.gaudi.projection.drafter_pricing import DrafterPricing
@@ -84,14 +87,16 @@ class Projection:
                 return _line(_timed(jobs), lambda _: theirs)
 
     def _lookup(self):
-        """A server's defaults, for one client. optimum-habana gets answers and prompts of the mean lengths."""
-        real = gaudi_spec.load(self._model, device="cpu", runner="native", quantize="int8")
+        """As with `--prompt_lookup`. optimum-habana gets answers and prompts of the mean lengths."""
+        options = LoadOptions(device="cpu", runner="native", quantize="int8")
+        real = prepare(self._model, None, options, Demand(lookup=True)).load()  # it makes the starting table too
         vocabulary, chat = real.target.vocab_size, bool(real.tokenizer.chat_template)
         texts = [list(real.prompts.encode(text, chat=chat)) for text in self._texts]
         settings = gaudi_spec.Settings(128, prompt_lookup=True, eos_token_ids=real.prompts.eos_token_ids)
         with Pricing(vocabulary).applied():
             engine = self._load(TARGET, None, vocabulary)
             follow_real_model(engine.target, real.target)
+            engine.recycled.start = real.recycled.start
             engine.reserve(1, max(map(len, texts)) + settings.max_new_tokens)
             jobs = list(_timed(engine.generate([text], settings) for text in texts))
 
