@@ -1,5 +1,6 @@
 """What is projected: our speed over optimum-habana's `generate`, the start's length, and the clock's own error."""
 
+import math
 from collections import Counter
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from habana_frameworks.clock import clock, prices
 import gaudi_spec
 from gaudi_spec.gaudi.compiling import is_drafting
 from gaudi_spec.gaudi.launch import GraphLauncher
+from gaudi_spec.loading import starting_table
 from gaudi_spec.loading.candidates import Demand
 from gaudi_spec.loading.prepare import prepare
 from gaudi_spec.options import LoadOptions
@@ -89,7 +91,9 @@ class Projection:
     def _lookup(self):
         """As with `--prompt_lookup`. optimum-habana gets answers and prompts of the mean lengths."""
         options = LoadOptions(device="cpu", runner="native", quantize="int8")
-        real = prepare(self._model, None, options, Demand(lookup=True)).load()  # it makes the starting table too
+        # A card fills the starting table well within its time, so this CPU is given as long as it needs.
+        with mock.patch.multiple(starting_table, _SECONDS=math.inf, cache_dir=lambda: self._folder):
+            real = prepare(self._model, None, options, Demand(lookup=True)).load()
         vocabulary, chat = real.target.vocab_size, bool(real.tokenizer.chat_template)
         texts = [list(real.prompts.encode(text, chat=chat)) for text in self._texts]
         settings = gaudi_spec.Settings(128, prompt_lookup=True, eos_token_ids=real.prompts.eos_token_ids)
