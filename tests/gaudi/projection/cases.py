@@ -156,7 +156,7 @@ class Projection:
             runner.weight_bytes = size.bytes_a_card
         for method in ("launch", "_keep") if SIZES[name].cards > 1 else ():  # one process stands for all the ranks
             setattr(engine.target, method, _announced(getattr(engine.target, method)))
-        return gaudi_spec.Engine(engine.target, engine.prompts, engine.assistant, engine.tokenizer)
+        return gaudi_spec.Engine(engine.target, engine.prompts, engine.assistant, engine.tokenizer, clock=clock.now)
 
 
 def _announced(method):

@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from gaudi_spec.errors import GaudiSpecError
@@ -16,7 +15,7 @@ def main():
     insert_card()
     import habana_frameworks.torch  # noqa: F401
     import torch
-    from habana_frameworks.clock import clock, prices
+    from habana_frameworks.clock import prices
 
     from gaudi_spec.gaudi.classes import adapt_transformers
     from tests.gaudi.projection.cases import Projection
@@ -28,7 +27,6 @@ def main():
     usual = vars(prices) | fitted
     torch.set_num_threads(1)  # the clock counts this thread's time
     logging.disable(logging.INFO)
-    time.perf_counter = clock.now  # the engine's
     adapt_transformers()
     with tempfile.TemporaryDirectory() as folder:
         for factor in job["assumed"]:
