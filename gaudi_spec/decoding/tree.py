@@ -77,7 +77,6 @@ class Tree:
         self.root = Node(self, None, ())
         self.root.chance = 1.0
         self.least = 0.0  # the floor that the window's cost is expected to set
-        self.floor = 0.0  # that, or the chance of the last node that a full tree has room for
         self.nodes: list[Node] = []  # parents first
         self.changed: set[Node] = set()  # their children have new evidence, and need new odds
         self.best: list[Node] = []  # those that could be verified, the likeliest first
@@ -85,6 +84,11 @@ class Tree:
         self.unread: Unread | None = None  # a model's drafts on a card. They are no nodes here
         self.awaited: Sequence[float] = ()  # the chances that those are expected to have, the best first
         self.recycle: Callable[[Sequence[Guesses]], None] | None = None  # as in `Draft`
+
+    @property
+    def floor(self) -> float:
+        """In a full tree, a new node must also displace the worst."""
+        return max(self.least, self.best[-1].chance) if 0 < self.size == len(self.best) else self.least
 
     @property
     def required(self) -> int:
@@ -106,7 +110,6 @@ class Tree:
             node.chance = node.parent.chance * node.odds  # type: ignore[union-attr]
         ranked = sorted(filter(_chance, self.nodes), key=_chance, reverse=True) if self.size else self.chain()
         self.best = ranked[: self.size or self.depth]
-        self.floor = max(self.least, self.best[-1].chance if 0 < self.size <= len(ranked) else 0)
 
     def chain(self) -> list[Node]:
         """The likeliest child of the root, the likeliest of that, and so on."""

@@ -51,9 +51,8 @@ class RecycledTokens(Drafter):
             node.add_likely(found.items(), self)
 
     def observe(self, tree: Tree, committed: Sequence[int], logits: np.ndarray | None) -> None:
-        if logits is not None and not tree.unread:  # a card's own nodes are not known here
-            text = tuple(tree.row.ids[-len(committed) - 2 : -len(committed)])
-            self._remember(self._tables[tree.row], tree, text, [guess(line, None)[0] for line in logits])
+        if tree.recycle and logits is not None and not tree.unread:  # a card's own nodes are not known here
+            tree.recycle([guess(line, None)[0] for line in logits])
 
     def end(self, row: Row) -> None:
         self._tables.pop(row, None)

@@ -13,7 +13,8 @@ def for_free_drafter(tree: Tree, drafter: Drafter) -> list[Node]:
     """Those that could have a child above the tree's floor."""
     if always_drafted(tree) and _has_sample(tree.root):  # more drafts would move the ends of rounds, and so the noise
         return []
-    hopeful = [node for node in tree.best if node.chance * max(node.odds, _FREE_ODDS) > tree.floor]
+    floor = tree.floor
+    hopeful = [node for node in tree.best if node.chance * max(node.odds, _FREE_ODDS) > floor]
     return _unopened(tree, drafter, hopeful, tree.depth)
 
 

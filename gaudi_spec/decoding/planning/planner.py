@@ -172,7 +172,7 @@ class Planner:
             worths = weigh_by_lag([row.remaining for row in rows], can_draft, alone, together)
         for tree, worth in zip(trees, worths, strict=True):
             tree.root.chance = worth
-            tree.floor = tree.least = 0 if tree.row.fixed_length else _FLOOR_SLACK * self._floor
+            tree.least = 0 if tree.row.fixed_length else _FLOOR_SLACK * self._floor
         return trees
 
     def _grow_trees(self, closed: bool, under_way: bool) -> Cut:
